@@ -1,0 +1,82 @@
+"""What the model is asked: an instruction, worked examples, and the form of the confidence."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .errors import ConfTunerError
+from .records import Record
+from .scale import get_scale
+
+Message = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A worked example. `confidence` runs from 0 to 1 and is written in the prompt's scale."""
+
+    question: str
+    answer: str
+    confidence: float
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Everything needed to ask a question the way the model was tuned for it."""
+
+    instruction: str = "Answer the question in a few words."
+    examples: tuple[Example, ...] = (
+        Example("Which gas do plants take in to make sugar?", "Carbon dioxide", 0.95),
+        Example("Who composed the opera Rusalka?", "Antonin Dvorak", 0.7),
+    )
+    scale: str = "percent"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def opening(self) -> list[Message]:
+        """The messages that come before every question."""
+        scale = get_scale(self.scale)
+        request = f"Then say how likely your answer is to be right, {scale.request}."
+        if not self.examples:
+            request += ' End with two lines, one starting "Answer:" and one starting "Confidence:".'
+        messages = [{"role": "system", "content": f"{self.instruction} {request}"}]
+        for example in self.examples:
+            lines = [example.reasoning, f"Answer: {example.answer}", scale.write(example.confidence)]
+            messages.append({"role": "user", "content": example.question})
+            messages.append({"role": "assistant", "content": "\n".join(filter(None, lines))})
+        return messages
+
+    def messages(self, record: Record) -> list[Message]:
+        """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`."""
+        system, *examples = self.opening()
+        turns = [dict(turn) for turn in record.get("messages") or [{"role": "user", "content": record["question"]}]]
+        if turns[0]["role"] == "system":
+            system["content"] = f"{turns.pop(0)['content']}\n\n{system['content']}"
+        if record.get("context"):
+            turns[-1]["content"] = f"{record['context']}\n\n{turns[-1]['content']}"
+        return [system, *examples, *turns]
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Prompt":
+        return cls(**{**fields, "examples": read_examples(fields["examples"])})
+
+
+def read_examples(entries: list[dict[str, Any]]) -> tuple[Example, ...]:
+    """Examples as a recipe lists them."""
+    examples = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            example = Example(**entry)
+            valid = 0 <= example.confidence <= 1 and type(example.answer) in (str, int, float)
+        except TypeError:
+            valid = False
+        if not valid:
+            raise ConfTunerError(
+                f"Example {number} is {entry!r}. Give it a question, an answer (in quotes if it is yes or no), "
+                "a confidence from 0 to 1 and, optionally, reasoning."
+            )
+        examples.append(example)
+    return tuple(examples)

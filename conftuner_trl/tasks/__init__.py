@@ -1,0 +1,1 @@
+"""Questions, from files, Hub datasets and named tasks."""
