@@ -1,0 +1,1 @@
+"""Run many rows through a model while computing what they share only once."""

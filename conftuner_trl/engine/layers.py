@@ -1,0 +1,53 @@
+"""Look into a model's stack of decoder layers, and run only part of it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def decoder_layers(model: Any) -> torch.nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    stacks = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return next(stack for stack in stacks if len(stack) == count)
+
+
+def frozen_depth(model: Any) -> int:
+    """How many layers, from the bottom, compute the same thing however the model is trained."""
+    stack = [model.get_input_embeddings(), *decoder_layers(model)]
+    first = next((i for i, part in enumerate(stack) if any(p.requires_grad for p in part.parameters())), 0)
+    return max(first - 1, 0)
+
+
+@contextmanager
+def outputs_of(layers: Sequence[torch.nn.Module], indices: Iterable[int]) -> Iterator[dict[int, Tensor]]:
+    """Collect the hidden states that leave the given layers."""
+    states: dict[int, Tensor] = {}
+    handles = [
+        layers[i].register_forward_hook(
+            lambda _, __, output, i=i: states.update({i: output[0] if isinstance(output, tuple) else output})
+        )
+        for i in indices
+    ]
+    try:
+        yield states
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@contextmanager
+def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) -> Iterator[None]:
+    """Make the layers do no work: they return `output`, or else their input."""
+    patched = [vars(layer).get("forward") for layer in layers]
+    for layer in layers:
+        vars(layer)["forward"] = lambda states, *_, **__: states if output is None else output
+    try:
+        yield
+    finally:
+        for layer, earlier in zip(layers, patched, strict=True):
+            del vars(layer)["forward"]
+            if earlier:
+                vars(layer)["forward"] = earlier

@@ -1,0 +1,1 @@
+"""Get replies from a model."""

@@ -1,0 +1,90 @@
+"""A model in this process: its replies, and the probabilities that it gives to text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..encoding import ChatEncoder, stop_tokens
+from ..engine.attention import enable_layouts
+from ..engine.decoding import PREFILL_TOKENS, Continuation, decode, decode_padded
+from ..engine.frozen import Runner
+from ..engine.packing import Row, batches, shared_length
+from ..levels import LevelTree
+from ..models import ModelSource
+from ..scale import Scale
+from .cache import cached
+
+# Tokens, and (position, token) pairs: the chance of each token right after that position is wanted.
+Query = tuple[list[int], list[tuple[int, int]]]
+
+
+class LocalModel:
+    """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
+
+    `from_cue` says that the adapter is an activated LoRA, which is off while answering.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        encoder: ChatEncoder,
+        cache_dir: Path | None = None,
+        batch_size: int = 128,
+        fast: bool = True,
+        from_cue: bool = False,
+    ) -> None:
+        self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
+        self.batch_size, self.fast, self.from_cue = batch_size, fast, from_cue
+
+    @cached_property
+    def model(self) -> Any:
+        return self.source.load()
+
+    def generate(
+        self, prompts: Sequence[list[int]], max_new_tokens: int, label: str | None = None, adapted: int = 0
+    ) -> list[Continuation]:
+        """Greedy continuations, in order. An activated LoRA acts from the last `adapted` tokens on, if any."""
+        adapter_off = self.from_cue and not adapted
+
+        def compute(missing: list[list[int]]) -> Iterator[tuple[int, Any]]:
+            run = decode if self.fast and enable_layouts(self.model) else decode_padded
+            stop = stop_tokens(self.encoder.tokenizer, self.model)
+            with self.model.disable_adapter() if adapter_off else nullcontext():
+                for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, adapted):
+                    yield row.index, [row.tokens, row.logprobs]
+
+        source = replace(self.source, adapter=None) if adapter_off else self.source
+        settings = [self._identity(source), "generate", max_new_tokens]
+        return [
+            Continuation(i, *row) for i, row in enumerate(cached(self.cache_dir, settings, prompts, compute, label))
+        ]
+
+    def finish(self, prompts: Sequence[list[int]], scale: Scale, label: str | None = None) -> list[list[int]]:
+        """The cue, and what the model freely writes after it, for prompts that end where the cue belongs."""
+        tree = LevelTree(self.encoder, scale)
+        cued = [prompt + tree.cue for prompt in prompts]
+        rows = self.generate(cued, max(map(len, tree.paths)) + 1, label, len(tree.cue) if self.from_cue else 0)
+        return [tree.cue + row.tokens for row in rows]
+
+    def logprobs(self, queries: Sequence[Query], label: str | None = None) -> list[list[float]]:
+        @torch.no_grad()
+        def compute(missing: list[Query]) -> Iterator[tuple[int, Any]]:
+            shared = shared_length([tokens for tokens, _ in missing])
+            runner = Runner(self.model, missing[0][0][:shared], 0, 0, self.fast)
+            for batch in batches([runner.cost(Row(tokens)) for tokens, _ in missing], PREFILL_TOKENS):
+                rows = [Row(missing[i][0]) for i in batch]
+                keep = [[position for position, _ in missing[i][1]] for i in batch]
+                logprobs = runner.observe(rows, keep).logits.float().log_softmax(-1)
+                tokens = torch.tensor([[token] for i in batch for _, token in missing[i][1]], device=logprobs.device)
+                parts = logprobs.gather(1, tokens)[:, 0].split([len(indices) for indices in keep])
+                yield from zip(batch, (part.tolist() for part in parts), strict=True)
+
+        return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, label)
+
+    def _identity(self, source: ModelSource) -> list[Any]:
+        return [source.fingerprint(), self.encoder.tokenizer.eos_token_id] if self.cache_dir else []
