@@ -1,0 +1,37 @@
+# accelerate launch recipes/run.py recipes/paper/qwen.yaml
+# Hardware: one GPU with 40 GB, by estimate. Not run at full size.
+# Licence: Apache-2.0. Not gated.
+# The published settings. docs/recipes.md lists where a run differs from the paper's.
+
+# Model
+model_name_or_path: Qwen/Qwen2.5-7B-Instruct
+dtype: bfloat16
+
+# Data
+train_data: hotpotqa
+eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
+max_train_samples: 2000
+max_eval_samples: 1000
+drop_overlap: true
+
+# Adapter
+lora_r: 8
+lora_alpha: 32
+lora_dropout: 0.05
+lora_target_modules: [q_proj, v_proj]
+
+# Loss
+confidence_scale: "0-9"
+answer_loss_weight: 0.0
+teacher_weight: 0.0
+format_weight: 0.0
+answer_kl_weight: 0.0
+
+# Training. The global batch is 24: with more GPUs, divide gradient_accumulation_steps by their number.
+output_dir: runs/paper-qwen
+learning_rate: 1.0e-5
+num_train_epochs: 3
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 6
+save_steps: 50
+save_total_limit: 2

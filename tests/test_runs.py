@@ -1,0 +1,231 @@
+"""Whole runs, on a tiny model."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import read_jsonl, rows, write_jsonl
+from huggingface_hub.errors import GatedRepoError
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from conftuner_trl import ConfTunerTrainer, Prompt, models
+from conftuner_trl.bundled import bundled_recipes
+from conftuner_trl.cli import main
+from conftuner_trl.generation import local
+from conftuner_trl.generation.cache import cached
+from conftuner_trl.recipe import load_recipe
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def flags(model_dir, tmp_path):
+    questions = [{"question": row["question"], "answer": str(i % 2)} for i, row in enumerate(rows(13))]
+    # A random model is never right, so the grader goes by the reference.
+    (tmp_path / "grader.py").write_text("def odd(question, answer, references): return references == ['1']")
+    settings = {
+        "model_name_or_path": model_dir,
+        "train_data": write_jsonl(tmp_path / "train.jsonl", questions[:8]),
+        "eval_data": write_jsonl(tmp_path / "test.jsonl", questions[8:]),
+        "grader": f"{tmp_path}/grader.py:odd",
+        "output_dir": tmp_path / "run",
+        "max_steps": 2,
+        "warmup_steps": 0,
+        "max_new_tokens": 4,
+    }
+    return [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Every model whose weights get loaded."""
+    found, load = [], models.ModelSource.load
+    monkeypatch.setattr(models.ModelSource, "load", lambda self: found.append(load(self)) or found[-1])
+    return found
+
+
+def weights(folder):
+    tensors = load_file(folder / "adapter_model.safetensors")
+    return torch.cat([tensor.flatten() for name, tensor in sorted(tensors.items()) if "lora_B" in name])
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("name", bundled_recipes())
+def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
+    launch, hardware, licence = bundled_recipes()[name].read_text().splitlines()[:3]
+    assert f"accelerate launch recipes/run.py recipes/{name}.yaml" in launch
+    assert hardware.startswith("# Hardware") and licence.startswith("# Licence")
+    assert main(["run", name, *flags]) == 0
+    quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
+    assert quantized == (name in ("llama", "qwen", "ministral"))
+    assert weights(tmp_path / "run").any()
+    results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
+    for method in ("base", "tuned", "constant", "logprob", "p_true"):
+        assert results[method]["n"] == 5 and f"| {method} " in printed
+    assert results["constant"]["brier"] == 0.25
+    assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
+
+
+def test_tuned_is_what_plain_generate_writes(flags, model_dir, tokenizer, tmp_path):
+    assert main(["run", "smollm2", *flags, "--learning_rate", "0.05", "--eval_strategy", "epoch"]) == 0
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir), tmp_path / "run")
+    saved = json.loads((tmp_path / "run/conftuner.json").read_text())
+    assert Prompt.from_dict(saved["prompt"]) == Prompt()
+    for record in read_jsonl(tmp_path / "run/_records/test/tuned.jsonl"):
+        messages = [*saved["opening_messages"], {"role": "user", "content": record["question"]}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        written = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert tokenizer.decode(written, skip_special_tokens=True) == record["response"]
+
+
+def test_preserving_mode_keeps_the_answers(flags, tmp_path):
+    assert main(["run", "qwen", *flags, "--preserve_answers", "--learning_rate", "0.05"]) == 0
+    base, tuned = (read_jsonl(tmp_path / f"run/_records/test/{name}.jsonl") for name in ("base", "tuned"))
+    assert [r["answer"] for r in base] == [r["answer"] for r in tuned] and base != tuned
+
+
+def test_a_graded_log_is_trained_on_as_it_is(flags, tmp_path):
+    log = [{"question": f"Who is {i}?", "answer": "me", "correct": ["yes", "no", ""][i % 3]} for i in range(9)]
+    assert main(["run", "smollm2", *flags, "--train_data", write_jsonl(tmp_path / "log.jsonl", log)]) == 0
+    records = read_jsonl(tmp_path / "run/_records/train.jsonl")
+    assert [(r["response"], r["correct"]) for r in records] == [("me", True), ("me", False), ("me", None)] * 3
+
+
+def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, tmp_path, monkeypatch):
+    asked, decode = [], local.decode
+    monkeypatch.setattr(
+        local, "decode", lambda m, prompts, *rest: asked.append(len(prompts)) or decode(m, prompts, *rest)
+    )
+
+    def answers_training_set(*changes):
+        asked.clear()
+        assert main(["run", "smollm2", *flags, "--overwrite_output_dir", *changes]) == 0
+        return 8 in asked
+
+    assert answers_training_set()
+    assert not answers_training_set("--learning_rate", "0.1")
+    for change in (["--system_prompt", "Be brief."], ["--max_new_tokens", "3"], ["--load_in_4bit"]):
+        assert answers_training_set(*change)
+
+
+def test_a_models_fingerprint_follows_its_weights(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    prints = set()
+    for content in (b"a", b"b", b"a"):
+        (tmp_path / "model.safetensors").write_bytes(content)
+        prints.add(models.ModelSource(str(tmp_path)).fingerprint())
+    assert len(prints) == 2
+
+
+def test_a_half_written_cache_entry_costs_only_that_entry(tmp_path):
+    computed = []
+
+    def compute(missing):
+        computed.append(missing)
+        return enumerate(map(str.upper, missing))
+
+    cached(tmp_path, "settings", ["a", "b", "a"], compute)
+    (path,) = tmp_path.rglob("*.jsonl")
+    path.write_bytes(path.read_bytes()[:-4])
+    assert cached(tmp_path, "settings", ["b", "a"], compute) == ["B", "A"] and computed == [["a", "b"], ["b"]]
+
+
+def test_an_interrupted_run_resumes_and_a_finished_one_is_kept(flags, tmp_path, monkeypatch, capsys):
+    command = ["run", "smollm2", *flags, "--max_steps", "3", "--save_steps", "1"]
+    assert main([*command, "--output_dir", str(tmp_path / "whole")]) == 0
+    save = ConfTunerTrainer._save_optimizer_and_scheduler
+
+    def fill_disk(self, folder):
+        if self.state.global_step == 2:
+            raise OSError(28, "No space left on device")
+        save(self, folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ConfTunerTrainer, "_save_optimizer_and_scheduler", fill_disk)
+        assert main(command) == 1 and "No space left" in capsys.readouterr().err
+    assert main(command) == 0 and "checkpoint-1." in capsys.readouterr().out
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "whole"))
+    assert main(command) == 0 and "finished" in capsys.readouterr().out
+    assert main([*command, "--seed", "1"]) == 1 and "different seed" in capsys.readouterr().err
+    assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
+
+
+def test_two_launched_processes_give_the_result_of_one(flags, tmp_path):
+    flags = [*flags, "--optim", "sgd", "--per_device_train_batch_size"]
+    assert main(["run", "smollm2", *flags, "4", "--output_dir", str(tmp_path / "one")]) == 0
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--master_port", port]
+    command = [*launch, "--master_addr", "127.0.0.1", "recipes/run.py", "recipes/smollm2.yaml", *flags, "2"]
+    environment = os.environ | {"CONFTUNER_CACHE": str(tmp_path / "other")}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("| tuned ") == 1
+    one, two = weights(tmp_path / "one"), weights(tmp_path / "run")
+    assert (one - two).norm() < 0.01 * one.norm()
+    one, two = (read_jsonl(tmp_path / name / "_records/test/base.jsonl") for name in ("one", "run"))
+    assert [(r["id"], r["response"]) for r in one] == [(r["id"], r["response"]) for r in two]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--lerning_rate", "1"], "Did you mean 'learning_rate'"),
+        (["--max_seq_length", "1"], "Did you mean 'max_length'"),
+        (["--learning_rate", "fast"], "learning_rate"),
+        (["--train_data", "missing.jsonl"], "no file missing.jsonl"),
+        (["--train_data", "hotpot"], "The tasks are"),
+        (["--train_data", "null"], "train_data is not set"),
+        (["--eval_data", "TRAIN"], "in both the training and the evaluation data"),
+        (["--model_name_or_path", "nobody/nothing"], "Could not load the model"),
+        (["--lora_target_modules", "query"], "q_proj"),
+        (["--grader", "mtach"], "Unknown grader"),
+        (["--max_length", "50"], "Raise max_length"),
+        (["--examples", '[{"question": "Why?"}]'], "Example 1"),
+    ],
+)
+def test_mistakes_get_one_line_before_weights_load(flags, loaded, change, message, tmp_path, capsys):
+    change = [word.replace("TRAIN", str(tmp_path / "train.jsonl")) for word in change]
+    assert main(["run", "smollm2", *flags, *change]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not loaded and not (tmp_path / "run").exists()
+
+
+def test_too_little_memory(flags, loaded, monkeypatch, capsys):
+    monkeypatch.setattr(models.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 1000}))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 1000))
+    assert main(["run", "smollm2", *flags]) == 1
+    assert "Set load_in_4bit" in capsys.readouterr().err and not loaded
+
+
+def test_a_gated_model(flags, monkeypatch, capsys):
+    def refuse(*args, **kwargs):
+        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr(models.AutoConfig, "from_pretrained", refuse)
+    assert main(["run", "llama", *flags]) == 1 and "Accept its licence" in capsys.readouterr().err
+
+
+def test_yaml_values_are_checked_and_read_as_meant(tmp_path):
+    path, start = tmp_path / "mine.yaml", "model_name_or_path: m\ntrain_data: a.csv\n"
+    path.write_text(
+        start + "learning_rate: 1e-4\nsave_strategy: no\nexamples: [{question: Q, answer: A, confidence: 1}]"
+    )
+    recipe = load_recipe(str(path), ["--train_data", "b.csv", "c.csv"])
+    assert (recipe.training.learning_rate, recipe.training.save_strategy) == (1e-4, "no")
+    assert recipe.run.train_data == ["b.csv", "c.csv"] and json.loads(recipe.run.examples)[0]["answer"] == "A"
+    for line in ("lora_r: eight", "dtype: float8", "lora_r:", "lora_r: 1\nlora_r: 2", "lora_r: [1"):
+        path.write_text(start + line)
+        with pytest.raises(ValueError, match="lora_r|dtype"):
+            load_recipe(str(path))
