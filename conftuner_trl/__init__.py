@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .ask import ConfidentModel
     from .collator import CorrectnessCollator
     from .config import ConfTunerConfig
     from .errors import ConfTunerError
@@ -19,6 +20,7 @@ _MODULES = {
     "ConfTunerConfig": "config",
     "ConfTunerError": "errors",
     "ConfTunerTrainer": "trainer",
+    "ConfidentModel": "ask",
     "CorrectnessCollator": "collator",
     "Example": "prompts",
     "Prompt": "prompts",
@@ -30,6 +32,7 @@ __all__ = [
     "ConfTunerConfig",
     "ConfTunerError",
     "ConfTunerTrainer",
+    "ConfidentModel",
     "CorrectnessCollator",
     "Example",
     "Prompt",

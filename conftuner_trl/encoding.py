@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
 from .errors import ConfTunerError
 from .prompts import Message
 
@@ -33,9 +35,15 @@ class ChatEncoder:
         self.opening = _THINKING if opened else ""
 
     def _render(self, messages: Sequence[Message]) -> str:
-        return self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs
-        )
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs
+            )
+        except TemplateError as error:
+            raise ConfTunerError(
+                f"The chat template refused the conversation: {error}. It must take a system message and then "
+                "alternating turns; set chat_template_path to one that does, or correct the row's messages."
+            ) from error
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""

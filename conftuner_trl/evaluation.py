@@ -19,7 +19,7 @@ def graded_answers(model: LocalModel, work: Assignment, label: str, use_log: boo
     """The model's answers, or those that the questions came with, each graded unless it already was."""
     logged = work.answered and use_log
     if logged:
-        records = [read_response(record, work.prompt.scale) for record in work.records]
+        records = [read_response(record, work.prompt.scale) | {"cue_added": False} for record in work.records]
         records = spread(lambda part: add_logprobs(model, work.prompt, part, label), records)
     else:
         records = spread(lambda part: answer(model, work.prompt, part, work.max_new_tokens, label), work.records)
@@ -61,8 +61,8 @@ def untuned_methods(model: LocalModel, work: Assignment, train: list[Record], wi
 
 def tuned_methods(model: LocalModel, work: Assignment) -> Methods:
     """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added."""
-    records = graded_answers(model, work, f"{work.name}, tuned model", use_log=False)
-    if model.from_cue:  # such an adapter is switched on by the cue, so it is always added
+    records = graded_answers(model, work, f"{work.name}, tuned model", use_log=not work.gradable)
+    if model.from_cue or not work.gradable:  # the cue switches such an adapter on, or follows a logged answer
         return {"tuned": _with_cue(model, work, records, again=True)}
     if any(record["confidence"] is None for record in records):
         return {"tuned": records, "tuned_cued": _with_cue(model, work, records)}

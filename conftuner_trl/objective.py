@@ -66,7 +66,8 @@ class Objective:
     ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The loss, each term in it, and the level that each row would state. `logits` follow `Reading.keep`."""
         wanted: list[list[int]] = []
-        answer, line, forks, answer_share = [], [], [], []
+        line: list[int] = []
+        answer, forks, answer_share = [], [], []
         for i, reading in enumerate(readings):
             likeliest = targets[i].tokens.tolist() if targets and self.kl_weight else [[]] * len(reading.answer)
             for position, tokens in zip(reading.answer, likeliest, strict=True):

@@ -23,6 +23,7 @@ from .metrics import Metrics, metrics_table, score
 from .plan import Plan, make_plan
 from .recipe import Recipe
 from .records import Record, read_json, write_error, write_json, write_records
+from .report import write_report
 from .run_folder import MarkWholeCheckpoints, RunFolder
 from .trainer import ConfTunerTrainer
 
@@ -33,7 +34,7 @@ def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
     _configure_process()
     if recipe.training.push_to_hub:
-        raise ConfTunerError("A recipe can't upload. Remove push_to_hub, and upload the run's folder with `hf upload`.")
+        raise ConfTunerError("A recipe can't upload. Remove push_to_hub; the saved adapter can be uploaded by hand.")
     plan = make_plan(recipe)
     folder = RunFolder(str(recipe.training.output_dir))
     stage = on_main(lambda: folder.open(recipe.given, plan.fingerprints(), recipe.run.overwrite_output_dir))
@@ -57,7 +58,7 @@ def run(recipe: Recipe) -> Results:
         say(f"\n{name}\n{metrics_table(methods)}")
         for warning in result_warnings(methods):
             say(f"Warning: {warning}")
-    say(f"\nThe adapter and metrics.json are in {folder.path}.")
+    say(f"\nThe adapter, metrics.json and report.html are in {folder.path}.")
     return results
 
 
@@ -153,4 +154,5 @@ def _save_results(folder: RunFolder, methods: dict[str, Methods]) -> None:
             write_records(folder.records_path(f"{name}/{method}"), records)
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
+    write_report(folder.path / "report.html", methods)
     folder.record(stage="finished")

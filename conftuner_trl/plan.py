@@ -27,6 +27,7 @@ class Assignment:
     name: str
     records: list[Record]
     answered: bool
+    gradable: bool
     prompt: Prompt
     grader: Grader
     max_new_tokens: int
@@ -73,7 +74,16 @@ def _assign(recipe: Recipe, questions: QuestionSet) -> Assignment:
     grader = recipe.run.grader or questions.task.grader
     limit = recipe.run.max_new_tokens or questions.task.max_new_tokens
     digest = fingerprint([questions.records, prompt.to_dict(), grader_identity(grader), limit])
-    return Assignment(questions.name, questions.records, questions.answered, prompt, get_grader(grader), limit, digest)
+    return Assignment(
+        questions.name,
+        questions.records,
+        questions.answered,
+        questions.gradable,
+        prompt,
+        get_grader(grader),
+        limit,
+        digest,
+    )
 
 
 def _question_sets(recipe: Recipe) -> tuple[list[QuestionSet], list[QuestionSet]]:
@@ -88,9 +98,9 @@ def _question_sets(recipe: Recipe) -> tuple[list[QuestionSet], list[QuestionSet]
     for questions in evaluation:
         questions.records = sample(questions.records, run.max_eval_samples, seed)
         if not questions.gradable:
-            raise ConfTunerError(
-                f"{questions.source} has grades but no accepted answers, so the tuned model's own answers can't be "
-                "graded. Add them, or give other eval_data."
+            logger.warning(
+                f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
+                "`tuned` will be the tuned model's confidence in the logged answers."
             )
 
     evaluated = [record for questions in evaluation for record in questions.records]

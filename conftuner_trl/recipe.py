@@ -75,7 +75,7 @@ class Recipe:
         return ModelSource(
             **options,
             trust_remote_code=self.training.trust_remote_code,
-            model_init_kwargs=dict(self.training.model_init_kwargs or {}),  # type: ignore[arg-type]
+            model_init_kwargs=dict(self.training.model_init_kwargs or {}),
         )
 
     def cache_dir(self) -> Path:
@@ -172,7 +172,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise ConfTunerError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(settings, dict):
         raise ConfTunerError(f"{path} must hold one `key: value` on each line.")
-    keys = [key.value for key, _ in yaml.compose(path.read_bytes()).value]
+    keys = [key.value for key, _ in getattr(yaml.compose(path.read_bytes()), "value", ())]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise ConfTunerError(f"{path} sets {repeated[0]} twice. Keep one.")
     return settings

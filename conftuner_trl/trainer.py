@@ -13,6 +13,7 @@ from peft import LoraConfig, PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
+from .adapter import write_adapter_file
 from .collator import CorrectnessCollator, LabelledRow
 from .config import ConfTunerConfig
 from .engine.frozen import Runner
@@ -23,11 +24,10 @@ from .models import keep_trainable
 from .objective import Objective, Target
 from .probe_init import start_as_probes
 from .prompts import Prompt
-from .records import Record, write_json
+from .records import Record
 from .study import study
 
 logger = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 
 
 def _calibration(prediction: EvalPrediction) -> dict[str, float]:
@@ -106,6 +106,13 @@ class ConfTunerTrainer(SFTTrainer):
             peft_config=peft_config,
             **kwargs,
         )
+        adapter = getattr(self.model, "active_peft_config", None)
+        activated = getattr(adapter, "alora_invocation_tokens", None) and not args.preserve_answers
+        if activated or getattr(adapter, "is_prompt_learning", False):
+            raise ConfTunerError(
+                "Prompt-learning adapters and your own alora_invocation_tokens are not supported. Use a plain "
+                "LoraConfig, with preserve_answers=True for an activated LoRA."
+            )
         keep_trainable(self.model)
         if peft_config and not self._sharded:
             # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
@@ -186,6 +193,5 @@ class ConfTunerTrainer(SFTTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)
-        saved = {"format_version": FORMAT_VERSION, "prompt": self.collator.prompt.to_dict()}
-        saved |= {"opening_messages": self.collator.prompt.opening(), "preserve_answers": self.args.preserve_answers}
-        write_json(Path(output_dir or self.args.output_dir) / "conftuner.json", saved)
+        folder = output_dir or self.args.output_dir
+        write_adapter_file(folder, self.model, self.collator.prompt, self.args.preserve_answers)

@@ -27,6 +27,7 @@ def pairs(path):
     ("name", "text"),
     [
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(" ", "\xa0")),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "My quiz, March\n\n" + CSV.replace("Sodium", ",\n\nSodium")),
         ("a.csv", "sep=;\n Questions ;Answer;\n" + "".join(f"{q};{a};\n" for q, a in PAIRS)),
@@ -68,6 +69,7 @@ def test_workbooks_and_parquet(tmp_path):
         ("a.csv", b"question,answer\nCaf\xe9?,yes\n", "line 2: not UTF-8"),
         ("a.csv", b"question,Answer,answer\nWho?,me,you\n", "mean the same"),
         ("a.csv", b"frage,antwort\nWer?,ich\n", "frage, antwort.*--question_column"),
+        ("a.csv", b"question,answer\nWho?,me\nEnd of export\n", "row 3: one cell"),
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n{"question": "c', "line 2: not valid JSON"),
         ("a.xlsx", b"question,answer", "not an xlsx"),

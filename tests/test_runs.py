@@ -15,7 +15,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from conftuner_trl import ConfTunerTrainer, Prompt, models
+from conftuner_trl import ConfTunerTrainer, Prompt, ask, models
 from conftuner_trl.bundled import bundled_recipes
 from conftuner_trl.cli import main
 from conftuner_trl.generation import local
@@ -99,6 +99,28 @@ def test_a_graded_log_is_trained_on_as_it_is(flags, tmp_path):
     assert main(["run", "smollm2", *flags, "--train_data", write_jsonl(tmp_path / "log.jsonl", log)]) == 0
     records = read_jsonl(tmp_path / "run/_records/train.jsonl")
     assert [(r["response"], r["correct"]) for r in records] == [("me", True), ("me", False), ("me", None)] * 3
+
+
+def test_one_graded_log_without_accepted_answers_is_split_and_rated(flags, tmp_path):
+    log = [{"question": f"Who is {i}?", "response": "me", "correct": i % 2, "confidence": "85%"} for i in range(10)]
+    data = ["--train_data", write_jsonl(tmp_path / "log.jsonl", log), "--eval_data", "null"]
+    assert main(["run", "smollm2", *flags, *data]) == 0
+    base, tuned = (read_jsonl(tmp_path / f"run/_records/log/{name}.jsonl") for name in ("base", "tuned"))
+    assert [record["confidence"] for record in base] == [0.85, 0.85] != [record["confidence"] for record in tuned]
+    assert [(r["answer"], r["correct"]) for r in base] == [(r["answer"], r["correct"]) for r in tuned]
+    assert "Verdict on tuned" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize("options", [[], ["--preserve_answers", "--load_in_4bit"]])
+def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, capsys, monkeypatch):
+    assert main(["run", "smollm2", *flags, "--system_prompt", "Be brief.", *options]) == 0
+    record = read_jsonl(tmp_path / f"run/_records/test/{'tuned' if options else 'tuned_cued'}.jsonl")[0]
+    capsys.readouterr()
+    assert main(["ask", str(tmp_path / "run"), record["question"], "--max_new_tokens", "4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["response"] == record["response"]
+    monkeypatch.setattr(ask, "state_confidence", lambda *_, **__: [{"answer": "4", "confidence": 0.8, "response": ""}])
+    answers = [ask.ConfidentModel(tmp_path / "run", threshold, 4).ask("2 + 2?").answer for threshold in (0.8, 0.81)]
+    assert answers == ["4", None]
 
 
 def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, tmp_path, monkeypatch):

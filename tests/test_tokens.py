@@ -88,3 +88,10 @@ def test_q_over_whole_percentages_equals_brute_force(real, fast, tmp_path):
         valid = [tokens[len(written)] for tokens in spellings if tokens[: len(written)] == written]
         written.append(valid[after[tuple(written)][valid].argmax()])
     assert tree.greedy(at_forks).item() == spellings.index(written)
+
+
+def test_a_template_that_refuses_a_system_message(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = (TEMPLATES / "gemma.jinja").read_text()
+    with pytest.raises(ValueError, match="System role not supported.*chat_template_path"):
+        CorrectnessCollator(tokenizer)([ROW])

@@ -139,3 +139,9 @@ def test_ungraded_rows_are_left_out_and_one_class_still_trains(model_dir, tmp_pa
 def test_bad_input_is_refused(model_dir, tmp_path, data, settings, message):
     with pytest.raises(ConfTunerError, match=message):
         make(model_dir, tmp_path, data, **settings)
+
+
+def test_an_activated_lora_with_its_own_trigger_is_refused(model_dir, tmp_path):
+    lora = LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(ConfTunerError, match="preserve_answers"):
+        make(model_dir, tmp_path, options={"peft_config": lora})

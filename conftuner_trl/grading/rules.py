@@ -99,7 +99,7 @@ def numbers_in(text: str) -> list[Fraction]:
     text = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _fold(text)).replace("{,}", ",").replace("\\$", "$")
     if not re.search(r"\d", text):
         text = _spelled_to_digits(text)
-    values = []
+    values: list[Fraction] = []
     for found in _NUMBER.finditer(text):
         value = Fraction(found["digits"][:400].replace(",", "") + (found["power"] or "")) / int(found["under"] or 1)
         # After a number, "minus" is a subtraction.

@@ -25,7 +25,7 @@ def read_text(value: Any) -> str:
         return format(Decimal(f"{value:.15g}"), "f")
     if isinstance(value, dict | list):
         raise ConfTunerError(f"expected text, found {str(value)[:60]}")
-    if len(text := str(value).strip()) > MAX_CELL_CHARACTERS:
+    if len(text := str(value).replace("\xa0", " ").strip()) > MAX_CELL_CHARACTERS:
         raise ConfTunerError(f"longer than the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten it")
     return text
 

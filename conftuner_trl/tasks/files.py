@@ -108,6 +108,10 @@ def _under_header(path: Path, numbered: Cells, headings: Collection[str]) -> Tab
                 f"{path}, row {number}: more cells than the header has names. "
                 "Put quotes around text that holds the separator, or name the column."
             )
+        if len(cells) == 1 < width:
+            raise ConfTunerError(
+                f"{path}, row {number}: one cell, where the header has {width}. Complete or delete it."
+            )
         if cells != rows[top][1]:  # a header repeated where files were joined
             named = {name: cells[i] if i < len(cells) else None for i, name in enumerate(header) if name}
             table.append((f"row {number}", named))

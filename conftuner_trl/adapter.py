@@ -1,0 +1,46 @@
+"""The file saved beside an adapter, which holds what is needed to ask it questions."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from .errors import ConfTunerError
+from .prompts import Prompt
+from .records import read_json, write_json
+
+FILE_NAME = "conftuner.json"
+FORMAT_VERSION = 1
+
+
+def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_answers: bool) -> None:
+    quantization = getattr(model.config, "quantization_config", None)
+    base = Path(model.config.name_or_path)
+    saved = {
+        "format_version": FORMAT_VERSION,
+        "prompt": prompt.to_dict(),
+        "opening_messages": prompt.opening(),
+        "preserve_answers": preserve_answers,
+        "base_model": {
+            "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
+            "model_revision": getattr(model.config, "_commit_hash", None),
+            "load_in_4bit": getattr(quantization, "load_in_4bit", False),
+            "load_in_8bit": getattr(quantization, "load_in_8bit", False),
+            "bnb_4bit_quant_type": getattr(quantization, "bnb_4bit_quant_type", "nf4"),
+            "use_bnb_nested_quant": getattr(quantization, "bnb_4bit_use_double_quant", False),
+        },
+    }
+    write_json(Path(folder) / FILE_NAME, saved)
+
+
+def read_adapter_file(name: str) -> dict[str, Any]:
+    """`name` is a folder or a Hub id."""
+    try:
+        saved = read_json(cached_file(name, FILE_NAME) or Path(name) / FILE_NAME)
+    except (OSError, ValueError) as error:
+        raise ConfTunerError(
+            f"Could not read {FILE_NAME} from {name}. Give the output_dir of a run, or its Hub id. ({error})"
+        ) from error
+    if saved["format_version"] > FORMAT_VERSION:
+        raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
+    return saved
