@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from .attention import KeyValue, forward
 
@@ -127,6 +128,15 @@ class Packed:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if self.record:
             self.recorded[layer] = key, value
+        arguments = layer, query, key, value, scale, window
+        if torch.is_grad_enabled():
+            # Each row gets a copy of the prefix's keys and values. They are made again in the backward pass, not kept.
+            return checkpoint(self._attend, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return self._attend(*arguments)
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         keys, values = (self._with_earlier(layer, side, states) for side, states in enumerate((key, value)))
         padded = self.pad(query)
         rows, heads, width, size = padded.shape
