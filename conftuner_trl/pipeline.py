@@ -20,7 +20,7 @@ from .errors import ConfTunerError
 from .evaluation import Methods, graded_answers, tuned_methods, untuned_methods
 from .generation.local import LocalModel
 from .metrics import Metrics, metrics_table, score
-from .plan import Plan, make_plan
+from .plan import Assignment, Plan, make_plan
 from .recipe import Recipe
 from .records import Record, read_json, write_error, write_json, write_records
 from .report import write_report
@@ -33,8 +33,6 @@ Results = dict[str, dict[str, Metrics]]
 def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
     _configure_process()
-    if recipe.training.push_to_hub:
-        raise ConfTunerError("A recipe can't upload. Remove push_to_hub; the saved adapter can be uploaded by hand.")
     plan = make_plan(recipe)
     folder = RunFolder(str(recipe.training.output_dir))
     stage = on_main(lambda: folder.open(recipe.given, plan.fingerprints(), recipe.run.overwrite_output_dir))
@@ -80,7 +78,7 @@ def _work(recipe: Recipe, plan: Plan, folder: RunFolder, trained: bool) -> None:
     answers = [graded_answers(base, work, f"{work.name}, training answers") for work in plan.train]
     everything = [record for records in answers for record in records]
     on_main(lambda: write_records(folder.records_path("train"), everything))
-    train = [record for record in everything if record["correct"] is not None]
+    train = _graded(everything)
     if not train:
         raise ConfTunerError("No training answer could be graded. Check that the grader suits the accepted answers.")
     accuracy = sum(record["correct"] for record in train) / len(train)
@@ -111,30 +109,26 @@ def _train(
 ) -> None:
     args = copy.copy(recipe.training)
     args.model_init_kwargs = args.chat_template_path = args.eos_token = None  # these are applied already
-    collators = {
-        id(work): CorrectnessCollator(plan.tokenizer, work.prompt, max_length=None)
-        for work in plan.train + plan.evaluation
-    }
-    train_rows = [
-        collators[id(w)].encode(r) for w, records in zip(plan.train, answers, strict=True) for r in _graded(records)
-    ]
+
+    def encoded(work: Assignment, records: list[Record]) -> list[Record]:
+        collator = CorrectnessCollator(plan.tokenizer, work.prompt, max_length=None)  # the plan checked the lengths
+        return [collator.encode(record) for record in _graded(records)]
+
+    train_rows = [row for work, records in zip(plan.train, answers, strict=True) for row in encoded(work, records)]
     eval_rows = None
     if args.eval_strategy != "no":
-        eval_rows = {
-            w.name: [collators[id(w)].encode(r) for r in _graded(methods[w.name]["base"])] for w in plan.evaluation
-        }
+        eval_rows = {work.name: encoded(work, methods[work.name]["base"]) for work in plan.evaluation}
     trainer = ConfTunerTrainer(
         model=model,
         args=args,
-        data_collator=collators[id(plan.train[0])],
+        data_collator=CorrectnessCollator(plan.tokenizer, plan.train[0].prompt),
         train_dataset=train_rows,
         eval_dataset=next(iter(eval_rows.values())) if eval_rows and len(eval_rows) == 1 else eval_rows,
         processing_class=plan.tokenizer,
         peft_config=plan.peft_config,
         callbacks=[MarkWholeCheckpoints()],
     )
-    named = args.resume_from_checkpoint if os.path.isdir(args.resume_from_checkpoint or "") else None
-    if checkpoint := named or on_main(folder.last_checkpoint):
+    if checkpoint := args.resume_from_checkpoint or on_main(folder.last_checkpoint):
         say(f"Resuming training from {checkpoint}.")
     try:
         trainer.train(resume_from_checkpoint=checkpoint)
@@ -145,7 +139,7 @@ def _train(
 
 
 def _graded(records: list[Record]) -> list[Record]:
-    return [record for record in records if record["correct"] is not None]
+    return [record for record in records if record["correct"] is not None and record["response"] is not None]
 
 
 def _save_results(folder: RunFolder, methods: dict[str, Methods]) -> None:

@@ -161,6 +161,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         raise ConfTunerError("model_name_or_path is not set. Name a model on the Hub, or a folder.")
     if not model.use_peft:
         raise ConfTunerError("A recipe trains an adapter, so use_peft must be true. ConfTunerTrainer can do without.")
+    if training.push_to_hub:
+        raise ConfTunerError("A recipe can't upload. Remove push_to_hub; the saved adapter can be uploaded by hand.")
+    if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():
+        raise ConfTunerError("resume_from_checkpoint is not a folder. Remove it, and the run resumes by itself.")
     parsed = vars(parser.parse_args(words))
     return Recipe(run, training, model, {key: parsed[key] for key in sorted(settings) if key != "hub_token"})
 

@@ -91,6 +91,14 @@ def test_named_columns_separator_and_pass_through(tmp_path):
     ]
 
 
+def test_an_empty_reply_cell_is_not_a_wrong_answer(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("question,answer,response\nWho?,me,\nWhy?,so,\n")
+    assert not load_questions(str(path), True).answered
+    path.write_text("question,answer,response\nWho?,me,you\nWhy?,so,\n")
+    assert [record["response"] for record in load_questions(str(path), True).records] == ["you", None]
+
+
 def test_chat_messages(tmp_path):
     turns = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "me"}]
     assert pairs(write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}])) == [("Who?", "me")]

@@ -45,11 +45,12 @@ def test_shapes_that_would_broadcast_are_refused():
         tokenized_brier_score(torch.zeros(3, 10), torch.zeros(3, 1))
 
 
-def test_bell_is_a_distribution_around_its_centre():
-    values, centres = torch.tensor(SCALES["percent"].values), torch.tensor([0.0, 0.03, 0.3, 0.5, 0.93, 0.99])
+@pytest.mark.parametrize("scale", ["percent", "0-100"])
+def test_bell_is_a_distribution_around_its_centre(scale):
+    values, centres = torch.tensor(SCALES[scale].values), torch.tensor([0.0, 0.03, 0.3, 0.5, 0.93, 0.99])
     shares = bell(centres, values, 0.1)
     assert shares.sum(1).tolist() == pytest.approx([1] * 6)
-    assert values[shares.argmax(1)].tolist() == pytest.approx(centres.tolist())
+    assert (shares @ values).tolist() == pytest.approx(centres.tolist(), abs=0.01)
 
 
 def test_coarse_kl_counts_the_other_tokens_as_one():

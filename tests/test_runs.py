@@ -212,6 +212,8 @@ def test_two_launched_processes_give_the_result_of_one(flags, tmp_path):
         (["--eval_data", "TRAIN"], "in both the training and the evaluation data"),
         (["--model_name_or_path", "nobody/nothing"], "Could not load the model"),
         (["--lora_target_modules", "query"], "q_proj"),
+        (["--resume_from_checkpoint", "nowhere"], "not a folder"),
+        (["--push_to_hub"], "can't upload"),
         (["--grader", "mtach"], "Unknown grader"),
         (["--max_length", "50"], "Raise max_length"),
         (["--examples", '[{"question": "Why?"}]'], "Example 1"),

@@ -10,7 +10,7 @@ from ..errors import ConfTunerError
 from ..records import Record
 from .catalog import TASKS, Task
 from .columns import Columns, to_records
-from .files import READERS, Table, read_table
+from .files import READERS, Table, is_blank, read_table
 from .quickstart import quickstart_rows
 
 
@@ -61,7 +61,14 @@ def load_questions(source: str, training: bool, columns: Columns | None = None) 
     records = to_records(table, source, ["question"], columns)
     if not all("response" in record and "correct" in record for record in records):
         records = to_records(table, source, ["question", "references"], columns)
-    return QuestionSet(name, source, task, records)
+    return QuestionSet(name, source, task, _without_blank_replies(records))
+
+
+def _without_blank_replies(records: list[Record]) -> list[Record]:
+    """An empty cell is a question not yet answered, not a wrong answer. A wholly empty column is no log at all."""
+    if all(is_blank(record.get("response")) and record.get("references") for record in records):
+        return [{key: value for key, value in record.items() if key != "response"} for record in records]
+    return [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
 
 
 def _is_file(location: str) -> bool:
