@@ -7,7 +7,7 @@ from .scale import SCALES
 
 _MARKUP = r"[*_`]*"
 _CUE = re.compile(rf"[*_`(\[]*(?<![^\W_])confidence(?: level| score)?{_MARKUP}[ \t]*[:=：]{_MARKUP}", re.I)
-_NUMBER = r"\d+(?:[.,]\d+)?|\.\d+"
+_NUMBER = r"\d{1,3}(?:[.,]\d+)?|\.\d+"
 _VALUE = re.compile(
     rf"[\s*_`~]*(?:(?:about|around|roughly|approximately) )?(?:(?P<word>low|medium|high)\b|"
     rf"(?>(?P<number>{_NUMBER})){_MARKUP}(?>[ \t]*(?:(?P<percent>[%％]|per ?cent)|(?:/|out of)[ \t]*(?P<total>\d+)))?+"

@@ -133,6 +133,8 @@ def test_yesno(answer, reference, expected):
         ("", None),
         ("Confidence:", None),
         ("Confidence: 250%", None),
+        ("Confidence: 00000000", None),
+        ("Confidence: 0005%", None),
         ("Confidence: -5%", None),
         ("Confidence: 70-80%", None),
         ("Confidence: 1", None),
