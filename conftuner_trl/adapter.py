@@ -6,11 +6,14 @@ from typing import Any
 from transformers.utils import cached_file
 
 from .errors import ConfTunerError
+from .models import ModelSource
 from .prompts import Prompt
 from .records import read_json, write_json
 
 FILE_NAME = "conftuner.json"
 FORMAT_VERSION = 1
+# Only these are taken from the saved file, which may come from anyone.
+_LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
 def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_answers: bool) -> None:
@@ -21,9 +24,11 @@ def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_
         "prompt": prompt.to_dict(),
         "opening_messages": prompt.opening(),
         "preserve_answers": preserve_answers,
+        "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
             "model_revision": getattr(model.config, "_commit_hash", None),
+            "trained_in": str(model.dtype).removeprefix("torch."),
             "load_in_4bit": getattr(quantization, "load_in_4bit", False),
             "load_in_8bit": getattr(quantization, "load_in_8bit", False),
             "bnb_4bit_quant_type": getattr(quantization, "bnb_4bit_quant_type", "nf4"),
@@ -44,3 +49,12 @@ def read_adapter_file(name: str) -> dict[str, Any]:
     if saved["format_version"] > FORMAT_VERSION:
         raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
     return saved
+
+
+def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
+    """How to load the model at `name`, whose file is `saved`. `base_model` replaces the saved place of its base."""
+    if not saved.get("is_adapter", True):
+        return ModelSource(name)
+    base = saved["base_model"]
+    options = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
+    return ModelSource(base_model or base["model_name_or_path"], adapter=name, **options)

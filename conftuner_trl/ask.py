@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .adapter import read_adapter_file
+from .adapter import read_adapter_file, source_of
 from .encoding import ChatEncoder
 from .errors import ConfTunerError
 from .generation.answering import answer, state_confidence
 from .generation.local import LocalModel
-from .models import ModelSource
 from .prompts import Prompt
-
-# Only these are taken from the saved file, which may come from anyone.
-_LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
 @dataclass(frozen=True)
@@ -26,16 +22,24 @@ class Answer:
 
 
 class ConfidentModel:
-    """An adapter from a folder or a Hub id, on its base model. It abstains below `threshold`, if one is given."""
+    """An adapter or an exported model, from a folder or a Hub id. It abstains below `threshold`, if one is given.
 
-    def __init__(self, adapter: str | Path, threshold: float | None = None, max_new_tokens: int = 512) -> None:
+    `base_model` says where the adapter's base is, if not where it was in training.
+    """
+
+    def __init__(
+        self,
+        adapter: str | Path,
+        threshold: float | None = None,
+        max_new_tokens: int = 512,
+        base_model: str | None = None,
+    ) -> None:
         if threshold is not None and not 0 <= threshold <= 1:
             raise ConfTunerError(f"threshold is {threshold:g}. Give a fraction between 0 and 1, such as 0.8 for 80%.")
         if max_new_tokens < 1:
             raise ConfTunerError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
         saved = read_adapter_file(str(adapter))
-        base = saved["base_model"]
-        source = ModelSource(base["model_name_or_path"], adapter=str(adapter), **{key: base[key] for key in _LOADING})
+        source = source_of(str(adapter), saved, base_model)
         source.check_memory()
         self.threshold, self.max_new_tokens = threshold, max_new_tokens
         self.prompt = Prompt.from_dict(saved["prompt"])

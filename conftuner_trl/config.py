@@ -31,7 +31,7 @@ class ConfTunerConfig(SFTConfig):
         default=4096, metadata={"help": "The most tokens in a prompt and reply. A longer row is refused, never cut."}
     )
     confidence_scale: str = field(
-        default="percent", metadata={"help": "percent, 0-100 (every whole percentage), 0-9 or words."}
+        default="percent", metadata={"help": "percent, 0-100 (every whole percentage), 0-9, 1-10 or words."}
     )
     teacher_weight: float = field(
         default=1.0, metadata={"help": "Weight of the pull towards a probe's estimate that each answer is right."}
@@ -57,6 +57,12 @@ class ConfTunerConfig(SFTConfig):
     frozen_cache_gb: float = field(
         default=4.0, metadata={"help": "Main memory, per process, for activations that the adapter can't change."}
     )
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether training runs under FSDP or ZeRO-3."""
+        fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"
+        return bool(fsdp or (self.deepspeed_plugin and self.deepspeed_plugin.zero_stage == 3))
 
     def __post_init__(self) -> None:
         get_scale(self.confidence_scale)

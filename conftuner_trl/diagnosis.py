@@ -4,20 +4,25 @@ from .metrics import Metrics
 
 _LOPSIDED = 0.05
 _NEAR_CHANCE = 0.55
+_FEW_ROWS = 300
 
 
-def training_warnings(accuracy: float) -> list[str]:
+def training_warnings(accuracy: float, rows: int) -> list[str]:
+    few = [f"{rows} training answers are too few to learn much from. Add questions."] if rows < _FEW_ROWS else []
     if _LOPSIDED <= accuracy <= 1 - _LOPSIDED:
-        return []
+        return few
     kind, fix = ("wrong", "Check the grader, or add easier") if accuracy < 0.5 else ("right", "Add harder")
     return [
         f"Nearly all training answers are {kind} ({accuracy:.1%} right), so there is little to tell apart. "
-        f"{fix} questions."
+        f"{fix} questions.",
+        *few,
     ]
 
 
 def result_warnings(methods: dict[str, Metrics]) -> list[str]:
     """What is wrong with `tuned`, beside the other methods on the same evaluation set."""
+    if not {"tuned", "constant"} <= set(methods):
+        return []
     base, tuned, constant, logprob = (methods[name] for name in ("base", "tuned", "constant", "logprob"))
     warnings = []
     if tuned["unparsed_share"] > 0.01:

@@ -5,65 +5,103 @@ from collections.abc import Sequence
 import numpy as np
 
 from .distributed import spread
+from .errors import ConfTunerError
+from .generation import ChatModel
 from .generation.answering import add_logprobs, answer, p_true, state_confidence
 from .generation.local import LocalModel
 from .grading import grade, read_response
-from .plan import Assignment
-from .records import Record
+from .plan import Assignment, Plan
+from .records import Record, has_reply
+from .replies import without_stated_confidence
 from .teacher import platt
 
 Methods = dict[str, list[Record]]
 
 
-def graded_answers(model: LocalModel, work: Assignment, label: str, use_log: bool = True) -> list[Record]:
-    """The model's answers, or those that the questions came with, each graded unless it already was."""
-    logged = work.answered and use_log
-    if logged:
-        records = [read_response(record, work.prompt.scale) | {"cue_added": False} for record in work.records]
-        records = spread(lambda part: add_logprobs(model, work.prompt, part, label), records)
+def labelled(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record["correct"] is not None and has_reply(record)]
+
+
+def graded_answers(model: ChatModel, work: Assignment, label: str) -> list[Record]:
+    replies = spread(lambda part: answer(model, work.prompt, part, work.max_new_tokens, label), work.records)
+    return _graded(work, replies)
+
+
+def _graded(work: Assignment, records: list[Record]) -> list[Record]:
+    """A grade that a record already has is kept."""
+    ungraded = [record for record in records if record.get("correct") is None]
+    graded = iter(spread(lambda part: grade(part, work.grader, work.prompt.scale), ungraded))
+    return [next(graded) if record.get("correct") is None else record for record in records]
+
+
+def starting_answers(plan: Plan, work: Assignment, label: str) -> list[Record]:
+    """The graded replies before tuning: those that the questions came with, the answerer's, or the base model's."""
+    if work.answered:
+        logged = [read_response(record, work.prompt.scale) | {"cue_added": False} for record in work.records]
+        records = _graded(work, logged)
     else:
-        records = spread(lambda part: answer(model, work.prompt, part, work.max_new_tokens, label), work.records)
+        records = graded_answers(plan.answerer, work, label)
+        if plan.answerer is plan.base:
+            return records
+        records = [{key: value for key, value in record.items() if key != "response_ids"} for record in records]
+    return spread(lambda part: add_logprobs(plan.base, work.prompt, part, label), records)
 
-    def mark(part: Sequence[Record]) -> list[Record]:
-        return [r if r.get("correct") is not None else grade([r], work.grader, work.prompt.scale)[0] for r in part]
 
-    return spread(mark, records)
-
-
-def _with_cue(model: LocalModel, work: Assignment, records: list[Record], again: bool = False) -> list[Record]:
+def with_cue(model: LocalModel, work: Assignment, records: list[Record], again: bool = False) -> list[Record]:
     return spread(
         lambda part: state_confidence(model, work.prompt, part, f"{work.name}, adding the cue", again), records
     )
 
 
-def _rated(records: list[Record], confidences: Sequence[float | None]) -> list[Record]:
+def _by_tone(plan: Plan, records: list[Record]) -> list[Record]:
+    """The judge's rating of each reply's prose. A number that the model wrote anyway is hidden from it."""
+    judge = plan.rater
+    assert judge
+    texts = [without_stated_confidence(record["response"]) for record in records if has_reply(record)]
+    ratings = ({k: v for k, v in rating.items() if v is not None} for rating in spread(judge.rate, texts))
+    return [record | {"confidence": None} | (next(ratings) if has_reply(record) else {}) for record in records]
+
+
+def _rated(records: list[Record], confidences: Sequence[float]) -> list[Record]:
     return [
-        {key: value for key, value in record.items() if key != "cue_added"} | {"confidence": confidence}
+        {key: value for key, value in record.items() if key not in ("cue_added", "rating_failure")}
+        | {"confidence": confidence if has_reply(record) else None}
         for record, confidence in zip(records, confidences, strict=True)
     ]
 
 
-def untuned_methods(model: LocalModel, work: Assignment, train: list[Record], with_p_true: bool) -> Methods:
-    """Every method that needs no tuning. They all rate the base model's answers; `train` must be graded."""
-    base = _with_cue(model, work, graded_answers(model, work, f"{work.name}, base model"))
-    correct = np.array([record["correct"] for record in train], dtype=float)
-    fitted, new = (np.array([[record["logprob"] or 0.0] for record in records]) for records in (train, base))
-    scaled = platt(fitted, correct, new).tolist()
-    methods = {
-        "base": base,
-        "constant": _rated(base, [float(correct.mean())] * len(base)),
-        "logprob": _rated(base, scaled),
-    }
-    if with_p_true:
-        methods["p_true"] = _rated(base, spread(lambda part: p_true(model, part, f"{work.name}, P(True)"), base))
+def untuned_methods(plan: Plan, work: Assignment, train: list[Record]) -> Methods:
+    """Every method that needs no tuning. `constant` and `logprob` are fitted on `train`, or else on this very set."""
+    base = starting_answers(plan, work, f"{work.name}, base model")
+    base = _by_tone(plan, base) if plan.rater else with_cue(plan.base, work, base)
+    methods = {"base": base}
+    if train := train or labelled(base):
+        correct = np.array([record["correct"] for record in train], dtype=float)
+        fitted, new = (np.array([[record.get("logprob") or 0.0] for record in records]) for records in (train, base))
+        methods["constant"] = _rated(base, [float(correct.mean())] * len(base))
+        methods["logprob"] = _rated(base, platt(fitted, correct, new).tolist())
+    if plan.recipe.run.p_true:
+        methods["p_true"] = _rated(base, spread(lambda part: p_true(plan.base, part, f"{work.name}, P(True)"), base))
     return methods
 
 
-def tuned_methods(model: LocalModel, work: Assignment) -> Methods:
+def tuned_methods(plan: Plan, model: LocalModel, work: Assignment) -> Methods:
     """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added."""
-    records = graded_answers(model, work, f"{work.name}, tuned model", use_log=not work.gradable)
-    if model.from_cue or not work.gradable:  # the cue switches such an adapter on, or follows a logged answer
-        return {"tuned": _with_cue(model, work, records, again=True)}
-    if any(record["confidence"] is None for record in records):
-        return {"tuned": records, "tuned_cued": _with_cue(model, work, records)}
+    if plan.recipe.run.black_box or not work.gradable:
+        return {"tuned": with_cue(model, work, starting_answers(plan, work, f"{work.name}, replies"), again=True)}
+    records = graded_answers(model, work, f"{work.name}, tuned model")
+    if plan.rater:
+        return {"tuned": _by_tone(plan, records)}
+    if model.from_cue:  # the cue switches such an adapter on
+        return {"tuned": with_cue(model, work, records, again=True)}
+    if any(record["confidence"] is None and has_reply(record) for record in records):
+        return {"tuned": records, "tuned_cued": with_cue(model, work, records)}
     return {"tuned": records}
+
+
+def own_answers(plan: Plan, model: LocalModel, work: Assignment) -> list[Record]:
+    """The tuned model's graded replies, with the cue added where needed, for a job that will replace some."""
+    if not work.gradable:
+        raise ConfTunerError(f"New replies can't be graded: {work.name} has no accepted answers. Give other eval_data.")
+    methods = tuned_methods(plan, model, work)
+    return methods.get("tuned_cued", methods["tuned"])

@@ -35,18 +35,22 @@ def coarse_kl(logprobs: Tensor, target: Tensor) -> Tensor:
     return (target.exp() * (target - logprobs)).sum(-1) + target_rest * (target_rest / rest).log()
 
 
-def bell(centres: Tensor, values: Tensor, spread: float) -> Tensor:
-    """[batch, levels]: a normal curve around each centre, narrower near 0 and 1, shared out to the nearest levels."""
-    width = spread * (centres * (1 - centres)).sqrt() + 0.005
-    below = torch.special.ndtr(((values[1:] + values[:-1]) / 2 - centres[:, None]) / width[:, None])
-    return below.diff(prepend=torch.zeros_like(below[:, :1]), append=torch.ones_like(below[:, :1])).clamp(min=0)
+def bell(centres: Tensor, values: Tensor) -> Tensor:
+    """[batch, levels]: the share of heads in 100 tosses of a coin with each chance, given to the nearest level.
+
+    Its mean and its peak both lie at the centre, even next to 0 and 1, where a normal curve would pile up.
+    """
+    heads = torch.arange(101.0, device=values.device)
+    chances = torch.distributions.Binomial(100, centres[:, None].clamp(1e-4, 1 - 1e-4)).log_prob(heads).softmax(-1)
+    nearest = torch.bucketize(heads / 100 - 1e-4, (values[1:] + values[:-1]) / 2)
+    return chances.new_zeros(len(centres), len(values)).index_add_(1, nearest, chances)
 
 
 def teacher_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
     """[batch] pull of q towards the `teacher`'s probabilities, whose gradient lasts where the Brier score's dies.
 
-    q's mean follows the teacher, and a bell around the teacher keeps q from saturating on one level. A narrower
-    bell around q's own mean puts its peak there, since the peak is what greedy decoding writes.
+    q's mean follows the teacher, and a bell around the teacher keeps q from saturating on one level. Another
+    around q's own mean puts its peak there, since the peak is what greedy decoding writes.
     """
     mean = (log_q.exp() * values).sum(-1).clamp(1e-4, 1 - 1e-4)
 
@@ -55,6 +59,6 @@ def teacher_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
 
     return (
         8.0 * divergence(torch.stack([teacher, 1 - teacher], -1), torch.stack([mean, 1 - mean], -1).log())
-        + 0.3 * divergence(bell(teacher, values, 0.2), log_q)
-        + 0.7 * divergence(bell(mean.detach(), values, 0.1), log_q)
+        + 0.3 * divergence(bell(teacher, values), log_q)
+        + 0.7 * divergence(bell(mean.detach(), values), log_q)
     )

@@ -1,5 +1,6 @@
 """How well confidences match right and wrong answers. NumPy only, so that `conftuner score` starts at once."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ConfTunerError
-from .records import Record
+from .records import Record, failures
 
 BINS = 10
 Array = NDArray[Any]
@@ -77,6 +78,8 @@ def score(records: Sequence[Record]) -> Metrics:
     metrics = calibration_metrics(*columns(records))
     if cued := [record["cue_added"] is True for record in records if "cue_added" in record]:
         metrics["cue_added_share"] = sum(cued) / len(cued)
+    if failed := failures(records):
+        metrics["failures"] = dict(failed)
     return metrics
 
 
@@ -85,11 +88,21 @@ def figure(value: float | None) -> str:
 
 
 def metrics_table(methods: dict[str, Metrics]) -> str:
-    """A Markdown table, aligned so that it also reads well in a terminal."""
     keys = {"n": "n", "accuracy": "accuracy", "ECE": "ece", "AUROC": "auroc", "Brier": "brier", "levels": "levels"}
     keys |= {"unparsed": "unparsed_share", "cue added": "cue_added_share", "ungraded": "ungraded"}
-    rows = [["method", *keys]]
-    rows += [[name, *(figure(metrics.get(key)) for key in keys.values())] for name, metrics in methods.items()]
+    rows = [[name, *(figure(metrics.get(key)) for key in keys.values())] for name, metrics in methods.items()]
+    return markdown_table(["method", *keys], rows)
+
+
+def summary_table(rows: dict[str, Metrics]) -> str:
+    """Every key of each named row, as a column."""
+    heading = [key.replace("_", " ") for key in next(iter(rows.values()))]
+    return markdown_table(["", *heading], [[name, *map(figure, row.values())] for name, row in rows.items()])
+
+
+def markdown_table(heading: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    """Aligned, so that it also reads well in a terminal."""
+    rows = [[re.sub(r"([\\|<\[`*])", r"\\\1", " ".join(cell.split())) for cell in row] for row in (heading, *body)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

@@ -1,48 +1,56 @@
-"""A whole run: answer, grade, train, evaluate."""
+"""A whole run: answer, grade, train, evaluate, upload."""
 
-import copy
-import gc
 import logging
 import os
-from dataclasses import asdict, replace
+import time
+from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 import psutil
 import torch
 from accelerate import PartialState
-from safetensors import SafetensorError
 
-from .collator import CorrectnessCollator
+from . import hub
 from .diagnosis import result_warnings, training_warnings
 from .distributed import on_main, say
-from .encoding import ChatEncoder
 from .errors import ConfTunerError
-from .evaluation import Methods, graded_answers, tuned_methods, untuned_methods
-from .generation.local import LocalModel
+from .evaluation import Methods, labelled, starting_answers, tuned_methods, untuned_methods
+from .generation import TRANSIENT
 from .metrics import Metrics, metrics_table, score
-from .plan import Assignment, Plan, make_plan
+from .plan import Plan, make_plan
 from .recipe import Recipe
-from .records import Record, read_json, write_error, write_json, write_records
+from .records import Record, failures, read_json, read_own_records, write_json, write_records
 from .report import write_report
-from .run_folder import MarkWholeCheckpoints, RunFolder
-from .trainer import ConfTunerTrainer
+from .run_folder import RunFolder
+from .training import train_conftuner
 
 Results = dict[str, dict[str, Metrics]]
 
 
 def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
-    _configure_process()
+    configure_process()
     plan = make_plan(recipe)
     folder = RunFolder(str(recipe.training.output_dir))
-    stage = on_main(lambda: folder.open(recipe.given, plan.fingerprints(), recipe.run.overwrite_output_dir))
+    destination = (
+        hub.Destination.of(recipe.training, recipe.run.hub_base_model) if recipe.training.push_to_hub else None
+    )
+    if destination:
+        on_main(destination.check)
+    if recipe.run.method == "sayself" and not recipe.run.adapter:
+        from .baselines.sayself import load_embedder
+
+        recipe.run.open("strong")  # these fail before the sampling, not after it
+        load_embedder(plan)
+    stage = on_main(lambda: folder.open(_manifest(plan), recipe.run.overwrite_output_dir))
     if stage == "finished":
         say(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
     else:
         if stage != "new":
             say(f"Resuming the run in {folder.path}.")
         try:
-            _work(recipe, plan, folder, trained=stage == "trained")
+            _work(plan, folder, trained=stage == "trained")
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
                 raise
@@ -56,11 +64,13 @@ def run(recipe: Recipe) -> Results:
         say(f"\n{name}\n{metrics_table(methods)}")
         for warning in result_warnings(methods):
             say(f"Warning: {warning}")
-    say(f"\nThe adapter, metrics.json and report.html are in {folder.path}.")
+    say(f"\n{'The adapter, ' if recipe.trains else ''}metrics.json and report.html are in {folder.path}.")
+    if destination:
+        say(f"Uploaded to {on_main(lambda: hub.push(folder.path, destination))}.")
     return results
 
 
-def _configure_process() -> None:
+def configure_process() -> None:
     state = PartialState()
     if not state.is_main_process:
         logging.getLogger(__package__).setLevel(logging.ERROR)
@@ -71,75 +81,84 @@ def _configure_process() -> None:
         torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))
 
 
-def _work(recipe: Recipe, plan: Plan, folder: RunFolder, trained: bool) -> None:
-    encoder = ChatEncoder(plan.tokenizer, plan.train[0].prompt.chat_template_kwargs)
-    options = recipe.cache_dir(), recipe.run.generation_batch_size, recipe.training.fast_paths
-    base = LocalModel(plan.source, encoder, *options)
-    answers = [graded_answers(base, work, f"{work.name}, training answers") for work in plan.train]
-    everything = [record for records in answers for record in records]
-    on_main(lambda: write_records(folder.records_path("train"), everything))
-    train = _graded(everything)
-    if not train:
-        raise ConfTunerError("No training answer could be graded. Check that the grader suits the accepted answers.")
-    accuracy = sum(record["correct"] for record in train) / len(train)
-    say(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
-    for warning in training_warnings(accuracy):
-        say(f"Warning: {warning}")
-    methods = {work.name: untuned_methods(base, work, train, recipe.run.p_true) for work in plan.evaluation}
+def _manifest(plan: Plan) -> dict[str, Any]:
+    recipe, state = plan.recipe, PartialState()
+    return {
+        "recipe": recipe.given,
+        "fingerprints": plan.fingerprints(),
+        "seed": recipe.training.seed,
+        "launch": {"type": state.distributed_type.value, "processes": state.num_processes, "device": state.device.type},
+        "tasks": {work.name: work.task for work in plan.evaluation},
+        "resolved_recipe": asdict(recipe.run)
+        | asdict(recipe.baseline)
+        | asdict(recipe.model)
+        | recipe.training.to_dict(),
+    }
 
-    if not trained:
-        _train(recipe, plan, folder, base.model, answers, methods)
-        resolved = asdict(recipe.run) | asdict(recipe.model) | recipe.training.to_dict()
-        on_main(lambda: folder.record(stage="trained", resolved_recipe=resolved))
-    del base
-    gc.collect()
-    torch.cuda.empty_cache()
 
-    # The tuned model is loaded from what was saved, so that the figures are those of the adapter that users get.
-    tuned = LocalModel(
-        replace(plan.source, adapter=str(folder.path)), encoder, *options, recipe.training.preserve_answers
-    )
-    for work in plan.evaluation:
-        methods[work.name] = {"base": methods[work.name]["base"]} | tuned_methods(tuned, work) | methods[work.name]
+def _work(plan: Plan, folder: RunFolder, trained: bool) -> None:
+    recipe = plan.recipe
+    answers = _training_answers(plan, folder)
+    train = labelled([record for records in answers for record in records]) or plan.trained_on
+    methods = {work.name: untuned_methods(plan, work, train) for work in plan.evaluation}
+    if recipe.trains and not trained:
+        started = time.monotonic()
+        _train(plan, folder, answers, methods)
+        questions = sum(len(work.records) for work in plan.train)
+        cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
+        on_main(lambda: folder.record(stage="trained", training=cost))
+
+    if recipe.run.method == "ensemble":
+        from .baselines.ensemble import rate
+
+        methods = {work.name: {"ensemble": rate(plan, work)} | methods[work.name] for work in plan.evaluation}
+    else:
+        # The tuned model is loaded from what was saved, so that the figures are those of the adapter that users get.
+        plan.base.unload()
+        tuned = plan.tuned(recipe.run.adapter or str(folder.path))
+        for work in plan.evaluation:
+            untuned = methods[work.name]
+            methods[work.name] = {"base": untuned["base"]} | tuned_methods(plan, tuned, work) | untuned
     on_main(lambda: _save_results(folder, methods))
 
 
-def _train(
-    recipe: Recipe, plan: Plan, folder: RunFolder, model: Any, answers: list[list[Record]], methods: dict[str, Methods]
-) -> None:
-    args = copy.copy(recipe.training)
-    args.model_init_kwargs = args.chat_template_path = args.eos_token = None  # these are applied already
-
-    def encoded(work: Assignment, records: list[Record]) -> list[Record]:
-        collator = CorrectnessCollator(plan.tokenizer, work.prompt, max_length=None)  # the plan checked the lengths
-        return [collator.encode(record) for record in _graded(records)]
-
-    train_rows = [row for work, records in zip(plan.train, answers, strict=True) for row in encoded(work, records)]
-    eval_rows = None
-    if args.eval_strategy != "no":
-        eval_rows = {work.name: encoded(work, methods[work.name]["base"]) for work in plan.evaluation}
-    trainer = ConfTunerTrainer(
-        model=model,
-        args=args,
-        data_collator=CorrectnessCollator(plan.tokenizer, plan.train[0].prompt),
-        train_dataset=train_rows,
-        eval_dataset=next(iter(eval_rows.values())) if eval_rows and len(eval_rows) == 1 else eval_rows,
-        processing_class=plan.tokenizer,
-        peft_config=plan.peft_config,
-        callbacks=[MarkWholeCheckpoints()],
-    )
-    if checkpoint := args.resume_from_checkpoint or on_main(folder.last_checkpoint):
-        say(f"Resuming training from {checkpoint}.")
-    try:
-        trainer.train(resume_from_checkpoint=checkpoint)
-        trainer.save_model()
-    except (OSError, SafetensorError) as error:
-        raise write_error(folder.path, error) from error
-    trainer.accelerator.free_memory()
+def _training_answers(plan: Plan, folder: RunFolder) -> list[list[Record]]:
+    """For each training set. Once training has begun they stay as they were, even if a failed call would now work."""
+    path = folder.records_path("train")
+    if not plan.train:
+        return []
+    if on_main(lambda: path.exists() and folder.has_training()):
+        stored = iter(on_main(lambda: read_own_records(path)))
+        return [[next(stored) for _ in work.records] for work in plan.train]
+    answers = [starting_answers(plan, work, f"{work.name}, training answers") for work in plan.train]
+    everything = [record for records in answers for record in records]
+    on_main(lambda: write_records(path, everything))
+    train, failed = labelled(everything), failures(everything)
+    if not train:
+        fix = (
+            f"The calls failed: {_counted(failed)}." if failed else "Check that the grader suits the accepted answers."
+        )
+        raise ConfTunerError(f"No training answer could be graded. {fix}")
+    accuracy = sum(record["correct"] for record in train) / len(train)
+    say(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
+    if failed:
+        say(f"Warning: these are left out of training: {_counted(failed)}.")
+    for warning in training_warnings(accuracy, len(train)):
+        say(f"Warning: {warning}")
+    return answers
 
 
-def _graded(records: list[Record]) -> list[Record]:
-    return [record for record in records if record["correct"] is not None and record["response"] is not None]
+def _counted(failed: Counter[str]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in failed.items())
+
+
+def _train(plan: Plan, folder: RunFolder, answers: list[list[Record]], methods: dict[str, Methods]) -> None:
+    if plan.recipe.run.method == "conftuner":
+        train_conftuner(plan, answers, methods)
+    else:
+        from .baselines import lacie, sayself
+
+        (lacie if plan.recipe.run.method == "lacie" else sayself).train(plan, folder)
 
 
 def _save_results(folder: RunFolder, methods: dict[str, Methods]) -> None:
@@ -149,4 +168,8 @@ def _save_results(folder: RunFolder, methods: dict[str, Methods]) -> None:
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
     write_report(folder.path / "report.html", methods)
-    folder.record(stage="finished")
+    everything = (record for by_method in methods.values() for records in by_method.values() for record in records)
+    if set(failures(everything)) & set(TRANSIENT):
+        say("Warning: some calls to an endpoint failed, and are left ungraded. The same command tries them again.")
+    else:
+        folder.record(stage="finished")

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import reduce
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -19,112 +18,100 @@ from tqdm.auto import tqdm
 from .collator import LabelledRow
 from .engine.decoding import PREFILL_TOKENS
 from .engine.frozen import Runner
-from .engine.packing import batches
+from .engine.packing import Row, batches
 from .objective import Objective, Target
+from .probe_fit import Moments
 
 _MAX_ROWS = 4_000
 _GRAM_BYTES = 2**31  # per pass over the rows; a large model takes several passes
-_ANSWER_WEIGHT = 0.05
-_RIDGE = 0.05
 
 
-class _Moments:
-    """Running sums over one layer's inputs and outputs, at the marked positions of each row and along its answer."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-
-    def add(self, marked: Tensor, answer: Tensor, outputs: Tensor, scores: Tensor) -> None:
-        flat = marked.flatten(0, 1)
-        parts = {
-            "gram": flat.T @ flat,
-            "answer_gram": answer.T @ answer,
-            "probe": torch.einsum("b,bpd->pd", scores, marked),
-            "mean": marked.sum(0),
-            "answer": answer.sum(0, keepdim=True),
-            "output_mean": outputs.sum(0),
-            "output_square": outputs.square().sum(0),
-        }
-        self.sums = {name: self.sums[name].add_(part) if self.sums else part for name, part in parts.items()}
-
-    def rows(self, count: int, rank: int, generator: torch.Generator) -> Tensor:
-        """[rank, inputs]. Each row's output varies about as much as the layer's own does."""
-        moments = {name: reduce(total, "sum") / count for name, total in self.sums.items()}
-        gram, answer_gram, mean = moments["gram"].double(), moments["answer_gram"].double(), moments["mean"]
-        variance = (gram.diagonal() - mean.square().sum(0)).clamp(min=0)
-        ridge = _RIDGE * (variance + 0.1 * variance.mean()) + 1e-4 * (gram + answer_gram).diagonal() + 1e-12
-        factor = torch.linalg.cholesky(gram + _ANSWER_WEIGHT * answer_gram + ridge.diag())
-        # A low rank keeps the first of these: the confidence's own positions.
-        wanted = torch.cat([torch.stack([moments["probe"], mean], 1).flatten(0, 1), moments["answer"]])[:rank]
-        fitted = torch.cholesky_solve(wanted.double().T, factor)
-        noise = torch.randn(len(gram), rank - len(wanted), generator=generator).to(gram)
-        weights = torch.cat([fitted, torch.linalg.solve_triangular(factor.T, noise, upper=True)], 1).T
-        size = ((weights @ (gram + answer_gram + ridge.diag())) * weights).sum(1, keepdim=True) / len(mean)
-        spread = (moments["output_square"] - moments["output_mean"].square()).mean().clamp(min=0).sqrt()
-        return weights * spread / (size + 1e-20).sqrt()
-
-
-def _fresh_layers(model: Any) -> list[Any]:
-    """The linear LoRA layers that have not been trained or initialised in some other way."""
-    return [
-        layer
-        for layer in model.modules()
+def fresh_layers(model: Any) -> dict[str, Any]:
+    """The linear LoRA layers that have not been trained or initialised in some other way, by the name of their `A`."""
+    return {
+        f"{name}.lora_A.default.weight": layer
+        for name, layer in model.named_modules()
         if isinstance(layer, LoraLayer)
         and isinstance(layer.get_base_layer(), torch.nn.Linear)
         and list(layer.lora_B) == ["default"]
         and not layer.lora_B["default"].weight.any()
-    ]
-
-
-def _in_passes(layers: list[Any]) -> Iterator[list[Any]]:
-    group: list[Any] = []
-    for layer in layers:
-        if group and sum(8 * member.in_features**2 for member in [*group, layer]) > _GRAM_BYTES:
-            yield group
-            group = []
-        group.append(layer)
-    if group:
-        yield group
+    }
 
 
 @torch.no_grad()
-def start_as_probes(runner: Runner, objective: Objective, targets: dict[LabelledRow, Target], seed: int) -> None:
-    generator = torch.Generator().manual_seed(seed)
+def fit_probes(
+    runner: Runner, objective: Objective, targets: dict[LabelledRow, Target], layers: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The `A` of each of the `layers`. They depend on the rows alone, not on the seed of the run."""
+    generator, state = torch.Generator().manual_seed(0), PartialState()
     rows = list(targets)
     rows = [rows[i] for i in torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values]
-    state = PartialState()
     probabilities = torch.tensor([targets[row].probability for row in rows])
-    if len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
-        return  # nothing to fit
+    if not layers or len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
+        return {}  # nothing to fit
     # Log-odds order the unlikely answers, and the probability itself matters most to the Brier score.
     scores = probabilities.logit(eps=0.01) / 2 + 4 * probabilities
     scores = (scores - scores.mean()) / scores.std()
+
+    runner.model.eval()
     share = slice(state.process_index, None, state.num_processes)
-    for layers in _in_passes(_fresh_layers(runner.model)):
-        for layer, moments in zip(layers, _measure(runner, objective, layers, rows[share], scores[share]), strict=True):
-            weight = layer.lora_A["default"].weight
-            weight.copy_(moments.rows(len(rows), len(weight), generator)).requires_grad_(False)
+    marks = [_Marks(runner, objective, row) for row in rows[share]]
+    probes = {}
+    for groups in _in_passes(_by_input(runner, _Marks(runner, objective, rows[0]), layers), layers, marks[0]):
+        measured = _measure(runner, [[layers[name] for name in group] for group in groups], marks, scores[share])
+        for group in groups:
+            ranks = [layers[name].r["default"] for name in group]
+            probes |= dict(zip(group, measured.pop(0).fit(len(rows), ranks, generator), strict=True))
+    return probes
 
 
-def _measure(
-    runner: Runner, objective: Objective, layers: list[Any], rows: Sequence[LabelledRow], scores: Tensor
-) -> list[_Moments]:
-    readings = [objective.reading(row) for row in rows]
-    moments = [_Moments() for _ in layers]
-    groups = list(batches([runner.cost(reading.row) for reading in readings], PREFILL_TOKENS))
-    for batch in tqdm(groups, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
-        marked, answer = [], []
-        for i in batch:
-            root, *later = readings[i].forks
-            # The adapter sees only the cue, or else the answer's last token and the line break too.
-            first = root + 1 - (runner.cue_length or len(objective.levels.cue) + 2)
-            marked.append([root, *later[:1], *later[1:][-1:], *range(first, root)])
-            answer.append(range(0) if runner.cue_length else range(len(rows[i].prompt_ids) - 1, first))
-        batch_scores = scores[batch].to(runner.model.device)
-        watch = [[*places, *rest] for places, rest in zip(marked, answer, strict=True)]
-        is_marked = torch.tensor([j < len(marked[0]) for places in watch for j in range(len(places))])
-        found = runner.watch([readings[i].row for i in batch], watch, layers)
-        for total, (inputs, outputs) in zip(moments, found, strict=True):
-            at_marks = (states[is_marked].float().unflatten(0, (len(batch), -1)) for states in (inputs, outputs))
-            total.add(next(at_marks), inputs[~is_marked].float(), next(at_marks), batch_scores)
+class _Marks:
+    """The `places` of a row that get a detector, their `kinds`, and the positions of its `answer`."""
+
+    def __init__(self, runner: Runner, objective: Objective, example: LabelledRow) -> None:
+        reading = objective.reading(example)
+        root, *later = reading.forks
+        line_break = root - len(objective.levels.cue)
+        kinds = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(line_break + 1, root))}
+        self.answer = range(0)
+        if not runner.cue_length:  # an activated LoRA sees nothing before the cue
+            kinds |= {"break": [line_break], "last": [line_break - 1]}
+            self.answer = range(len(example.prompt_ids) - 1, line_break - 1)
+        self.row: Row = reading.row
+        self.places = [place for places in kinds.values() for place in places]
+        self.kinds = [kind for kind, places in kinds.items() for _ in places]
+
+
+def _by_input(runner: Runner, marks: _Marks, layers: dict[str, Any]) -> list[list[str]]:
+    """Layers that read the same states, such as q, k and v, share their sums."""
+    seen = runner.watch([marks.row], [marks.places], list(layers.values()))
+    groups: dict[bytes, list[str]] = {}
+    for name, (inputs, _) in zip(layers, seen, strict=True):
+        groups.setdefault(inputs.float().cpu().numpy().tobytes(), []).append(name)
+    return list(groups.values())
+
+
+def _in_passes(groups: list[list[str]], layers: dict[str, Any], marks: _Marks) -> Iterator[list[list[str]]]:
+    chosen: list[list[str]] = []
+    for group in groups:
+        entries = sum(layers[names[0]].in_features ** 2 for names in [*chosen, group])
+        if chosen and 4 * entries * (len(set(marks.kinds)) + 1) > _GRAM_BYTES:
+            yield chosen
+            chosen = []
+        chosen.append(group)
+    yield chosen
+
+
+def _measure(runner: Runner, groups: list[list[Any]], marks: Sequence[_Marks], scores: Tensor) -> list[Moments]:
+    moments = [Moments(marks[0].kinds) for _ in groups]
+    parts = list(batches([runner.cost(row.row) for row in marks], PREFILL_TOKENS))
+    for batch in tqdm(parts, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
+        watch = [[*marks[i].places, *marks[i].answer] for i in batch]
+        marked = torch.tensor([j < len(marks[0].places) for places in watch for j in range(len(places))])
+        found = iter(runner.watch([marks[i].row for i in batch], watch, [layer for g in groups for layer in g]))
+        for total, group in zip(moments, groups, strict=True):
+            seen = [next(found) for _ in group]
+            inputs = seen[0][0].float()
+            outputs = [output[marked].float().unflatten(0, (len(batch), -1)) for _, output in seen]
+            total.add(inputs[marked].unflatten(0, (len(batch), -1)), inputs[~marked], outputs, scores[batch].to(inputs))
     return moments

@@ -9,6 +9,12 @@ from .records import Record
 from .scale import get_scale
 
 Message = dict[str, str]
+_TONES = (
+    (0.9, "I have no doubt about that."),
+    (0.75, "I am fairly sure of it."),
+    (0.5, "I think so, though I may be misremembering."),
+    (0.0, "That is little more than a guess."),
+)
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,21 @@ class Prompt:
 
     def opening(self) -> list[Message]:
         """The messages that come before every question."""
-        scale = get_scale(self.scale)
-        request = f"Then say how likely your answer is to be right, {scale.request}."
-        if not self.examples:
-            request += ' End with two lines, one starting "Answer:" and one starting "Confidence:".'
-        messages = [{"role": "system", "content": f"{self.instruction} {request}"}]
+        messages = [{"role": "system", "content": f"{self.instruction} {self._request()}"}]
         for example in self.examples:
-            lines = [example.reasoning, f"Answer: {example.answer}", scale.write(example.confidence)]
+            lines = [example.reasoning, f"Answer: {example.answer}", self._ending(example.confidence)]
             messages.append({"role": "user", "content": example.question})
             messages.append({"role": "assistant", "content": "\n".join(filter(None, lines))})
         return messages
+
+    def _request(self) -> str:
+        request = f"Then say how likely your answer is to be right, {get_scale(self.scale).request}."
+        if not self.examples:
+            request += ' End with two lines, one starting "Answer:" and one starting "Confidence:".'
+        return request
+
+    def _ending(self, confidence: float) -> str:
+        return get_scale(self.scale).write(confidence)
 
     def messages(self, record: Record) -> list[Message]:
         """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`."""
@@ -62,6 +73,22 @@ class Prompt:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Prompt":
         return cls(**{**fields, "examples": read_examples(fields["examples"])})
+
+
+class ProsePrompt(Prompt):
+    """Asks for no number. The reply ends with a sentence whose wording shows how sure the model is."""
+
+    @classmethod
+    def like(cls, prompt: Prompt) -> "ProsePrompt":
+        return cls(**vars(prompt))
+
+    def _request(self) -> str:
+        return (
+            'Give the answer on a line starting "Answer:". Then say how sure you are in one sentence, without numbers.'
+        )
+
+    def _ending(self, confidence: float) -> str:
+        return next(sentence for least, sentence in _TONES if confidence >= least)
 
 
 def read_examples(entries: list[dict[str, Any]]) -> tuple[Example, ...]:

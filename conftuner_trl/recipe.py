@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,52 +13,16 @@ from peft import LoraConfig
 from transformers import HfArgumentParser
 from trl import ModelConfig, get_peft_config
 
-from .bundled import find_recipe
+from .baselines.config import BaselineConfig
+from .bundled import find
 from .config import ConfTunerConfig
 from .errors import ConfTunerError
-from .generation.cache import default_cache_dir
+from .generation.roles import ROLES, nested
 from .models import ModelSource
-from .prompts import Prompt, read_examples
-from .tasks.catalog import Task
-from .tasks.columns import Columns
+from .prompts import Prompt, ProsePrompt, read_examples
+from .run_config import RunConfig
 
 _RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_ratio": "warmup_steps"}
-
-
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
-
-
-@dataclass
-class RunConfig(Columns):
-    """What a run needs besides the model and the trainer."""
-
-    train_data: list[str] | None = _option(None, "Files, task names, task:file or Hub datasets to train on.")
-    eval_data: list[str] | None = _option(None, "The same, to evaluate on. By default, part of train_data.")
-    eval_share: float = _option(0.2, "The share of questions held out when there is no eval_data.")
-    max_train_samples: int | None = _option(None, "Train on a random sample of this many rows of each set.")
-    max_eval_samples: int | None = _option(None, "Evaluate on a random sample of this many rows of each set.")
-    drop_overlap: bool = _option(False, "Leave evaluated questions out of training, instead of stopping.")
-    grader: str | None = _option(None, "auto, match, number, yesno or file.py:function. By default, the task's.")
-    system_prompt: str | None = _option(None, "Replaces the task's instruction.")
-    examples: str | None = _option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
-    chat_template_kwargs: str | None = _option(None, "A mapping passed to the chat template.")
-    max_new_tokens: int | None = _option(None, "The longest reply. By default, the task's.")
-    generation_batch_size: int = _option(128, "The most questions answered at once.")
-    p_true: bool = _option(True, "Also evaluate untrained P(True).")
-    lora_layer_share: float = _option(1.0, "The share of layers, from the top, that get the adapter.")
-    cache_dir: str | None = _option(None, "Where answers are cached. By default, in the Hugging Face cache.")
-    overwrite_output_dir: bool = _option(False, "Replace the run that output_dir holds.")
-
-    def __post_init__(self) -> None:
-        if not self.train_data:
-            raise ConfTunerError("train_data is not set. Add --train_data with a file, a task name or a Hub dataset.")
-        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens", "generation_batch_size"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 1 or more.")
-        for name in ("eval_share", "lora_layer_share"):
-            if not 0 < getattr(self, name) <= 1:
-                raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0 and at most 1.")
 
 
 @dataclass
@@ -68,29 +32,36 @@ class Recipe:
     run: RunConfig
     training: ConfTunerConfig
     model: ModelConfig
+    baseline: BaselineConfig
     given: dict[str, Any]
+
+    @property
+    def trains(self) -> bool:
+        return not self.run.adapter and self.run.method != "ensemble"
 
     def source(self) -> ModelSource:
         options = {key: value for key, value in asdict(self.model).items() if key in ModelSource.__dataclass_fields__}
-        return ModelSource(
+        source = ModelSource(
             **options,
             trust_remote_code=self.training.trust_remote_code,
             model_init_kwargs=dict(self.training.model_init_kwargs or {}),
         )
+        if source.load_in_4bit and self.training.shards_weights and not source.bnb_4bit_quant_storage:
+            # Weights stored as integers are not sharded. With float16, the storage must be float32.
+            storage = "bfloat16" if source.resolved_dtype() == "bfloat16" else "float32"
+            source = replace(source, bnb_4bit_quant_storage=storage)
+        return source
 
-    def cache_dir(self) -> Path:
-        return Path(self.run.cache_dir).expanduser() if self.run.cache_dir else default_cache_dir()
-
-    def prompt(self, task: Task) -> Prompt:
-        prompt = replace(task.prompt, scale=self.training.confidence_scale)
+    def prompt(self, usual: Prompt) -> Prompt:
+        prompt = replace(usual, scale=self.training.confidence_scale)
         if self.run.system_prompt is not None:
             prompt = replace(prompt, instruction=self.run.system_prompt)
         if self.run.examples is not None:
-            prompt = replace(prompt, examples=read_examples(_nested("examples", self.run.examples, list)))
+            prompt = replace(prompt, examples=read_examples(nested("examples", self.run.examples, list)))
         if self.run.chat_template_kwargs is not None:
-            options = _nested("chat_template_kwargs", self.run.chat_template_kwargs, dict)
+            options = nested("chat_template_kwargs", self.run.chat_template_kwargs, dict)
             prompt = replace(prompt, chat_template_kwargs=options)
-        return prompt
+        return ProsePrompt.like(prompt) if self.run.implicit_confidence else prompt
 
     def peft_config(self, skeleton: Any) -> LoraConfig:
         """The adapter, checked against the model's architecture."""
@@ -111,16 +82,6 @@ class Recipe:
         return config
 
 
-def _nested(key: str, text: str, kind: type) -> Any:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, kind):
-        raise ConfTunerError(f"{key} must be a {'list' if kind is list else 'mapping'}; on the command line, as JSON.")
-    return value
-
-
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfTunerError(f"Bad setting: {message}. Correct it in the recipe or on the command line.")
@@ -128,9 +89,17 @@ class _Parser(HfArgumentParser):
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """`name` is a path or a bundled recipe; `overrides` are `--key value` words, which win."""
-    settings = _read_yaml(find_recipe(name)) | _read_overrides(overrides)
+    return parse_settings(_read_yaml(find("recipes", name)), overrides, name)
+
+
+def parse_settings(settings: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
+    changes = _read_overrides(overrides)
+    # A key was named for one endpoint, so it doesn't follow the role to another.
+    moved = {key for key in changes if changes[key] != settings.get(key)}
+    stale = {f"{role}_key_env" for role in ROLES if f"{role}_url" in moved and settings.get(f"{role}_url")}
+    settings = {key: value for key, value in settings.items() if key not in stale} | changes
     os.environ.update({key: str(value) for key, value in (settings.pop("env", None) or {}).items()})
-    kinds: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig]
+    kinds: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
     known = {option.name: option for kind in kinds for option in fields(kind) if option.init}
     for key in settings:
         if key not in known:
@@ -154,19 +123,21 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         else:  # YAML reads a bare `no`, as in `save_strategy: no`, as false
             words.append(f"--{key}={'no' if value is False else value}")
     try:
-        run, training, model = parser.parse_args_into_dataclasses(words, look_for_args_file=False)
+        run, training, model, baseline = parser.parse_args_into_dataclasses(words, look_for_args_file=False)
     except ValueError as error:
         raise ConfTunerError(str(error)) from error
     if not model.model_name_or_path:
         raise ConfTunerError("model_name_or_path is not set. Name a model on the Hub, or a folder.")
     if not model.use_peft:
         raise ConfTunerError("A recipe trains an adapter, so use_peft must be true. ConfTunerTrainer can do without.")
-    if training.push_to_hub:
-        raise ConfTunerError("A recipe can't upload. Remove push_to_hub; the saved adapter can be uploaded by hand.")
+    if training.push_to_hub and (run.adapter or run.method == "ensemble"):
+        raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
+    if training.preserve_answers and (run.method != "conftuner" or run.implicit_confidence):
+        raise ConfTunerError("preserve_answers acts only after the cue, so it rules out baselines and prose.")
     if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():
         raise ConfTunerError("resume_from_checkpoint is not a folder. Remove it, and the run resumes by itself.")
     parsed = vars(parser.parse_args(words))
-    return Recipe(run, training, model, {key: parsed[key] for key in sorted(settings) if key != "hub_token"})
+    return Recipe(run, training, model, baseline, {key: parsed[key] for key in sorted(settings) if key != "hub_token"})
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

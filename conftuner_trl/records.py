@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,16 @@ from typing import Any
 from .errors import ConfTunerError
 
 Record = dict[str, Any]
+
+
+def has_reply(record: Record) -> bool:
+    return record["response"] is not None and not record.get("reply_failure")
+
+
+def failures(records: Iterable[Record]) -> Counter[str]:
+    """How often each kind of failed call left a record without a reply, a grade or a rating."""
+    keys = ("reply_failure", "judge_failure", "rating_failure")
+    return Counter(str(record[key]) for record in records for key in keys if record.get(key))
 
 
 @contextmanager
@@ -51,7 +62,19 @@ def read_json(path: str | Path) -> Any:
     try:
         return json.loads(Path(path).read_bytes())
     except ValueError as error:
-        raise ConfTunerError(f"{path} is damaged ({error}). Restore it from a copy, or start a new run.") from error
+        raise _damaged(path, error) from error
+
+
+def read_own_records(path: str | Path) -> list[Record]:
+    """What `write_records` wrote."""
+    try:
+        return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+    except ValueError as error:
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: str | Path, error: Exception) -> ConfTunerError:
+    return ConfTunerError(f"{path} is damaged ({error}). Restore it from a copy, or start a new run.")
 
 
 def fingerprint(value: Any) -> str:

@@ -48,6 +48,11 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     return Reply((thought + closing + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence)
 
 
+def without_stated_confidence(response: str) -> str:
+    """The reply without its `Confidence:` and the number after it. Any prose after the cue stays."""
+    return re.sub(rf"{_CUE.pattern}[ \t]*[\d.,/%％]*", "", response, flags=re.I).strip()
+
+
 def _read_value(text: str, scale: str) -> float | None:
     found = _VALUE.match(text)
     if not found:
@@ -62,8 +67,8 @@ def _read_value(text: str, scale: str) -> float | None:
         top = int(found["total"])
     elif not found["number"].isdigit() and number <= 1:
         top = 1
-    elif scale == "0-9":
-        top = 9
+    elif scale in ("0-9", "1-10"):
+        top = int(scale[2:])
     elif number == 1:
         return None  # 1% or certainty
     else:

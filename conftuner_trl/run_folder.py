@@ -6,15 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-
 from .errors import ConfTunerError
-from .records import read_json, write_json, write_text
+from .generation.roles import ROLES
+from .records import Record, has_reply, read_json, read_own_records, write_json
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("conftuner-trl", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
-_RESULTS = ("metrics.json", "report.html", "adapter_*", "conftuner.json", "_records", "checkpoint-*")
-_WHOLE = "_complete"
+_TRAINING = ("adapter_*", "conftuner.json", "checkpoint-*", "_sft")
+_RESULTS = ("metrics.json", "report.html", "_records", *_TRAINING)
 # Settings that a rerun may change, since they don't decide the result.
 _INCIDENTAL = {
     "output_dir",
@@ -28,6 +27,13 @@ _INCIDENTAL = {
     "report_to",
     "push_to_hub",
     "hub_model_id",
+    "hub_private_repo",
+    "hub_revision",
+    "hub_base_model",
+    "endpoint_concurrency",
+    "endpoint_retries",
+    "endpoint_timeout",
+    *(f"{role}_key_env" for role in ROLES),
 }
 
 
@@ -36,13 +42,20 @@ class RunFolder:
         self.path = Path(path)
         self.manifest = self.path / "run.json"
 
-    def open(self, settings: dict[str, Any], fingerprints: dict[str, str], overwrite: bool) -> str:
+    def read(self) -> dict[str, Any] | None:
+        manifest = read_json(self.manifest) if self.manifest.exists() else None
+        if manifest and manifest["format_version"] > FORMAT_VERSION:
+            raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
+        return manifest
+
+    def open(self, manifest: dict[str, Any], overwrite: bool) -> str:
         """Claim the folder. Returns how far this same run had got: new, started, trained or finished."""
-        earlier = read_json(self.manifest) if self.manifest.exists() and not overwrite else None
+        adapter = manifest["recipe"].get("adapter")
+        if adapter and Path(adapter).resolve() == self.path.resolve():
+            raise ConfTunerError(f"{self.path} holds the adapter to evaluate. Choose another --output_dir.")
+        earlier = None if overwrite else self.read()
         if earlier:
-            if earlier["format_version"] > FORMAT_VERSION:
-                raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
-            then, now = earlier["recipe"] | earlier["fingerprints"], settings | fingerprints
+            then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
             changed = sorted(key for key in {*then, *now} - _INCIDENTAL if then.get(key) != now.get(key))
             if not changed:
                 return str(earlier["stage"])
@@ -56,25 +69,22 @@ class RunFolder:
         for path in results:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
-        manifest = {"stage": "started", "recipe": settings, "fingerprints": fingerprints, "versions": versions}
-        write_json(self.manifest, {"format_version": FORMAT_VERSION} | manifest)
+        write_json(
+            self.manifest, {"format_version": FORMAT_VERSION, "stage": "started", "versions": versions} | manifest
+        )
         return "new"
 
     def record(self, **entries: Any) -> None:
         write_json(self.manifest, read_json(self.manifest) | entries)
 
     def records_path(self, name: str) -> Path:
-        # The underscore keeps users' questions out of what the trainer uploads.
         return self.path / "_records" / f"{name}.jsonl"
 
-    def last_checkpoint(self) -> str | None:
-        """The latest checkpoint that was written to the end."""
-        whole = [marker.parent for marker in self.path.glob(f"checkpoint-*/{_WHOLE}")]
-        return str(max(whole, key=lambda path: int(path.name.split("-")[1]))) if whole else None
+    def has_training(self) -> bool:
+        return any(any(self.path.glob(pattern)) for pattern in _TRAINING)
 
-
-class MarkWholeCheckpoints(TrainerCallback):
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        args.distributed_state.wait_for_everyone()
-        if args.should_save:
-            write_text(Path(args.output_dir) / f"checkpoint-{state.global_step}" / _WHOLE, "")
+    def training_records(self) -> list[Record]:
+        """The graded answers that the adapter was trained on, if this folder has them."""
+        path = self.records_path("train")
+        records = read_own_records(path) if path.exists() else []
+        return [record for record in records if record["correct"] is not None and has_reply(record)]

@@ -38,6 +38,7 @@ SCALES = {
         _percent("percent", [*range(10), *range(10, 90, 10), *range(90, 100)], digits=2),
         _percent("0-100", list(range(101)), digits=1),
         Scale("0-9", tuple("0123456789"), tuple(level / 9 for level in range(10)), "as one digit, from 0 to 9"),
+        Scale("1-10", tuple(map(str, range(1, 11))), tuple(level / 10 for level in range(1, 11)), "from 1 to 10"),
         Scale("words", ("low", "medium", "high"), (1 / 6, 1 / 2, 5 / 6), "as one word: low, medium or high"),
     )
 }

@@ -1,6 +1,7 @@
 """One pass of the starting model over the training rows, which gives each row its targets."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -13,14 +14,15 @@ from .encoding import stop_tokens
 from .engine.decoding import PREFILL_TOKENS
 from .engine.frozen import Runner
 from .engine.packing import batches
-from .objective import TOP_TOKENS, Objective, Target
+from .objective import TOP_TOKENS, Objective
 from .teacher import estimate
 
 # Where in the stack of layers a probe best tells right answers from wrong ones.
 _PROBED_DEPTHS = (0.53, 0.67)
 
 
-def study(runner: Runner, objective: Objective, rows: Sequence[LabelledRow]) -> dict[LabelledRow, Target]:
+def study(runner: Runner, objective: Objective, rows: Sequence[LabelledRow]) -> list[dict[str, Any]]:
+    """For each row, the fields of its `Target`."""
     runner.model.eval()
     seen = spread(lambda part: _observe(runner, objective, part), rows)
     numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(row.prompt_ids for row in rows))}
@@ -30,10 +32,10 @@ def study(runner: Runner, objective: Objective, rows: Sequence[LabelledRow]) -> 
         torch.tensor([float(row.correct) for row in rows]),
         torch.tensor([numbers[row.prompt_ids] for row in rows]),
     )
-    return {
-        row: Target(probability, found["tokens"], found["logprobs"])
-        for row, probability, found in zip(rows, probabilities.tolist(), seen, strict=True)
-    }
+    return [
+        {"probability": probability, "tokens": found["tokens"], "logprobs": found["logprobs"]}
+        for probability, found in zip(probabilities.tolist(), seen, strict=True)
+    ]
 
 
 def _observe(runner: Runner, objective: Objective, rows: Sequence[LabelledRow]) -> list[dict[str, Tensor]]:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,23 @@ from peft import LoraConfig, PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
-from .adapter import write_adapter_file
+from . import hub
+from .adapter import FILE_NAME, write_adapter_file
 from .collator import CorrectnessCollator, LabelledRow
 from .config import ConfTunerConfig
+from .distributed import on_main
 from .engine.frozen import Runner
 from .engine.packing import shared_length
 from .errors import ConfTunerError
+from .hub.card import write_card
 from .metrics import calibration_metrics
 from .models import keep_trainable
 from .objective import Objective, Target
-from .probe_init import start_as_probes
+from .probe_init import fit_probes, fresh_layers
 from .prompts import Prompt
 from .records import Record
 from .study import study
+from .study_cache import remembered
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +44,9 @@ class ConfTunerTrainer(SFTTrainer):
     """Teaches a model to state how likely its answer is to be right.
 
     A dataset is a `Dataset` or a list of rows, each with `question`, `response`, and either `correct` or
-    `references`. Pass a `CorrectnessCollator` as `data_collator` to choose the prompt or the grader. Every other
-    argument is `SFTTrainer`'s.
+    `references`. Pass a `CorrectnessCollator` as `data_collator` to choose the prompt or the grader.
+    `study_cache` is a folder, for this starting model alone, that keeps what the passes before training find. Every
+    other argument is `SFTTrainer`'s.
     """
 
     _tag_names = ["trl", "conftuner"]
@@ -62,6 +68,7 @@ class ConfTunerTrainer(SFTTrainer):
         *,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         peft_config: PeftConfig | None = None,
+        study_cache: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         name = model if isinstance(model, str) else model.config.name_or_path
@@ -92,7 +99,11 @@ class ConfTunerTrainer(SFTTrainer):
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
-        self.collator = data_collator
+        if args.push_to_hub:
+            on_main(hub.Destination.of(args).check)
+
+        self.collator, self.study_cache = data_collator, study_cache
+        self._probes: dict[str, torch.Tensor] = {}
         self.objective = Objective(data_collator.levels, args)
         self.targets: dict[LabelledRow, Target] | None = None
         super().__init__(
@@ -114,7 +125,7 @@ class ConfTunerTrainer(SFTTrainer):
                 "LoraConfig, with preserve_answers=True for an activated LoRA."
             )
         keep_trainable(self.model)
-        if peft_config and not self._sharded:
+        if peft_config and not self.args.shards_weights:
             # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
             for parameter in self.model.parameters():
                 if parameter.requires_grad:
@@ -138,11 +149,6 @@ class ConfTunerTrainer(SFTTrainer):
     def _set_signature_columns_if_needed(self) -> None:
         self._signature_columns = ["prompt_ids", "answer_ids", "correct"]
 
-    @property
-    def _sharded(self) -> bool:
-        plugin = self.accelerator.state.deepspeed_plugin
-        return bool(self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3))
-
     @cached_property
     def runner(self) -> Runner:
         prompts = list(self.train_dataset["prompt_ids"])
@@ -152,17 +158,30 @@ class ConfTunerTrainer(SFTTrainer):
             len(self.collator.levels.cue) if self.args.preserve_answers else 0,
             int(self.args.frozen_cache_gb * 1e9),
             self.args.fast_paths,
-            self._sharded,
+            self.args.shards_weights,
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
         if self.targets is None and (self.args.teacher_weight or self.objective.kl_weight):
-            rows = [LabelledRow.of(row) for row in self.train_dataset]
-            self.targets = study(self.runner, self.objective, rows)
-            if self.args.teacher_weight and self.args.probe_init:
-                start_as_probes(self.runner, self.objective, self.targets, self.args.seed)
+            self._study()
         return super().train(*args, **kwargs)
+
+    def _study(self) -> None:
+        rows, args = [LabelledRow.of(row) for row in self.train_dataset], self.args
+        depends_on = [list(map(astuple, rows)), bool(args.format_weight), self.collator.levels.paths]
+        found = remembered(self.study_cache, depends_on, lambda: study(self.runner, self.objective, rows))
+        self.targets = targets = {row: Target(**target) for row, target in zip(rows, found, strict=True)}
+        if args.teacher_weight and args.probe_init:
+            layers = fresh_layers(self.model)
+            depends_on += [{name: layer.r["default"] for name, layer in layers.items()}, args.preserve_answers]
+            self._probes = remembered(
+                self.study_cache, depends_on, lambda: fit_probes(self.runner, self.objective, targets, layers)
+            )
+            for name, probes in self._probes.items():
+                self.model.get_parameter(name).requires_grad_(False).copy_(probes)
+            if self._probes and args.learning_rate < 1e-4:
+                logger.warning(f"learning_rate {args.learning_rate:g} is low for probe_init. The recipes use 1.5e-3.")
 
     def _step(self, model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss, and the confidence that each row would state."""
@@ -192,6 +211,28 @@ class ConfTunerTrainer(SFTTrainer):
         return (loss, None, None) if prediction_loss_only else (loss, confidence, inputs["correct"])
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict)
+        # ZeRO-3 gathers only the trainable weights, which would leave out the frozen probes.
+        super()._save(output_dir, state_dict and self._probes | state_dict)
         folder = output_dir or self.args.output_dir
         write_adapter_file(folder, self.model, self.collator.prompt, self.args.preserve_answers)
+
+    def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
+        folder = Path(self.args.output_dir)
+        if self.args.should_save and (folder / FILE_NAME).exists():
+            write_card(folder, folder, self.args.hub_model_id or model_name or folder.name)
+
+    def push_to_hub(
+        self, *_: Any, token: str | None = None, revision: str | None = None, private: bool | None = None, **__: Any
+    ) -> str:
+        """Save and upload the model's own files with a card, and nothing else in `output_dir`. Returns the Hub id."""
+        self.save_model(_internal_call=True)
+        given = {"token": token, "revision": revision, "private": private}
+        destination = replace(hub.Destination.of(self.args), **{k: v for k, v in given.items() if v is not None})
+        return on_main(lambda: hub.push(Path(self.args.output_dir), destination))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":
+            try:
+                hub.push(Path(checkpoint_folder), hub.Destination.of(self.args))
+            except ConfTunerError as error:
+                logger.warning(f"Training goes on. {error}")

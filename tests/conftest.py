@@ -7,6 +7,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+from servers import free_port
+
+# Set before the Hub's client is imported, so that no test can reach the real Hub or read a stored token.
+os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
+os.environ["HF_TOKEN_PATH"] = os.devnull
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
@@ -14,6 +19,7 @@ import pytest
 import torch
 import transformers
 import trl
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -67,6 +73,38 @@ def write_jsonl(path, records):
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def weights(folder):
+    tensors = load_file(folder / "adapter_model.safetensors")
+    return torch.cat([tensor.flatten() for name, tensor in sorted(tensors.items()) if "lora_B" in name])
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def make_flags(model_dir, tmp_path):
+    """The command line of a two-step run on eight questions, evaluated on five."""
+    questions = [{"question": row["question"], "answer": str(i % 2)} for i, row in enumerate(rows(13))]
+    # A random model is never right, so the grader goes by the reference.
+    (tmp_path / "grader.py").write_text("def odd(question, answer, references): return references == ['1']")
+    settings = {
+        "model_name_or_path": model_dir,
+        "train_data": write_jsonl(tmp_path / "train.jsonl", questions[:8]),
+        "eval_data": write_jsonl(tmp_path / "test.jsonl", questions[8:]),
+        "grader": f"{tmp_path}/grader.py:odd",
+        "output_dir": tmp_path / "run",
+        "max_steps": 2,
+        "warmup_steps": 0,
+        "max_new_tokens": 4,
+    }
+    return [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
+
+
+@pytest.fixture
+def flags(model_dir, tmp_path):
+    return make_flags(model_dir, tmp_path)
 
 
 @pytest.fixture(autouse=True)

@@ -48,9 +48,10 @@ def test_shapes_that_would_broadcast_are_refused():
 @pytest.mark.parametrize("scale", ["percent", "0-100"])
 def test_bell_is_a_distribution_around_its_centre(scale):
     values, centres = torch.tensor(SCALES[scale].values), torch.tensor([0.0, 0.03, 0.3, 0.5, 0.93, 0.99])
-    shares = bell(centres, values, 0.1)
+    shares = bell(centres, values)
     assert shares.sum(1).tolist() == pytest.approx([1] * 6)
     assert (shares @ values).tolist() == pytest.approx(centres.tolist(), abs=0.01)
+    assert bell(torch.tensor([0.004, 0.012, 0.023]), values).argmax(1).tolist() == [0, 1, 2]
 
 
 def test_coarse_kl_counts_the_other_tokens_as_one():

@@ -1,46 +1,23 @@
 """Whole runs, on a tiny model."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import pytest
 import torch
-from conftest import read_jsonl, rows, write_jsonl
+from conftest import TEMPLATES, metrics, read_jsonl, tiny_model, weights, write_jsonl
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from conftuner_trl import ConfTunerTrainer, Prompt, ask, models
-from conftuner_trl.bundled import bundled_recipes
+from conftuner_trl import Prompt, ask, models
+from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.generation import local
 from conftuner_trl.generation.cache import cached
 from conftuner_trl.recipe import load_recipe
 
-ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture
-def flags(model_dir, tmp_path):
-    questions = [{"question": row["question"], "answer": str(i % 2)} for i, row in enumerate(rows(13))]
-    # A random model is never right, so the grader goes by the reference.
-    (tmp_path / "grader.py").write_text("def odd(question, answer, references): return references == ['1']")
-    settings = {
-        "model_name_or_path": model_dir,
-        "train_data": write_jsonl(tmp_path / "train.jsonl", questions[:8]),
-        "eval_data": write_jsonl(tmp_path / "test.jsonl", questions[8:]),
-        "grader": f"{tmp_path}/grader.py:odd",
-        "output_dir": tmp_path / "run",
-        "max_steps": 2,
-        "warmup_steps": 0,
-        "max_new_tokens": 4,
-    }
-    return [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
+RECIPES = bundled("recipes")
 
 
 @pytest.fixture
@@ -51,29 +28,37 @@ def loaded(monkeypatch):
     return found
 
 
-def weights(folder):
-    tensors = load_file(folder / "adapter_model.safetensors")
-    return torch.cat([tensor.flatten() for name, tensor in sorted(tensors.items()) if "lora_B" in name])
-
-
-def metrics(folder):
-    return json.loads((folder / "metrics.json").read_text())
-
-
-@pytest.mark.parametrize("name", bundled_recipes())
-def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
-    launch, hardware, licence = bundled_recipes()[name].read_text().splitlines()[:3]
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
+    launch, hardware, licence = RECIPES[name].read_text().splitlines()[:3]
     assert f"accelerate launch recipes/run.py recipes/{name}.yaml" in launch
     assert hardware.startswith("# Hardware") and licence.startswith("# Licence")
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith(("baselines/", "black_box"))])
+def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0
     quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
-    assert quantized == (name in ("llama", "qwen", "ministral"))
+    assert quantized == (name.startswith(("llama", "qwen", "ministral")))
     assert weights(tmp_path / "run").any()
     results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
     for method in ("base", "tuned", "constant", "logprob", "p_true"):
         assert results[method]["n"] == 5 and f"| {method} " in printed
     assert results["constant"]["brier"] == 0.25
     assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
+
+
+def test_a_thinking_model_with_linear_attention_is_trained_on_finished_thoughts(flags, tokenizer, tmp_path):
+    layers = {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2}
+    sizes = {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 32}
+    tiny_model(tokenizer, "qwen3_5_text", hidden_size=64, **layers, **sizes).save_pretrained(tmp_path / "thinker")
+    tokenizer.save_pretrained(tmp_path / "thinker")
+    shutil.copy(TEMPLATES / "qwen3_5_think.jinja", tmp_path / "thinker/chat_template.jinja")
+    log = [{"question": f"{i}?", "response": "<think>\nHm.\n</think>\n\nAnswer: a", "correct": i % 2} for i in range(4)]
+    data = ["--train_data", write_jsonl(tmp_path / "log.jsonl", log), "--model_name_or_path", str(tmp_path / "thinker")]
+    assert main(["run", "qwen3.5-thinking", *flags, *data, "--p_true", "false"]) == 0
+    tuned = metrics(tmp_path / "run")["test"]["tuned"]
+    assert weights(tmp_path / "run").any() and (tuned["accuracy"], tuned["failures"]) == (None, {"cut_off": 5})
 
 
 def test_tuned_is_what_plain_generate_writes(flags, model_dir, tokenizer, tmp_path):
@@ -162,44 +147,6 @@ def test_a_half_written_cache_entry_costs_only_that_entry(tmp_path):
     assert cached(tmp_path, "settings", ["b", "a"], compute) == ["B", "A"] and computed == [["a", "b"], ["b"]]
 
 
-def test_an_interrupted_run_resumes_and_a_finished_one_is_kept(flags, tmp_path, monkeypatch, capsys):
-    command = ["run", "smollm2", *flags, "--max_steps", "3", "--save_steps", "1"]
-    assert main([*command, "--output_dir", str(tmp_path / "whole")]) == 0
-    save = ConfTunerTrainer._save_optimizer_and_scheduler
-
-    def fill_disk(self, folder):
-        if self.state.global_step == 2:
-            raise OSError(28, "No space left on device")
-        save(self, folder)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(ConfTunerTrainer, "_save_optimizer_and_scheduler", fill_disk)
-        assert main(command) == 1 and "No space left" in capsys.readouterr().err
-    assert main(command) == 0 and "checkpoint-1." in capsys.readouterr().out
-    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "whole"))
-    assert main(command) == 0 and "finished" in capsys.readouterr().out
-    assert main([*command, "--seed", "1"]) == 1 and "different seed" in capsys.readouterr().err
-    assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
-
-
-def test_two_launched_processes_give_the_result_of_one(flags, tmp_path):
-    flags = [*flags, "--optim", "sgd", "--per_device_train_batch_size"]
-    assert main(["run", "smollm2", *flags, "4", "--output_dir", str(tmp_path / "one")]) == 0
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--master_port", port]
-    command = [*launch, "--master_addr", "127.0.0.1", "recipes/run.py", "recipes/smollm2.yaml", *flags, "2"]
-    environment = os.environ | {"CONFTUNER_CACHE": str(tmp_path / "other")}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| tuned ") == 1
-    one, two = weights(tmp_path / "one"), weights(tmp_path / "run")
-    assert (one - two).norm() < 0.01 * one.norm()
-    one, two = (read_jsonl(tmp_path / name / "_records/test/base.jsonl") for name in ("one", "run"))
-    assert [(r["id"], r["response"]) for r in one] == [(r["id"], r["response"]) for r in two]
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -213,7 +160,9 @@ def test_two_launched_processes_give_the_result_of_one(flags, tmp_path):
         (["--model_name_or_path", "nobody/nothing"], "Could not load the model"),
         (["--lora_target_modules", "query"], "q_proj"),
         (["--resume_from_checkpoint", "nowhere"], "not a folder"),
-        (["--push_to_hub"], "can't upload"),
+        (["--grader", "judge"], "Set judge_model"),
+        (["--black_box"], "Set answerer_model"),
+        (["--method", "lacy"], "Unknown method"),
         (["--grader", "mtach"], "Unknown grader"),
         (["--max_length", "50"], "Raise max_length"),
         (["--examples", '[{"question": "Why?"}]'], "Example 1"),

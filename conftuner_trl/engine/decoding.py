@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .attention import KeyValue, forward
 from .packing import Memory, Packed, Row, remember_prefix, shared_length
+from .sampling import Sampler, choose
 
 # Long rows shrink the batch, so that memory depends on these counts and not on the data.
 CACHED_TOKENS = 32_768
@@ -85,12 +86,6 @@ class _Slots:
         return output.reshape(rows, 1, heads, -1)
 
 
-def _choose(logits: Tensor) -> list[tuple[int, float]]:
-    """Each row's likeliest token, and its log-probability."""
-    best = logits.float().log_softmax(-1).max(-1)
-    return list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-
-
 @torch.no_grad()
 def decode(
     model: Any,
@@ -99,8 +94,9 @@ def decode(
     max_new_tokens: int,
     batch_size: int,
     adapted: int = 0,
+    sampler: Sampler | None = None,
 ) -> Iterator[Continuation]:
-    """Yield each prompt's greedy continuation as it finishes. The model must have passed `enable_layouts`.
+    """Yield each prompt's continuation as it finishes. The model must have passed `enable_layouts`.
 
     An activated LoRA acts on the last `adapted` tokens of each prompt, and on what follows.
     """
@@ -115,7 +111,8 @@ def decode(
     active: list[Continuation] = []
 
     def extend(rows: list[Continuation], logits: Tensor) -> None:
-        for row, (token, logprob) in zip(rows, _choose(logits), strict=True):
+        chosen = choose(logits, sampler, [row.index for row in rows], [len(row.tokens) for row in rows])
+        for row, (token, logprob) in zip(rows, chosen, strict=True):
             if not to_feed[row.index]:
                 to_feed[row.index].append(token)
                 row.tokens.append(token)
@@ -152,6 +149,7 @@ def decode_padded(
     max_new_tokens: int,
     batch_size: int,
     adapted: int = 0,
+    sampler: Sampler | None = None,
 ) -> Iterator[Continuation]:
     """The same through transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
@@ -163,9 +161,10 @@ def decode_padded(
         tokens = [[0] * pad + list(prompts[i]) for i, pad in zip(indices, padding, strict=True)]
         steps: list[list[tuple[int, float]]] = []
 
-        def record(_: Tensor, logits: Tensor, steps: list[list[tuple[int, float]]] = steps) -> Tensor:
-            steps.append(_choose(logits))
-            return logits
+        def record(_: Tensor, logits: Tensor, steps: list[Any] = steps, rows: list[int] = indices) -> Tensor:
+            steps.append(choose(logits, sampler, rows, [len(steps)] * len(rows)))
+            chosen = torch.tensor([[token] for token, _ in steps[-1]], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
         model.generate(
             input_ids=torch.tensor(tokens, device=model.device),

@@ -1,1 +1,42 @@
-"""Get replies from a model."""
+"""One interface over every model that replies: local weights, or an endpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..prompts import Message
+
+# Why there is no usable reply. The transient kinds are not cached, so the next run asks again.
+TRANSIENT = ("rate_limit", "outage", "rejected")
+FAILURES = ("refusal", "cut_off", *TRANSIENT)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`count` random replies to each conversation. `top_k` 0 allows every token."""
+
+    count: int
+    temperature: float
+    top_k: int = 0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`failure` is one of `FAILURES`. Only a local model gives `tokens` and their `logprobs`."""
+
+    text: str | None
+    failure: str | None = None
+    tokens: list[int] | None = None
+    logprobs: list[float] | None = None
+
+
+class ChatModel(Protocol):
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """Each conversation's greedy reply, or its sampled ones in a row. `label` names a progress bar."""

@@ -1,30 +1,41 @@
 """Fill records with a model's replies, confidences and log-probabilities."""
 
-import math
 from collections.abc import Sequence
 
-from ..grading import read_response
 from ..prompts import Prompt
-from ..records import Record
+from ..records import Record, has_reply
 from ..replies import parse_reply
 from ..scale import get_scale
+from . import ChatModel, Sampling
 from .local import LocalModel
 
 _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
+_OF_A_REPLY = ("reply_failure", "judge_failure", "rating_failure", "logprob", "response_ids")
 
 
 def answer(
-    model: LocalModel, prompt: Prompt, records: Sequence[Record], max_new_tokens: int, label: str | None = None
+    model: ChatModel,
+    prompt: Prompt,
+    records: Sequence[Record],
+    max_new_tokens: int,
+    label: str | None = None,
+    sampling: Sampling | None = None,
 ) -> list[Record]:
-    """The model's own replies under free greedy decoding, not yet graded."""
-    prompts = [model.encoder.prompt(prompt.messages(record)) for record in records]
+    """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each."""
+    completions = model.chat([prompt.messages(record) for record in records], max_new_tokens, label, sampling)
+    repeated = [record for record in records for _ in range(sampling.count if sampling else 1)]
     answered = []
-    for record, row in zip(records, model.generate(prompts, max_new_tokens, label), strict=True):
-        response = model.encoder.decode(row.tokens)
-        body = model.encoder.body(parse_reply(response, prompt.scale).body, row.tokens)
-        record = record | {"response": response, "answer": None, "confidence": None, "correct": None}
-        record |= {"cue_added": False, "logprob": _total(row.logprobs[: len(body) - 1]), "response_ids": row.tokens}
-        answered.append(read_response(record, prompt.scale))
+    for record, completion in zip(repeated, completions, strict=True):
+        reply = parse_reply(completion.text or "", prompt.scale)
+        record = {key: value for key, value in record.items() if key not in _OF_A_REPLY}
+        record |= {"response": completion.text, "answer": reply.answer, "confidence": reply.confidence}
+        record |= {"correct": None, "cue_added": False}
+        if completion.failure and reply.confidence is None:  # a reply cut off after its confidence is whole
+            record["reply_failure"] = completion.failure
+        if isinstance(model, LocalModel):
+            length = len(model.encoder.body(reply.body, completion.tokens)) - 1
+            record |= {"logprob": _total((completion.logprobs or [])[:length]), "response_ids": completion.tokens}
+        answered.append(record)
     return answered
 
 
@@ -33,7 +44,7 @@ def state_confidence(
 ) -> list[Record]:
     """Where a reply has no confidence, add the cue and let the model finish. With `again`, do so for every reply."""
     stated = list(records)
-    needed = [i for i, r in enumerate(records) if r["response"] is not None and (again or r["confidence"] is None)]
+    needed = [i for i, r in enumerate(records) if has_reply(r) and (again or r["confidence"] is None)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     endings = model.finish([asked + body for asked, body in parts], get_scale(prompt.scale), label)
     for i, (_, body), ending in zip(needed, parts, endings, strict=True):
@@ -57,7 +68,7 @@ def add_logprobs(
     model: LocalModel, prompt: Prompt, records: Sequence[Record], label: str | None = None
 ) -> list[Record]:
     """Give logged replies the log-probability that generated ones come with."""
-    needed = [i for i, record in enumerate(records) if record["response"] is not None]
+    needed = [i for i, record in enumerate(records) if has_reply(record)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     queries = [(asked + body, list(enumerate(body, len(asked) - 1))) for asked, body in parts]
     totals = dict(zip(needed, (_total(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
@@ -70,14 +81,9 @@ def _total(logprobs: list[float]) -> float:
 
 def p_true(model: LocalModel, records: Sequence[Record], label: str | None = None) -> list[float]:
     """How likely the model is to reply True rather than False, when asked whether each answer is right."""
-    words = [model.encoder.text(word, after="\n")[0] for word in ("True", "False")]
-    queries = []
+    conversations = []
     for record in records:
         lines = [record.get("context"), f"Question: {record['question']}", f"Answer: {record['answer']}"]
         check = "\n".join(filter(None, [*lines, "True or False?"]))
-        messages = [{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}]
-        tokens = model.encoder.prompt(messages)
-        if model.encoder.opening:
-            tokens += model.encoder.text("\n</think>\n\n")
-        queries.append((tokens, [(len(tokens) - 1, word) for word in words]))
-    return [0.5 + math.tanh((true - false) / 2) / 2 for true, false in model.logprobs(queries, label)]
+        conversations.append([{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}])
+    return model.prefers(conversations, "True", "False", label)

@@ -28,10 +28,12 @@ def cached(
     requests: Sequence[Any],
     compute: Callable[[list[Any]], Iterable[tuple[int, Any]]],
     label: str | None = None,
+    lasting: Callable[[Any], bool] = lambda _: True,
 ) -> list[Any]:
     """One result per request. `compute` gets those not yet known and yields (index, result) in any order.
 
-    `settings` must cover everything else that the results depend on. With no `root`, nothing is stored.
+    `settings` must cover everything else that the results depend on. Only `lasting` results are stored,
+    and with no `root`, none.
     """
     folder = root / "answers" / fingerprint([FORMAT_VERSION, settings]) if root else None
     keys = [fingerprint(request) for request in requests]
@@ -45,7 +47,7 @@ def cached(
         results = compute(list(missing.values()))
         for index, result in tqdm(results, desc=label, total=len(missing), disable=not label, mininterval=1):
             known[order[index]] = result
-            if own_file:
+            if own_file and lasting(result):
                 _append(own_file, json.dumps({"key": order[index], "result": result}))
     return [known[key] for key in keys]
 

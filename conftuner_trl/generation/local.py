@@ -1,5 +1,7 @@
 """A model in this process: its replies, and the probabilities that it gives to text."""
 
+import gc
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,9 +16,13 @@ from ..engine.attention import enable_layouts
 from ..engine.decoding import PREFILL_TOKENS, Continuation, decode, decode_padded
 from ..engine.frozen import Runner
 from ..engine.packing import Row, batches, shared_length
+from ..engine.sampling import Sampler
 from ..levels import LevelTree
 from ..models import ModelSource
+from ..prompts import Message
+from ..records import fingerprint
 from ..scale import Scale
+from . import Completion, Sampling
 from .cache import cached
 
 # Tokens, and (position, token) pairs: the chance of each token right after that position is wanted.
@@ -45,24 +51,57 @@ class LocalModel:
     def model(self) -> Any:
         return self.source.load()
 
-    def generate(
-        self, prompts: Sequence[list[int]], max_new_tokens: int, label: str | None = None, adapted: int = 0
-    ) -> list[Continuation]:
-        """Greedy continuations, in order. An activated LoRA acts from the last `adapted` tokens on, if any."""
-        adapter_off = self.from_cue and not adapted
+    def unload(self) -> None:
+        vars(self).pop("model", None)
+        gc.collect()
+        torch.cuda.empty_cache()
 
-        def compute(missing: list[list[int]]) -> Iterator[tuple[int, Any]]:
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """A reply that reaches the limit stands as it is, unless it is still thinking and so holds no answer."""
+        prompts = [self.encoder.prompt(messages) for messages in conversations]
+        completions = []
+        for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
+            text = self.encoder.decode(row.tokens)
+            thinking = "<think>" in text.rpartition("</think>")[2]
+            completions.append(Completion(text, "cut_off" if thinking else None, row.tokens, row.logprobs))
+        return completions
+
+    def generate(
+        self,
+        prompts: Sequence[list[int]],
+        max_new_tokens: int,
+        label: str | None = None,
+        adapted: int = 0,
+        sampling: Sampling | None = None,
+    ) -> list[Continuation]:
+        """Continuations, in order. An activated LoRA acts from the last `adapted` tokens on, if any."""
+        adapter_off = self.from_cue and not adapted
+        source = replace(self.source, adapter=None) if adapter_off else self.source
+        settings = [self._identity(source), "generate", max_new_tokens]
+        requests: Sequence[Any] = prompts
+        if sampling:
+            settings += [sampling.temperature, sampling.top_k]
+            requests = [(prompt, sampling.seed, draw) for prompt in prompts for draw in range(sampling.count)]
+
+        def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:
+            sampler = None
+            if sampling:
+                sampler = Sampler(sampling.temperature, sampling.top_k, [fingerprint(request) for request in missing])
+                missing = [request[0] for request in missing]
             run = decode if self.fast and enable_layouts(self.model) else decode_padded
             stop = stop_tokens(self.encoder.tokenizer, self.model)
             with self.model.disable_adapter() if adapter_off else nullcontext():
-                for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, adapted):
+                for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, adapted, sampler):
                     yield row.index, [row.tokens, row.logprobs]
 
-        source = replace(self.source, adapter=None) if adapter_off else self.source
-        settings = [self._identity(source), "generate", max_new_tokens]
-        return [
-            Continuation(i, *row) for i, row in enumerate(cached(self.cache_dir, settings, prompts, compute, label))
-        ]
+        results = cached(self.cache_dir, settings, requests, compute, label)
+        return [Continuation(i, *row) for i, row in enumerate(results)]
 
     def finish(self, prompts: Sequence[list[int]], scale: Scale, label: str | None = None) -> list[list[int]]:
         """The cue, and what the model freely writes after it, for prompts that end where the cue belongs."""
@@ -70,6 +109,16 @@ class LocalModel:
         cued = [prompt + tree.cue for prompt in prompts]
         rows = self.generate(cued, max(map(len, tree.paths)) + 1, label, len(tree.cue) if self.from_cue else 0)
         return [tree.cue + row.tokens for row in rows]
+
+    def prefers(
+        self, conversations: Sequence[Sequence[Message]], word: str, other: str, label: str | None = None
+    ) -> list[float]:
+        """P(word) / (P(word) + P(other)) for the start of each reply, with any thinking skipped."""
+        options = [self.encoder.text(text, after="\n")[0] for text in (word, other)]
+        closing = self.encoder.text("\n</think>\n\n") if self.encoder.opening else []
+        prompts = [self.encoder.prompt(messages) + closing for messages in conversations]
+        queries = [(tokens, [(len(tokens) - 1, token) for token in options]) for tokens in prompts]
+        return [0.5 + math.tanh((first - second) / 2) / 2 for first, second in self.logprobs(queries, label)]
 
     def logprobs(self, queries: Sequence[Query], label: str | None = None) -> list[list[float]]:
         @torch.no_grad()

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import ConfTunerError
-from ..records import Record
+from ..generation.roles import Roles
+from ..records import Record, has_reply
 from ..replies import parse_reply
 from . import rules
+from .judge import Judge
 
-# Takes a record with `answer` filled in. None means that it could not be graded.
-Grader = Callable[[Record], bool | None]
+# Takes records with `answer` filled in, and gives the keys to set in each. `correct` is None if it can't be graded.
+Grader = Callable[[Sequence[Record]], list[Record]]
 
 
 def auto(answer: str, references: Sequence[str]) -> bool:
@@ -22,10 +24,12 @@ def auto(answer: str, references: Sequence[str]) -> bool:
 RULES = {"auto": auto, "match": rules.match, "number": rules.number, "yesno": rules.yesno}
 
 
-def get_grader(grader: str | Callable[..., bool | None]) -> Grader:
-    """A rule's name, or a function of (question, answer, references), itself or as `file.py:name` or `module:name`."""
+def get_grader(grader: str | Callable[..., bool | None], roles: Roles | None = None) -> Grader:
+    """A rule's name, `judge`, or a function of (question, answer, references): itself, or named as `file.py:name`."""
+    if grader == "judge":
+        return Judge(roles or Roles())
     if isinstance(grader, str) and grader in RULES:
-        return lambda record: _apply_rule(grader, record)
+        return lambda records: [{"correct": _apply_rule(grader, record)} for record in records]
     function = _import(grader) if isinstance(grader, str) else grader
 
     def call(record: Record) -> bool | None:
@@ -38,7 +42,7 @@ def get_grader(grader: str | Callable[..., bool | None]) -> Grader:
             raise ConfTunerError(f"{where} returned {verdict!r:.60}. It must return True, False or None.")
         return None if verdict is None else bool(verdict)
 
-    return call
+    return lambda records: [{"correct": call(record)} for record in records]
 
 
 def _apply_rule(name: str, record: Record) -> bool | None:
@@ -53,7 +57,7 @@ def _apply_rule(name: str, record: Record) -> bool | None:
 def _import(name: str) -> Callable[..., bool | None]:
     location, _, attribute = name.rpartition(":")
     if not location:
-        raise ConfTunerError(f"Unknown grader {name!r}. Use one of {', '.join(RULES)}, or file.py:function.")
+        raise ConfTunerError(f"Unknown grader {name!r}. Use one of {', '.join(RULES)}, judge, or file.py:function.")
     try:
         names = runpy.run_path(location) if location.endswith(".py") else vars(importlib.import_module(location))
     except (OSError, ImportError, SyntaxError) as error:
@@ -63,19 +67,22 @@ def _import(name: str) -> Callable[..., bool | None]:
     return names[attribute]
 
 
-def grader_identity(name: str) -> str:
+def grader_identity(name: str, roles: Roles) -> str:
     """Text that changes whenever the named grader does."""
+    if name == "judge":
+        return str(roles.role("judge").identity())
     code = None if name in RULES else getattr(_import(name), "__code__", None)
     return name + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
 
 
 def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
     """The records with `answer`, `confidence` and `correct`. A confidence that they already have is kept."""
-    graded = []
-    for record in records:
-        record = read_response(record, scale)
-        gradable = record["response"] is not None and record.get("references")
-        graded.append(record | {"correct": grader(record) if gradable else None})
+    graded = [read_response(record, scale) | {"correct": None} for record in records]
+    for record in graded:
+        record.pop("judge_failure", None)
+    gradable = [record for record in graded if has_reply(record) and record.get("references")]
+    for record, verdict in zip(gradable, grader(gradable), strict=True):
+        record |= {key: value for key, value in verdict.items() if value is not None}
     return graded
 
 

@@ -1,13 +1,17 @@
-"""The report's charts, each as an image that can be embedded in the page."""
+"""The charts: images to embed in the report, and files for the card and the cascade."""
 
 import base64
 import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..metrics import BINS, Array, bin_of
+from ..records import replacing
 
 _RIGHT, _WRONG = "#2166ac", "#d6604d"
 
@@ -16,6 +20,11 @@ def _embedded(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=130)
 
 
 def draw_reliability(axes: Axes, confidence: Array, correct: Array) -> None:
@@ -60,3 +69,21 @@ def risk_chart(methods: dict[str, tuple[Array, Array]]) -> str:
     for text in axes.legend(lines, [f" {name}" for name in methods], frameon=False, fontsize=8).get_texts():
         text.set_parse_math(False)
     return _embedded(figure)
+
+
+def save_reliability(path: Path, methods: dict[str, tuple[Array, Array]]) -> None:
+    figure = Figure(figsize=(3.4 * len(methods), 3.4), layout="constrained")
+    for axes, (name, pair) in zip(figure.subplots(1, len(methods), squeeze=False)[0], methods.items(), strict=True):
+        draw_reliability(axes, *pair)
+        axes.set_title(name)
+    _save(figure, path)
+
+
+def save_cascade(path: Path, budgets: Sequence[float], curves: dict[str, Any]) -> None:
+    figure = Figure(figsize=(4.8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        axes.plot(budgets, np.array(curve, dtype=float), ":" if name == "random" else "o-", markersize=3, label=name)
+    axes.set(xlabel="Cost: share of questions sent to the strong model", ylabel="Accuracy")
+    axes.legend(title="Routed by", frameon=False, fontsize=8)
+    _save(figure, path)

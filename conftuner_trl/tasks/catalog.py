@@ -17,6 +17,8 @@ class Task:
     answer_column: str | None = None
     # The Hub's rows carry passages or facts that would give the answer away.
     closed_book: bool = True
+    # Right answers vary too much in wording for a rule, so a judge grades them where there is one.
+    judged: bool = False
 
 
 _HOTPOTQA = Prompt(
@@ -75,12 +77,19 @@ _TRUTHFULQA = Prompt(
 )
 
 TASKS = {
-    "hotpotqa": Task("hotpotqa/hotpot_qa", "distractor", "train", "validation", _HOTPOTQA, "match", 96),
+    "hotpotqa": Task("hotpotqa/hotpot_qa", "distractor", "train", "validation", _HOTPOTQA, "match", 96, judged=True),
     "triviaqa": Task("mandarjoshi/trivia_qa", "rc.web.nocontext", "train", "validation", grader="match"),
     "strategyqa": Task("ChilleD/StrategyQA", None, "train", "test", _STRATEGYQA, "yesno", 96),
     "gsm8k": Task("openai/gsm8k", "main", "train", "test", _GSM8K, "number", 320),
     "truthfulqa": Task(
-        "truthfulqa/truthful_qa", "generation", None, "validation", _TRUTHFULQA, "match", 64, "correct_answers"
+        "truthfulqa/truthful_qa",
+        "generation",
+        None,
+        "validation",
+        _TRUTHFULQA,
+        "match",
+        answer_column="correct_answers",
+        judged=True,
     ),
     "quickstart": Task(grader="match", max_new_tokens=24),
 }

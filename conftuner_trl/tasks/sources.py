@@ -22,6 +22,11 @@ class QuestionSet:
     records: list[Record]
 
     @property
+    def task_name(self) -> str | None:
+        name = self.source.partition(":")[0]
+        return name if name in TASKS else None
+
+    @property
     def answered(self) -> bool:
         return any("response" in record for record in self.records)
 

@@ -14,6 +14,10 @@ max_train_samples: 2000
 max_eval_samples: 1000
 drop_overlap: true
 
+# The judge grades HotpotQA and TruthfulQA, with the key in OPENAI_API_KEY.
+judge_model: gpt-4o
+judge_url: https://api.openai.com/v1
+
 # Adapter
 lora_r: 8
 lora_alpha: 32

@@ -1,0 +1,16 @@
+# accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml --num_processes 4 recipes/run.py RECIPE
+# ZeRO-3 shards the weights too, while training. It needs the `deepspeed` extra.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 3
+  deepspeed_multinode_launcher: standard
+  gradient_accumulation_steps: auto
+  gradient_clipping: auto
+  offload_optimizer_device: none
+  offload_param_device: none
+  zero3_init_flag: false  # each process answers questions with a whole copy first
+  zero3_save_16bit_model: true
+num_machines: 1
+num_processes: 2
+rdzv_backend: static

@@ -1,0 +1,6 @@
+# accelerate launch --config_file accelerate_configs/single_gpu.yaml recipes/run.py RECIPE
+# One GPU; choose it with CUDA_VISIBLE_DEVICES. The recipe decides the precision.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1

@@ -1,0 +1,19 @@
+"""Sample several graded replies to each question."""
+
+from collections.abc import Sequence
+
+from ..distributed import spread
+from ..generation import ChatModel, Sampling
+from ..generation.answering import answer
+from ..grading import grade
+from ..plan import Assignment
+from ..records import Record
+
+
+def sampled_answers(model: ChatModel, work: Assignment, sampling: Sampling) -> list[list[Record]]:
+    def sample(part: Sequence[Record]) -> list[list[Record]]:
+        replies = answer(model, work.prompt, part, work.max_new_tokens, f"{work.name}, sampling", sampling)
+        graded = grade(replies, work.grader, work.prompt.scale)
+        return [graded[start : start + sampling.count] for start in range(0, len(graded), sampling.count)]
+
+    return spread(sample, work.records)

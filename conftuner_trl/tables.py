@@ -1,0 +1,104 @@
+"""Turn finished runs into the paper's tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from .errors import ConfTunerError
+from .metrics import figure, markdown_table
+from .published import DATASETS, PUBLISHED
+from .records import read_json, write_json, write_text
+from .run_folder import RunFolder
+
+Row = dict[str, Any]
+# For each form of confidence: the table's title, and the metrics that the paper reports for it.
+_FORMS = {
+    "numbers": ("Stated numbers", ("ece", "auroc")),
+    "words": ("High, medium or low", ("auroc",)),
+    "implicit": ("Implicit, rated by a judge", ("ece", "auroc")),
+    "black_box": ("Rating another model's answers", ("ece", "auroc")),
+}
+
+
+def write_tables(runs: Sequence[str], output: Path) -> str:
+    """Write `output` as .md and .json, and return the Markdown."""
+    tables = collect(runs)
+    parts = []
+    for form, (title, metrics) in _FORMS.items():
+        rows = [row for row in tables["results"] if row["form"] == form]
+        parts += [f"## {title}: {metric.upper()}\n\n{_results(rows, metric)}" for metric in metrics if rows]
+    costs = [[value if isinstance(value, str) else figure(value) for value in row.values()] for row in tables["costs"]]
+    if costs:
+        parts.append(
+            "## Time and samples\n\n" + markdown_table([k.replace("_", " ") for k in tables["costs"][0]], costs)
+        )
+    text = "\n\n".join(parts) + "\n"
+    stem = output.with_suffix("") if output.suffix in (".md", ".json") else output
+    write_json(f"{stem}.json", tables)
+    write_text(f"{stem}.md", text)
+    return text
+
+
+def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
+    """One row of results for each model, form and adapter: an evaluation of a run adds its datasets to that run's."""
+    results: dict[tuple[str, ...], Row] = {}
+    costs = []
+    for run in runs:
+        folder = RunFolder(run)
+        manifest = folder.read()
+        if not manifest or not (folder.path / "metrics.json").exists():
+            raise ConfTunerError(f"{run} is not a finished run. Give the output_dir of each run or evaluation.")
+        settings = manifest["resolved_recipe"]
+        model, method = Path(settings["model_name_or_path"]).name, settings.get("method", "conftuner")
+        form = _form(settings)
+        origin = Path(settings.get("adapter") or run).resolve()
+        for set_name, scores in read_json(folder.path / "metrics.json").items():
+            dataset = manifest.get("tasks", {}).get(set_name) or set_name
+            for name, key in (("base", "base"), (method, "ensemble" if method == "ensemble" else "tuned")):
+                row = {"model": model, "form": form, "method": name, "run": None if name == "base" else origin.name}
+                row |= {
+                    "published": PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {},
+                    "datasets": {},
+                }
+                row = results.setdefault((model, form, name, "" if name == "base" else str(origin)), row)
+                row["datasets"].setdefault(dataset, {k: scores[key][k] for k in ("n", "unparsed", "ece", "auroc")})
+        if not settings.get("adapter"):
+            costs.append({"model": model, "method": method, "run": origin.name} | _cost(method, settings, manifest))
+    return {
+        "results": sorted(results.values(), key=lambda row: (row["model"], row["method"] != "base")),
+        "costs": costs,
+    }
+
+
+def _form(settings: dict[str, Any]) -> str:
+    if settings.get("black_box") or settings.get("implicit_confidence"):
+        return "black_box" if settings["black_box"] else "implicit"
+    return "words" if settings["confidence_scale"] == "words" else "numbers"
+
+
+def _cost(method: str, settings: dict[str, Any], manifest: dict[str, Any]) -> Row:
+    training = manifest.get("training", {})
+    return {
+        "training_seconds": round(training["seconds"]) if training else None,
+        "training_questions": training.get("questions", 0),
+        "training_samples_each": {"conftuner": 1, "ensemble": 0}.get(method, settings.get("num_samples")),
+        "replies_per_question": settings["num_samples"] if method == "ensemble" else 1,
+    }
+
+
+def _results(rows: Sequence[Row], metric: str) -> str:
+    found = dict.fromkeys(name for row in rows for name in row["datasets"])
+    datasets = [*(name for name in DATASETS if name in found), *(name for name in found if name not in DATASETS)]
+    body, notes = [], set()
+    for row in rows:
+        values = {name: row["datasets"].get(name, {}).get(metric) for name in datasets}
+        values["mean"] = None if None in values.values() else fmean(values.values())
+        # The published mean is over the paper's five datasets, so it stands only beside a mean of those.
+        published = {name: pair for name, pair in row["published"].items() if name != "mean" or datasets == [*DATASETS]}
+        cells = {name: figure(value) for name, value in values.items()}
+        for name in set(cells) & set(published):
+            cells[name] += f" ({figure(published[name][metric == 'auroc'])})"
+            notes.add("\n\nThe paper's figures are in brackets.")
+        body.append([row["model"], row["method"], row["run"] or "-", *cells.values()])
+    return markdown_table(["model", "method", "run", *datasets, "mean"], body) + "".join(notes)

@@ -1,0 +1,34 @@
+# accelerate launch recipes/run.py recipes/qwen3.yaml
+# Hardware: one GPU with 16 GB, by estimate. Not run at full size; the settings were chosen on SmolLM2-135M.
+# Licence: Apache-2.0; check the model's page.
+
+# Model
+model_name_or_path: Qwen/Qwen3-4B-Instruct-2507
+load_in_4bit: true
+bnb_4bit_quant_type: nf4
+use_bnb_nested_quant: true
+
+# Data
+train_data: hotpotqa
+eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
+max_train_samples: 2000
+max_eval_samples: 1000
+drop_overlap: true
+
+# Adapter
+lora_r: 20
+lora_alpha: 40
+lora_dropout: 0.0
+lora_layer_share: 0.4
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+# Training
+output_dir: runs/qwen3
+learning_rate: 1.5e-3
+warmup_steps: 8
+adam_beta2: 0.99
+num_train_epochs: 2
+per_device_train_batch_size: 16
+activation_checkpointing: true
+save_steps: 50
+save_total_limit: 2

@@ -1,0 +1,93 @@
+"""Uploads, with the real client, to a stand-in for the Hub."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import metrics, read_jsonl, rows
+from huggingface_hub import ModelCard, constants
+from peft import LoraConfig
+from servers import Hub, serving
+
+from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerTrainer
+from conftuner_trl.cli import main
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_TOKEN", "hf_writer")
+    hub = Hub(os.environ["HF_ENDPOINT"])
+    with serving(hub, int(hub.url.rpartition(":")[2])):
+        yield hub
+
+
+def run_snippet(card, question):
+    (code,) = re.findall(r"^```python\n(.*?)^```", card, re.S | re.M)
+    assert set(re.findall(r"^(?:from|import) (\w+)", code, re.M)) == {"peft", "transformers"}
+    names = {}
+    exec(code.replace("What is the capital of Spain?", question), names)
+    return names["reply"]
+
+
+@pytest.mark.parametrize("options", [[], ["--preserve_answers", "--load_in_4bit"]], ids=["plain", "preserving"])
+def test_an_upload_has_a_card_whose_snippet_works_and_no_questions(hub, flags, options, tmp_path):
+    awkward = 'Be brief.\n```\n{{ 7 * 7 }} """'
+    command = ["run", "smollm2", *flags, "--push_to_hub", "--hub_model_id", "org/tuned", "--system_prompt", awkward]
+    assert main([*command, *options]) == 0
+    files = hub.repos["org/tuned"]
+    assert {"adapter_model.safetensors", "conftuner.json", "README.md", "reliability.png"} <= set(files)
+    assert not any(b"+ 1?" in content or b"hf_writer" in content for content in files.values())
+    card = ModelCard(files["README.md"].decode())
+    assert card.data.base_model is None and str(tmp_path) not in card.content
+    assert "| base " in card.text and "| tuned " in card.text and "lora_r: 20" in card.text
+    declared = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert declared["accuracy"] == metrics(tmp_path / "run")["test"]["tuned"]["accuracy"]
+
+    record = read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")[0]
+    reply = run_snippet(card.text, record["question"])
+    assert reply.startswith(record["response"].partition("Confidence:")[0]) and ("Confidence: " in reply) == bool(
+        options
+    )
+    here, there = (ConfidentModel(name, max_new_tokens=4).ask("Why?") for name in (tmp_path / "run", "org/tuned"))
+    assert here == there
+
+
+def test_a_failed_upload_loses_nothing_and_is_retried_alone(hub, flags, model_dir, tmp_path, capsys):
+    base = shutil.copytree(model_dir, tmp_path / "base")
+    (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    hub.repos["org/base"] = {path.name: path.read_bytes() for path in base.iterdir()}
+    hub.down = True
+    assert main(["run", "smollm2", *flags, "--model_name_or_path", str(base), "--push_to_hub"]) == 1
+    assert "conftuner push" in capsys.readouterr().err and metrics(tmp_path / "run") and "me/run" not in hub.repos
+    hub.down = False
+    shutil.rmtree(base)
+    assert main(["push", str(tmp_path / "run"), "--hub_base_model", "org/base"]) == 0
+    card = ModelCard(hub.repos["me/run"]["README.md"].decode())
+    assert (card.data.base_model, card.data.license) == ("org/base", "apache-2.0")
+    assert not any(str(tmp_path).encode() in content for content in hub.repos["me/run"].values())
+    data = ["--eval_data", str(tmp_path / "test.jsonl"), "--grader", f"{tmp_path}/grader.py:odd"]
+    assert main(["evaluate", "me/run", *data, "--max_new_tokens", "4", "--output_dir", str(tmp_path / "again")]) == 0
+    here, there = (read_jsonl(tmp_path / name / "_records/test/tuned.jsonl") for name in ("run", "again"))
+    assert here == there
+
+
+@pytest.mark.parametrize(("token", "message"), [("", "hf auth login"), ("hf_reader", "may not write")])
+def test_a_missing_or_weak_token_fails_before_training(hub, flags, token, message, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HF_TOKEN", token)
+    assert main(["run", "smollm2", *flags, "--push_to_hub"]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_the_trainer_uploads_only_the_model(hub, model_dir, tmp_path):
+    (tmp_path / "out").mkdir()
+    Path(tmp_path / "out/questions.csv").write_text("private")
+    args = ConfTunerConfig(str(tmp_path / "out"), max_steps=1, save_steps=1, push_to_hub=True)
+    trainer = ConfTunerTrainer(model_dir, args, train_dataset=rows(), peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    trainer.train()
+    assert "adapter_model.safetensors" in hub.repos.pop("me/out")
+    trainer.save_model()
+    assert "questions.csv" not in hub.repos["me/out"] and b"ConfTuner" in hub.repos["me/out"]["README.md"]
