@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .ask import ConfidentModel
+    from .cascade import ask_cascade
     from .collator import CorrectnessCollator
     from .config import ConfTunerConfig
     from .errors import ConfTunerError
     from .evaluate_metric import Calibration
+    from .generation.roles import Roles
     from .loss import tokenized_brier_score
     from .metrics import calibration_metrics
     from .prompts import Example, Prompt
@@ -24,6 +26,8 @@ _MODULES = {
     "CorrectnessCollator": "collator",
     "Example": "prompts",
     "Prompt": "prompts",
+    "Roles": "generation.roles",
+    "ask_cascade": "cascade",
     "calibration_metrics": "metrics",
     "tokenized_brier_score": "loss",
 }
@@ -36,6 +40,8 @@ __all__ = [
     "CorrectnessCollator",
     "Example",
     "Prompt",
+    "Roles",
+    "ask_cascade",
     "calibration_metrics",
     "tokenized_brier_score",
 ]

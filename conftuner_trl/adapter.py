@@ -56,5 +56,5 @@ def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -
     if not saved.get("is_adapter", True):
         return ModelSource(name)
     base = saved["base_model"]
-    options = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
+    options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
     return ModelSource(base_model or base["model_name_or_path"], adapter=name, **options)

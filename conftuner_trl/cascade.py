@@ -1,6 +1,7 @@
 """Send the least confident answers to a stronger model."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def cascade(recipe: Recipe, budget: float | None, threshold: float | None) -> di
         handed = replace(work, records=[work.records[i] for i in unsure])
         second = graded_answers(strong, handed, f"{work.name}, strong model")
         merged = replaced(first, dict(zip(unsure, second, strict=True)), "routed")
-        on_main(lambda name=work.name, records=merged: write_records(folder / f"{name}.routed.jsonl", records))
+        on_main(partial(write_records, folder / f"{work.name}.routed.jsonl", merged))
         results[work.name] = changes(merged, "routed")
         say(summary_table({work.name: results[work.name]}))
         if compares:

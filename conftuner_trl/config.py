@@ -86,3 +86,8 @@ class ConfTunerConfig(SFTConfig):
         if self.bf16 is None:  # type: ignore[has-type]
             self.bf16 = not (self.fp16 or self.use_cpu) and torch.cuda.is_available() and is_torch_bf16_gpu_available()
         super().__post_init__()
+        state = self.distributed_state
+        if state.backend is None and state.distributed_type == "DEEPSPEED":
+            # On a CPU, accelerate starts DeepSpeed's process group and then takes each process to be the only one.
+            state.backend, state.local_process_index = "gloo", int(os.environ["LOCAL_RANK"])
+            state.num_processes, state.process_index = torch.distributed.get_world_size(), torch.distributed.get_rank()

@@ -73,6 +73,7 @@ class ModelSource:
 
     def skeleton(self) -> Any:
         """The architecture, without weights."""
+        unset_hf_deepspeed_config()
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(self.config(), trust_remote_code=self.trust_remote_code)
 

@@ -56,7 +56,7 @@ def fit_probes(
     runner.model.eval()
     share = slice(state.process_index, None, state.num_processes)
     marks = [_Marks(runner, objective, row) for row in rows[share]]
-    probes = {}
+    probes: dict[str, Tensor] = {}
     for groups in _in_passes(_by_input(runner, _Marks(runner, objective, rows[0]), layers), layers, marks[0]):
         measured = _measure(runner, [[layers[name] for name in group] for group in groups], marks, scores[share])
         for group in groups:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .errors import ConfTunerError
-from .metrics import Array
+from .metrics import Array, Metrics
 from .records import Record
 
 BUDGETS = tuple(step / 10 for step in range(11))
@@ -54,7 +54,7 @@ def replaced(records: Sequence[Record], new: dict[int, Record], flag: str) -> li
     return merged
 
 
-def changes(merged: Sequence[Record], flag: str) -> dict[str, float | int | None]:
+def changes(merged: Sequence[Record], flag: str) -> Metrics:
     """Accuracy before and after is over the same questions: those graded both times."""
     pairs = [(record["first_correct"] if record[flag] else record["correct"], record["correct"]) for record in merged]
     graded = [pair for pair in pairs if None not in pair]

@@ -1,6 +1,7 @@
 """Have the model revise the answers that it is unsure of, and keep the rest."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
     for work in plan.evaluation:
         first = own_answers(plan, model, work)
         merged = replaced(first, _revised(model, work, first, least_confident(first, None, threshold)), "revised")
-        on_main(lambda name=work.name, records=merged: write_records(folder / f"{name}.revised.jsonl", records))
+        on_main(partial(write_records, folder / f"{work.name}.revised.jsonl", merged))
         results[work.name] = {"threshold": threshold} | changes(merged, "revised")
     on_main(lambda: write_json(folder / "self_correction.json", results))
     say(f"{summary_table(results)}\n\nThe records and self_correction.json are in {folder}.")

@@ -226,7 +226,7 @@ class ConfTunerTrainer(SFTTrainer):
     ) -> str:
         """Save and upload the model's own files with a card, and nothing else in `output_dir`. Returns the Hub id."""
         self.save_model(_internal_call=True)
-        given = {"token": token, "revision": revision, "private": private}
+        given: dict[str, Any] = {"token": token, "revision": revision, "private": private}
         destination = replace(hub.Destination.of(self.args), **{k: v for k, v in given.items() if v is not None})
         return on_main(lambda: hub.push(Path(self.args.output_dir), destination))
 

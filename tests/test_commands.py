@@ -1,10 +1,13 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import read_jsonl, rows, write_jsonl
+from hatchling.builders.wheel import WheelBuilder
 
 from conftuner_trl.cli import main
 from conftuner_trl.threshold import find_threshold
@@ -64,3 +67,13 @@ def test_threshold_reports_its_coverage_or_why_there_is_none(tmp_path, capsys):
     result = json.loads(run([sure] * 100 + [unsure] * 300, "--json"))
     assert (result["threshold"], result["coverage"]) == (0.8, 0.25)
     assert "too few" in run([sure] * 5) and "100.0% wrong" in run([unsure] * 500)
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    (wheel,) = WheelBuilder(str(Path(__file__).parent.parent)).build(directory=str(tmp_path), versions=["standard"])
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    for command, expected in (("recipes quickstart", "train_data: quickstart"), ("configs fsdp", "fsdp_version: 2")):
+        code = f"import conftuner_trl.cli as c; print(c.__file__); c.main({command.split()})"
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "site", capture_output=True, text=True)
+        assert done.stdout.startswith(str(tmp_path)) and expected in done.stdout
+    assert all((tmp_path / "site/conftuner_trl" / name).exists() for name in ("hub/card.md", "report/page.html"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,14 +21,15 @@ from conftuner_trl.recipe import load_recipe
 ROOT = Path(__file__).parent.parent
 CONFIGS = bundled("accelerate_configs")
 GPUS = torch.cuda.device_count()
+# On a CPU, DeepSpeed would spend a minute compiling an extension that only its inference uses.
+WITHOUT_COMPILING = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
 
 
-def launch(launcher, flags, tmp_path):
+def launch(launcher, flags, tmp_path, script="recipes/run.py"):
     environment = os.environ | {"CONFTUNER_CACHE": str(tmp_path / "other"), "OMP_NUM_THREADS": "1"}
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"  # DeepSpeed calls ninja
-    command = [sys.executable, "-m", *map(str, launcher), "recipes/run.py", "recipes/smollm2.yaml", *flags]
+    command = [sys.executable, "-m", *map(str, launcher), script, "recipes/smollm2.yaml", *flags]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.returncode == 0, "\n".join(re.findall(r"(?m)^(?:\[rank0\]|Error).*", done.stderr)) or done.stderr
     assert done.stdout.count("| tuned ") == 1
     return json.loads((tmp_path / "run/run.json").read_text())["launch"]
 
@@ -89,7 +91,9 @@ def test_deepspeed_gives_the_result_of_one_process(one_process, stage, options, 
     flags = one_process("--adam_epsilon", "1e-3", "--save_steps", "1", *options)
     if not GPUS:
         monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    assert launch(accelerate(f"deepspeed_zero{stage}"), flags, tmp_path)["type"] == "DEEPSPEED"
+    (tmp_path / "run.py").write_text(WITHOUT_COMPILING + (ROOT / "recipes/run.py").read_text())
+    launched = launch(accelerate(f"deepspeed_zero{stage}"), flags, tmp_path, tmp_path / "run.py")
+    assert (launched["type"], launched["processes"]) == ("DEEPSPEED", 2)
     # Only the DeepSpeed engine writes these.
     shards = sorted((tmp_path / "run/checkpoint-2/global_step2").glob("*optim_states.pt"))
     assert [torch.load(shard, weights_only=False)["optimizer_state_dict"]["zero_stage"] for shard in shards] == [

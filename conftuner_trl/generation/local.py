@@ -32,7 +32,8 @@ Query = tuple[list[int], list[tuple[int, int]]]
 class LocalModel:
     """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
 
-    `from_cue` says that the adapter is an activated LoRA, which is off while answering.
+    `from_cue` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
+    are freed after each `chat`.
     """
 
     def __init__(
@@ -43,18 +44,19 @@ class LocalModel:
         batch_size: int = 128,
         fast: bool = True,
         from_cue: bool = False,
+        resident: bool = True,
     ) -> None:
         self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
-        self.batch_size, self.fast, self.from_cue = batch_size, fast, from_cue
+        self.batch_size, self.fast, self.from_cue, self.resident = batch_size, fast, from_cue, resident
 
     @cached_property
     def model(self) -> Any:
         return self.source.load()
 
     def unload(self) -> None:
-        vars(self).pop("model", None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        if vars(self).pop("model", None) is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def chat(
         self,
@@ -70,6 +72,8 @@ class LocalModel:
             text = self.encoder.decode(row.tokens)
             thinking = "<think>" in text.rpartition("</think>")[2]
             completions.append(Completion(text, "cut_off" if thinking else None, row.tokens, row.logprobs))
+        if not self.resident:
+            self.unload()
         return completions
 
     def generate(

@@ -88,8 +88,11 @@ class Roles:
             )
         return Role(name, model, url, variable, nested(f"{name}_options", options or "{}", dict))
 
-    def open(self, name: str) -> ChatModel:
-        """Checks what it can at once. Nothing is sent, and no weights are loaded, until a reply is needed."""
+    def open(self, name: str, resident: bool = False) -> ChatModel:
+        """Checks what it can at once. Nothing is sent, and no weights are loaded, until a reply is needed.
+
+        A local model frees its memory after each batch of calls, to leave room for training, unless `resident`.
+        """
         role = self.role(name)
         if role.url:
             from .endpoint import Endpoint
@@ -104,4 +107,4 @@ class Roles:
             raise ConfTunerError(f"{name}_options has {min(unknown)}. A local model takes {', '.join(_LOCAL_OPTIONS)}.")
         template_options = role.options.pop("chat_template_kwargs", None)
         source = ModelSource(role.model, **role.options)
-        return LocalModel(source, ChatEncoder(source.tokenizer(), template_options), self.cache())
+        return LocalModel(source, ChatEncoder(source.tokenizer(), template_options), self.cache(), resident=resident)

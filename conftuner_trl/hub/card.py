@@ -68,7 +68,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
     write_text(target / "README.md", card)
 
 
-def _licence(base: dict[str, Any]) -> dict[str, str]:
+def _licence(base: dict[str, Any]) -> dict[str, Any]:
     """What the base model's own card declares, if that can be read."""
     try:
         card = cached_file(base["model_name_or_path"], "README.md", revision=base["model_revision"])

@@ -24,7 +24,7 @@ confidence_scale: "1-10"
 num_samples: 100
 sampling_temperature: 1.2
 cluster_threshold: 0.9
-max_new_tokens: 320
+max_new_tokens: 448
 sample_max_new_tokens: 96
 strong_model: gpt-4o
 strong_url: https://api.openai.com/v1
