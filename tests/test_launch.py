@@ -23,6 +23,13 @@ CONFIGS = bundled("accelerate_configs")
 GPUS = torch.cuda.device_count()
 # On a CPU, DeepSpeed would spend a minute compiling an extension that only its inference uses.
 WITHOUT_COMPILING = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
+# Accelerate enables FSDP only on GPUs, though PyTorch runs it on CPUs too.
+AS_IF_ON_GPUS = """import accelerate, torch, torch.distributed as group
+group.init_process_group("gloo")
+accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_GPU)
+accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
+group.barrier = lambda wait=group.barrier, **_: wait()
+"""
 
 
 def launch(launcher, flags, tmp_path, script="recipes/run.py"):
@@ -99,6 +106,15 @@ def test_deepspeed_gives_the_result_of_one_process(one_process, stage, options, 
     assert [torch.load(shard, weights_only=False)["optimizer_state_dict"]["zero_stage"] for shard in shards] == [
         stage
     ] * 2
+    assert_same_run(tmp_path / "one", tmp_path / "run")
+
+
+@pytest.mark.skipif(GPUS > 0, reason="test_qlora_on_gpus runs it unpatched")
+def test_fsdp_on_cpus_gives_the_result_of_one_process(one_process, tmp_path):
+    flags = one_process("--adam_epsilon", "1e-3", "--save_steps", "1", "--load_in_4bit", "--activation_checkpointing")
+    (tmp_path / "run.py").write_text(AS_IF_ON_GPUS + (ROOT / "recipes/run.py").read_text())
+    launch(accelerate("fsdp"), flags, tmp_path, tmp_path / "run.py")
+    assert list((tmp_path / "run/checkpoint-2").glob("pytorch_model_fsdp*"))
     assert_same_run(tmp_path / "one", tmp_path / "run")
 
 
