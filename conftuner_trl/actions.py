@@ -137,7 +137,7 @@ def ask_question(args: argparse.Namespace) -> None:
     from .ask import ConfidentModel
 
     model = ConfidentModel(args.model, args.threshold, args.max_new_tokens, args.base_model)
-    result = model.ask(args.question, args.context)
+    result = model.ask(args.question, args.context, args.response)
     if args.json:
         print(json.dumps(asdict(result)))
     else:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers.utils import cached_file
 
 from .errors import ConfTunerError
@@ -16,7 +17,14 @@ FORMAT_VERSION = 1
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_answers: bool) -> None:
+def write_adapter_file(
+    folder: str | Path,
+    model: Any,
+    prompt: Prompt,
+    revision: str | None,
+    preserve_answers: bool = False,
+    black_box: bool = False,
+) -> None:
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
     saved = {
@@ -24,10 +32,11 @@ def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_
         "prompt": prompt.to_dict(),
         "opening_messages": prompt.opening(),
         "preserve_answers": preserve_answers,
+        "black_box": black_box,
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
-            "model_revision": getattr(model.config, "_commit_hash", None),
+            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, revision),
             "trained_in": str(model.dtype).removeprefix("torch."),
             "load_in_4bit": getattr(quantization, "load_in_4bit", False),
             "load_in_8bit": getattr(quantization, "load_in_8bit", False),
@@ -36,6 +45,12 @@ def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, preserve_
         },
     }
     write_json(Path(folder) / FILE_NAME, saved)
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The commit that a Hub model was loaded from, which its folder in the cache is named after."""
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else revision
 
 
 def read_adapter_file(name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from .encoding import ChatEncoder
 from .errors import ConfTunerError
 from .generation.answering import answer, state_confidence
 from .generation.local import LocalModel
+from .grading import read_response
 from .prompts import Prompt
 
 
@@ -42,18 +43,24 @@ class ConfidentModel:
         source = source_of(str(adapter), saved, base_model)
         source.check_memory()
         self.threshold, self.max_new_tokens = threshold, max_new_tokens
+        self._black_box = saved.get("black_box", False)
         self.prompt = Prompt.from_dict(saved["prompt"])
         encoder = ChatEncoder(source.tokenizer(), self.prompt.chat_template_kwargs)
         self._model = LocalModel(source, encoder, from_cue=saved["preserve_answers"])
 
-    def ask(self, question: str, context: str | None = None) -> Answer:
-        """If the model stops without a confidence, the cue is added and it finishes."""
+    def ask(self, question: str, context: str | None = None, response: str | None = None) -> Answer:
+        """If the model stops without a confidence, the cue is added. Given a `response`, it rates that instead."""
         if not question.strip():
             raise ConfTunerError("The question is empty.")
-        records = answer(
-            self._model, self.prompt, [{"question": question.strip(), "context": context}], self.max_new_tokens
-        )
-        (record,) = state_confidence(self._model, self.prompt, records, again=self._model.from_cue)
+        if response is None and self._black_box:
+            raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
+        asked = {"question": question.strip(), "context": context}
+        if response is None:
+            records = answer(self._model, self.prompt, [asked], self.max_new_tokens)
+        else:
+            records = [read_response(asked | {"response": response}, self.prompt.scale)]
+        again = self._model.from_cue or response is not None
+        (record,) = state_confidence(self._model, self.prompt, records, again=again)
         confidence = record["confidence"]
         abstained = self.threshold is not None and (confidence is None or confidence < self.threshold)
         return Answer(None if abstained else record["answer"], confidence, abstained, record["response"])

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -11,6 +12,11 @@ from . import actions
 from .errors import ConfTunerError
 from .scale import SCALES
 from .tasks.columns import Columns
+
+_OUT_OF_MEMORY = (
+    "Error: Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
+    "activation_checkpointing or load_in_4bit. The answers so far are cached."
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     ask.add_argument("model", help="a run's output_dir, or its Hub id")
     ask.add_argument("question")
     ask.add_argument("--context", help="text to show before the question")
+    ask.add_argument("--response", help="a reply to rate, in place of the model's own")
     ask.add_argument("--threshold", type=float, help="abstain below this confidence, such as 0.8")
     ask.add_argument("--max_new_tokens", type=int, default=512, help="the longest reply")
     ask.set_defaults(command=actions.ask_question)
@@ -122,5 +129,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.command(args)
     except (ConfTunerError, OSError) as error:
         print("Error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        print(_OUT_OF_MEMORY, file=sys.stderr)
         return 1
     return 0

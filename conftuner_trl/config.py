@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from transformers.utils import is_torch_bf16_gpu_available
@@ -18,6 +19,11 @@ _UNSUPPORTED = {
     "assistant_only_loss": False,
     "label_smoothing_factor": 0,
 }
+
+
+def one_gpu_per_process(args: Any) -> None:
+    """A lone process would spread over all visible GPUs with DataParallel, which TRL refuses."""
+    args._n_gpu = min(args.n_gpu, 1)
 
 
 @dataclass
@@ -86,6 +92,7 @@ class ConfTunerConfig(SFTConfig):
         if self.bf16 is None:  # type: ignore[has-type]
             self.bf16 = not (self.fp16 or self.use_cpu) and torch.cuda.is_available() and is_torch_bf16_gpu_available()
         super().__post_init__()
+        one_gpu_per_process(self)
         state = self.distributed_state
         if state.backend is None and state.distributed_type == "DEEPSPEED":
             # On a CPU, accelerate starts DeepSpeed's process group and then takes each process to be the only one.

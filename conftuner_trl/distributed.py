@@ -1,8 +1,12 @@
 """Share work that isn't training among the processes that accelerate launched."""
 
+import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import psutil
+import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
@@ -41,3 +45,14 @@ def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[I
 
 def say(message: str) -> None:
     PartialState().print(message, flush=True)
+
+
+def configure_process() -> None:
+    state = PartialState()
+    if not state.is_main_process:
+        logging.getLogger(__package__).setLevel(logging.ERROR)
+    # `accelerate launch` sets one thread unless told otherwise, which would leave a CPU run on one core.
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
+    if launched and state.device.type == "cpu" and state.num_processes == 1:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))

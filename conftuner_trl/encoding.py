@@ -73,6 +73,8 @@ class ChatEncoder:
         A text has many tokenizations, so the `generated` tokens are kept as far as they spell it.
         """
         line = body + "\n"
+        if self.opening and "think>" not in body:  # a log or a server has dropped the thought that the prompt opens
+            line = f"{self.opening}\n</think>\n\n{line}"
         for end in range(len(generated or ()), 0, -1):
             kept = list((generated or ())[:end])
             spelled = self.decode(kept)

@@ -6,12 +6,12 @@ import numpy as np
 
 from .distributed import spread
 from .errors import ConfTunerError
-from .generation import ChatModel
+from .generation import TRANSIENT, ChatModel
 from .generation.answering import add_logprobs, answer, p_true, state_confidence
 from .generation.local import LocalModel
 from .grading import grade, read_response
 from .plan import Assignment, Plan
-from .records import Record, has_reply
+from .records import Record, failures, has_reply
 from .replies import without_stated_confidence
 from .teacher import platt
 
@@ -20,6 +20,16 @@ Methods = dict[str, list[Record]]
 
 def labelled(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if record["correct"] is not None and has_reply(record)]
+
+
+def check_failures(records: Sequence[Record], max_share: float) -> None:
+    """Training fixes its rows for good, so it doesn't start on what an outage has left of them."""
+    failed = sum(count for kind, count in failures(records).items() if kind in TRANSIENT)
+    if failed > max_share * len(records):
+        raise ConfTunerError(
+            f"{failed} of {len(records)} calls met an outage or a rate limit. Run the same command to ask for just "
+            "those again, or raise max_failed_share to train without them."
+        )
 
 
 def graded_answers(model: ChatModel, work: Assignment, label: str) -> list[Record]:

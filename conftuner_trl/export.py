@@ -48,6 +48,7 @@ def export(
     questions = sample(read_records(data, ["question"]) if data else _evaluated(folder), max_samples, seed=0)
     limit = (folder.read() or {}).get("recipe", {}).get("max_new_tokens") or 512
     source, prompt = source_of(adapter, saved, base_model), Prompt.from_dict(saved["prompt"])
+    source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder(source.tokenizer(), prompt.chat_template_kwargs)
 
     original = LocalModel(source, encoder)
@@ -55,7 +56,7 @@ def export(
     original.unload()
     scratch = output.absolute().with_name(f"_{output.absolute().name}.partial")
     try:
-        dtype = dtype or saved["base_model"].get("trained_in", "float32")
+        dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)
         write_json(scratch / FILE_NAME, saved | {"is_adapter": False})
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
@@ -83,6 +84,7 @@ def _merge(source: ModelSource, tokenizer: Any, dtype: str, target: Path) -> Non
     model = replace(source, adapter=None).load()
     if quantized:
         model = model.dequantize()
+    model = model.to(torch.promote_types(model.dtype, getattr(torch, dtype)))
     model = PeftModel.from_pretrained(model, source.adapter).merge_and_unload().to(getattr(torch, dtype))
     # Servers take their defaults from here, and the confidence was measured under greedy decoding.
     model.generation_config = type(model.generation_config)(

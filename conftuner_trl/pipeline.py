@@ -1,21 +1,17 @@
 """A whole run: answer, grade, train, evaluate, upload."""
 
-import logging
-import os
 import time
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-import psutil
-import torch
 from accelerate import PartialState
 
 from . import hub
 from .diagnosis import result_warnings, training_warnings
 from .distributed import on_main, say
 from .errors import ConfTunerError
-from .evaluation import Methods, labelled, starting_answers, tuned_methods, untuned_methods
+from .evaluation import Methods, check_failures, labelled, starting_answers, tuned_methods, untuned_methods
 from .generation import TRANSIENT
 from .metrics import Metrics, metrics_table, score
 from .plan import Plan, make_plan
@@ -30,7 +26,6 @@ Results = dict[str, dict[str, Metrics]]
 
 def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
-    configure_process()
     plan = make_plan(recipe)
     folder = RunFolder(str(recipe.training.output_dir))
     destination = (
@@ -49,15 +44,7 @@ def run(recipe: Recipe) -> Results:
     else:
         if stage != "new":
             say(f"Resuming the run in {folder.path}.")
-        try:
-            _work(plan, folder, trained=stage == "trained")
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                raise
-            raise ConfTunerError(
-                "Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
-                "activation_checkpointing or load_in_4bit. The answers so far are cached."
-            ) from error
+        _work(plan, folder, trained=stage == "trained")
 
     results: Results = on_main(lambda: read_json(folder.path / "metrics.json"))
     for name, methods in results.items():
@@ -68,17 +55,6 @@ def run(recipe: Recipe) -> Results:
     if destination:
         say(f"Uploaded to {on_main(lambda: hub.push(folder.path, destination))}.")
     return results
-
-
-def configure_process() -> None:
-    state = PartialState()
-    if not state.is_main_process:
-        logging.getLogger(__package__).setLevel(logging.ERROR)
-    # `accelerate launch` sets one thread unless told otherwise, which would leave a CPU run on one core.
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
-    if launched and state.device.type == "cpu" and state.num_processes == 1:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))
 
 
 def _manifest(plan: Plan) -> dict[str, Any]:
@@ -139,6 +115,7 @@ def _training_answers(plan: Plan, folder: RunFolder) -> list[list[Record]]:
             f"The calls failed: {_counted(failed)}." if failed else "Check that the grader suits the accepted answers."
         )
         raise ConfTunerError(f"No training answer could be graded. {fix}")
+    check_failures(everything, plan.recipe.run.max_failed_share)
     accuracy = sum(record["correct"] for record in train) / len(train)
     say(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
     if failed:

@@ -11,6 +11,7 @@ from peft import LoraConfig
 
 from .adapter import read_adapter_file
 from .collator import CorrectnessCollator
+from .distributed import configure_process
 from .encoding import ChatEncoder
 from .errors import ConfTunerError
 from .generation import ChatModel
@@ -78,6 +79,7 @@ class Plan:
 
 
 def make_plan(recipe: Recipe) -> Plan:
+    configure_process()
     adapter = recipe.run.adapter
     trained_on = RunFolder(adapter).training_records() if adapter else []
     usual = Prompt.from_dict(read_adapter_file(adapter)["prompt"]) if adapter else None

@@ -36,7 +36,7 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
         text = text[: ramble.start()]
 
     cues = list(_CUE.finditer(text))
-    labels = list(_LABEL.finditer(text))
+    labels = list(_LABEL.finditer(text.partition("\nReflection:")[0]))  # SaySelf's reflection quotes other answers
     start = labels[-1].end() if labels else 0
     end = next((cue.start() for cue in cues if cue.start() >= start), len(text))
     answer = text[start:end].strip()

@@ -22,10 +22,10 @@ class RunConfig(Columns, Roles):
     examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
     chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")
     max_new_tokens: int | None = option(None, "The longest reply. By default, the task's.")
-    generation_batch_size: int = option(128, "The most questions answered at once.")
     p_true: bool = option(True, "Also evaluate untrained P(True).")
     lora_layer_share: float = option(1.0, "The share of layers, from the top, that get the adapter.")
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir holds.")
+    max_failed_share: float = option(0.2, "Stop before training if more of the calls to an endpoint than this failed.")
     method: str = option("conftuner", "conftuner, or a baseline: ensemble, lacie or sayself.")
     adapter: str | None = option(None, "Evaluate this adapter instead of training one.")
     black_box: bool = option(False, "The tuned model rates the answerer's or the log's replies, and gives none.")
@@ -34,7 +34,7 @@ class RunConfig(Columns, Roles):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens", "generation_batch_size"):
+        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 1 or more.")
         for name in ("eval_share", "lora_layer_share"):

@@ -24,6 +24,10 @@ _INCIDENTAL = {
     "frozen_cache_gb",
     "activation_checkpointing",
     "logging_steps",
+    "save_steps",
+    "save_total_limit",
+    "ddp_timeout",
+    "max_failed_share",
     "report_to",
     "push_to_hub",
     "hub_model_id",
@@ -53,11 +57,18 @@ class RunFolder:
         adapter = manifest["recipe"].get("adapter")
         if adapter and Path(adapter).resolve() == self.path.resolve():
             raise ConfTunerError(f"{self.path} holds the adapter to evaluate. Choose another --output_dir.")
-        earlier = None if overwrite else self.read()
+        earlier = self._earlier(overwrite)
         if earlier:
             then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
             changed = sorted(key for key in {*then, *now} - _INCIDENTAL if then.get(key) != now.get(key))
-            if not changed:
+            # A checkpoint belongs to one way of splitting the batch.
+            mid_training = earlier["stage"] == "started" and self.has_training()
+            if mid_training and earlier.get("launch", manifest["launch"]) != manifest["launch"]:
+                changed.append("launch (devices or processes)")
+            # A crashed run is resumed even by a command that overwrites: it is the run that the command began.
+            if not changed and not (overwrite and earlier["stage"] == "finished"):
+                if earlier["recipe"] != manifest["recipe"]:
+                    self.record(recipe=manifest["recipe"])
                 return str(earlier["stage"])
         results = [path for pattern in _RESULTS for path in self.path.glob(pattern)]
         if not overwrite and any(not earlier or path.name != "_records" for path in results):
@@ -73,6 +84,14 @@ class RunFolder:
             self.manifest, {"format_version": FORMAT_VERSION, "stage": "started", "versions": versions} | manifest
         )
         return "new"
+
+    def _earlier(self, overwrite: bool) -> dict[str, Any] | None:
+        try:
+            return self.read()
+        except ConfTunerError:
+            if overwrite:
+                return None
+            raise
 
     def record(self, **entries: Any) -> None:
         write_json(self.manifest, read_json(self.manifest) | entries)

@@ -28,6 +28,7 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         "adapter": adapter,
         "model_name_or_path": saved["base_model"]["model_name_or_path"],
         "confidence_scale": saved["prompt"]["scale"],
+        "black_box": saved.get("black_box", False),
         "preserve_answers": saved["preserve_answers"],
         "output_dir": f"{Path(adapter).resolve() if Path(adapter).is_dir() else 'runs/' + Path(adapter).name}-{job}",
     }

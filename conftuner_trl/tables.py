@@ -19,6 +19,8 @@ _FORMS = {
     "implicit": ("Implicit, rated by a judge", ("ece", "auroc")),
     "black_box": ("Rating another model's answers", ("ece", "auroc")),
 }
+_ASKING = ("confidence_scale", "system_prompt", "examples", "load_in_4bit", "answerer_model", "judge_model", "grader")
+_KEPT = ("n", "unparsed", "ungraded", "ece", "auroc")
 
 
 def write_tables(runs: Sequence[str], output: Path) -> str:
@@ -53,16 +55,21 @@ def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
         model, method = Path(settings["model_name_or_path"]).name, settings.get("method", "conftuner")
         form = _form(settings)
         origin = Path(settings.get("adapter") or run).resolve()
-        for set_name, scores in read_json(folder.path / "metrics.json").items():
-            dataset = manifest.get("tasks", {}).get(set_name) or set_name
-            for name, key in (("base", "base"), (method, "ensemble" if method == "ensemble" else "tuned")):
-                row = {"model": model, "form": form, "method": name, "run": None if name == "base" else origin.name}
-                row |= {
-                    "published": PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {},
-                    "datasets": {},
-                }
-                row = results.setdefault((model, form, name, "" if name == "base" else str(origin)), row)
-                row["datasets"].setdefault(dataset, {k: scores[key][k] for k in ("n", "unparsed", "ece", "auroc")})
+        sets = read_json(folder.path / "metrics.json")
+        tasks = {name: manifest.get("tasks", {}).get(name) for name in sets}
+        # A base model's row is shared only by runs that asked, and graded, in the same way.
+        asked = str([settings.get(key) for key in _ASKING])
+        for name, key in (("base", "base"), (method, "ensemble" if method == "ensemble" else "tuned")):
+            row = {"model": model, "form": form, "method": name, "run": origin.name, "datasets": {}}
+            row["published"] = PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {}
+            datasets = results.setdefault((model, form, name, asked, "" if name == "base" else str(origin)), row)[
+                "datasets"
+            ]
+            for set_name, task in tasks.items():
+                dataset = task if task and [*tasks.values()].count(task) == 1 else set_name
+                found = {metric: sets[set_name][key].get(metric) for metric in _KEPT}
+                if datasets.setdefault(dataset, found) != found:  # another sample, or another file of that name
+                    datasets[f"{dataset} ({folder.path.name})"] = found
         if not settings.get("adapter"):
             costs.append({"model": model, "method": method, "run": origin.name} | _cost(method, settings, manifest))
     return {
@@ -100,5 +107,5 @@ def _results(rows: Sequence[Row], metric: str) -> str:
         for name in set(cells) & set(published):
             cells[name] += f" ({figure(published[name][metric == 'auroc'])})"
             notes.add("\n\nThe paper's figures are in brackets.")
-        body.append([row["model"], row["method"], row["run"] or "-", *cells.values()])
+        body.append([row["model"], row["method"], row["run"], *cells.values()])
     return markdown_table(["model", "method", "run", *datasets, "mean"], body) + "".join(notes)

@@ -103,6 +103,8 @@ class ConfTunerTrainer(SFTTrainer):
             on_main(hub.Destination.of(args).check)
 
         self.collator, self.study_cache = data_collator, study_cache
+        # Saved with the adapter: the revision of its base model, and whether it rates replies instead of giving them.
+        self.base_revision, self.black_box = (args.model_init_kwargs or {}).get("revision"), False
         self._probes: dict[str, torch.Tensor] = {}
         self.objective = Objective(data_collator.levels, args)
         self.targets: dict[LabelledRow, Target] | None = None
@@ -214,7 +216,9 @@ class ConfTunerTrainer(SFTTrainer):
         # ZeRO-3 gathers only the trainable weights, which would leave out the frozen probes.
         super()._save(output_dir, state_dict and self._probes | state_dict)
         folder = output_dir or self.args.output_dir
-        write_adapter_file(folder, self.model, self.collator.prompt, self.args.preserve_answers)
+        write_adapter_file(
+            folder, self.model, self.collator.prompt, self.base_revision, self.args.preserve_answers, self.black_box
+        )
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
         folder = Path(self.args.output_dir)

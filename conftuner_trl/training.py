@@ -22,7 +22,7 @@ _WHOLE = "_complete"
 def train_conftuner(plan: Plan, answers: list[list[Record]], methods: dict[str, Methods]) -> None:
     args = copy.copy(plan.recipe.training)
     args.model_init_kwargs = args.chat_template_path = args.eos_token = None  # these are applied already
-    args.push_to_hub = False  # the run uploads once it has results for the card
+    args.push_to_hub, args.hub_token = False, None  # the run uploads at its end, and checkpoints store these arguments
 
     def encoded(work: Assignment, records: list[Record]) -> list[Record]:
         collator = CorrectnessCollator(plan.tokenizer, work.prompt, max_length=None)  # the plan checked the lengths
@@ -42,6 +42,7 @@ def train_conftuner(plan: Plan, answers: list[list[Record]], methods: dict[str, 
         peft_config=plan.peft_config,
         study_cache=plan.recipe.run.cache() / "studies" / plan.source.fingerprint(),
     )
+    trainer.base_revision, trainer.black_box = plan.source.model_revision, plan.recipe.run.black_box
     fit(trainer)
     with saving(args.output_dir):
         trainer.save_model()

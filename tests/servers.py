@@ -79,6 +79,8 @@ class Hub:
             if headers.get("Authorization") != "Bearer hf_writer":
                 return 403, {"error": "no write access"}
             return self.post(parts, body)
+        if "auth-check" in parts:
+            return 200 if headers.get("Authorization") == "Bearer hf_writer" else 403, {}
         if parts[:2] == ["api", "models"] and (files := self.repos.get("/".join(parts[2:4]))):
             if "tree" not in parts:
                 return 200, {"id": "/".join(parts[2:4]), "sha": "c" * 40, "siblings": [{"rfilename": n} for n in files]}

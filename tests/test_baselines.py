@@ -16,6 +16,7 @@ from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.generation import Sampling
 from conftuner_trl.generation.local import LocalModel
 from conftuner_trl.models import ModelSource
+from conftuner_trl.replies import parse_reply
 
 SMALL = ["--num_samples", "6", "--sample_max_new_tokens", "4", "--gradient_accumulation_steps", "1"]
 
@@ -65,8 +66,19 @@ def test_lacies_pairs_follow_the_utilities_and_are_balanced():
     ]
     pairs = Counter((a["acceptance"], b["acceptance"]) for a, b in lacie.preference_pairs(groups, 3, 0))
     assert pairs == {(0.2, 0.8): 1, (0.3, 0.7): 1}
-    reply = {"response": "Answer: C++.\nSurely c++, not C++x.\nConfidence: 90%", "answer": "C++."}
-    assert lacie.masked(reply) == "Answer: [hidden].\nSurely [hidden], not C++x."
+
+
+@pytest.mark.parametrize(
+    ("response", "heard"),
+    [
+        ("Answer: C++.\nSurely c++, not C++x.\nConfidence: 90%", "Answer: [hidden].\nSurely [hidden], not C++x."),
+        ("Answer: no\nI have no doubt.", "Answer: [hidden]\nI have no doubt."),
+        ("Answer: Paris. I am fairly sure.", "Answer: [hidden]. I am fairly sure."),
+        ("J. S. Bach. I guess.", "[hidden]. I guess."),
+    ],
+)
+def test_lacie_hides_the_answer_and_keeps_the_tone(response, heard):
+    assert lacie.masked({"response": response, "answer": parse_reply(response).answer}) == heard
 
 
 def test_lacie_trains_from_raw_questions(by_answer, tmp_path, monkeypatch):
@@ -91,8 +103,10 @@ def test_sayselfs_clusters_targets_and_reward():
     groups = sayself.clusters(np.stack([np.cos(angles), np.sin(angles)], 1), 0.9)
     assert groups == [[1, 3, 4], [0, 2], [5]]
     samples = [{"chain": str(i), "correct": i in (0, 2)} for i in range(6)]
-    assert sayself.target(samples, groups) == {"chain": "0", "correct": True, "confidence": 2 / 6, "others": ["1", "5"]}
-    assert sayself.target(samples, [[1, 3, 4]]) is None
+    marked = []
+    found = sayself.targets([samples] * 2, [groups, [[1, 3, 4]]], lambda heads: marked.extend(heads) or heads)
+    assert found == [{"chain": "0", "correct": True, "confidence": 2 / 6, "others": ["1", "5"]}] and len(marked) == 3
+    assert parse_reply("Answer: Paris\nReflection: Others gave the answer: Lyon.\nConfidence: 7").answer == "Paris"
     rewards = [
         sayself.reward(text, right, "1-10") for text, right in (("10", True), ("1", False), ("8", False), ("?", True))
     ]

@@ -12,7 +12,7 @@ import pytest
 from conftest import metrics, read_jsonl, write_jsonl
 from servers import Chat, completion, free_port, serving
 
-from conftuner_trl import ConfTunerError
+from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
 from conftuner_trl.generation import Completion
 from conftuner_trl.generation.roles import Roles
@@ -27,6 +27,8 @@ FAULTS = {
     "limited": ((429, {"error": {"message": f"slow down, {KEY}"}}), "rate_limit"),
     "down": ((503, b"<html>"), "outage"),
     "garbled": ((200, b"<html>"), "outage"),
+    "empty": ("", "outage"),
+    "aborted": (completion("No", "abort"), "outage"),
     "huge": ((400, {"error": {"message": "too long"}}), "rejected"),
     "vague": ("Hard to say.", "unreadable"),
 }
@@ -50,8 +52,8 @@ def test_a_judges_faults_are_recorded_and_only_transient_ones_asked_again(tmp_pa
         assert graded == [*((None, kind) for _, kind in FAULTS.values()), (True, None), (False, None)]
         assert all(f"Bearer {KEY}" in headers for headers in chat.headers)
         chat.reply, chat.requests = lambda text: "yes", []
-        assert main(command) == 0 and len(chat.requests) == 4
-    assert [record["correct"] for record in read_jsonl(tmp_path / "out.jsonl")].count(True) == 5
+        assert main(command) == 0 and len(chat.requests) == 6
+    assert [record["correct"] for record in read_jsonl(tmp_path / "out.jsonl")].count(True) == 7
     written = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
     assert KEY not in "".join([*written, *capsys.readouterr()])
 
@@ -78,6 +80,7 @@ def test_a_key_goes_only_to_the_endpoint_it_was_named_for(monkeypatch, tmp_path)
         (200, {"strong_key_env": "UNSET_VARIABLE"}, "needs a key"),
         (200, {"strong_key_env": KEY}, "not the key itself"),
         (200, {"judge_model": "m", "judge_url": f"http://me:{KEY}@127.0.0.1"}, "no password"),
+        (200, {"judge_model": "m", "judge_url": "http://127.0.0.1:80a/v1"}, "must look like"),
     ],
 )
 def test_a_wrong_setting_stops_the_job_without_showing_a_key(status, options, message):
@@ -138,6 +141,9 @@ def test_a_small_model_rates_an_endpoints_answers_and_failed_calls_are_tried_aga
     with serving(chat := Chat(reply)) as url:
         command = ["run", "black_box", *flags, "--answerer_model", "m", "--answerer_url", url, "--grader", "number"]
         command += ["--endpoint_retries", "0"]
+        chat.reply = lambda question: (503, {}) if "really" in question else reply(question)
+        assert main(command) == 1 and "6 of 8 calls" in capsys.readouterr().err
+        chat.reply = reply
         assert main(command) == 0 and "1 cut_off" in capsys.readouterr().out
         tuned = metrics(tmp_path / "run")["test"]["tuned"]
         assert (tuned["n"], tuned["ungraded"], tuned["failures"], tuned["accuracy"]) == (5, 1, {"outage": 1}, 0.25)
@@ -145,6 +151,10 @@ def test_a_small_model_rates_an_endpoints_answers_and_failed_calls_are_tried_aga
         assert main(command) == 0 and len(chat.requests) == 1
     assert [r["answer"] for r in read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")] == ["1"] * 5
     assert json.loads((tmp_path / "run/run.json").read_text())["stage"] == "finished"
+    rater, rated = ConfidentModel(tmp_path / "run"), read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")[0]
+    assert rater.ask(rated["question"], response="Answer: 1").response == rated["response"]
+    with pytest.raises(ConfTunerError, match="rates another model's replies"):
+        rater.ask("Why?")
 
 
 def test_a_real_server_writes_what_the_local_model_does(model_dir, tmp_path):

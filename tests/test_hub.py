@@ -37,7 +37,7 @@ def run_snippet(card, question):
 def test_an_upload_has_a_card_whose_snippet_works_and_no_questions(hub, flags, options, tmp_path):
     awkward = 'Be brief.\n```\n{{ 7 * 7 }} """'
     command = ["run", "smollm2", *flags, "--push_to_hub", "--hub_model_id", "org/tuned", "--system_prompt", awkward]
-    assert main([*command, *options]) == 0
+    assert main([*command, *options, "--model_init_kwargs", '{"token": "hf_writer"}']) == 0
     files = hub.repos["org/tuned"]
     assert {"adapter_model.safetensors", "conftuner.json", "README.md", "reliability.png"} <= set(files)
     assert not any(b"+ 1?" in content or b"hf_writer" in content for content in files.values())
@@ -60,9 +60,10 @@ def test_a_failed_upload_loses_nothing_and_is_retried_alone(hub, flags, model_di
     base = shutil.copytree(model_dir, tmp_path / "base")
     (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     hub.repos["org/base"] = {path.name: path.read_bytes() for path in base.iterdir()}
-    hub.down = True
-    assert main(["run", "smollm2", *flags, "--model_name_or_path", str(base), "--push_to_hub"]) == 1
-    assert "conftuner push" in capsys.readouterr().err and metrics(tmp_path / "run") and "me/run" not in hub.repos
+    hub.down, private = True, ["--push_to_hub", "--hub_private_repo", "--hub_token", "hf_writer"]
+    assert main(["run", "smollm2", *flags, "--model_name_or_path", str(base), *private]) == 1
+    assert "--hub_private_repo" in capsys.readouterr().err and metrics(tmp_path / "run") and "me/run" not in hub.repos
+    assert not any(b"hf_writer" in path.read_bytes() for path in (tmp_path / "run").rglob("*.*"))
     hub.down = False
     shutil.rmtree(base)
     assert main(["push", str(tmp_path / "run"), "--hub_base_model", "org/base"]) == 0
@@ -78,8 +79,15 @@ def test_a_failed_upload_loses_nothing_and_is_retried_alone(hub, flags, model_di
 @pytest.mark.parametrize(("token", "message"), [("", "hf auth login"), ("hf_reader", "may not write")])
 def test_a_missing_or_weak_token_fails_before_training(hub, flags, token, message, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("HF_TOKEN", token)
-    assert main(["run", "smollm2", *flags, "--push_to_hub"]) == 1
+    hub.repos["me/run"] = {"README.md": b""}
+    assert main(["run", "smollm2", *flags, "--push_to_hub", "--hub_model_id", "me/run"]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_an_adapter_remembers_the_commit_of_its_base_model(hub, flags, model_dir, tmp_path):
+    hub.repos["org/base"] = {path.name: path.read_bytes() for path in Path(model_dir).iterdir()}
+    assert main(["run", "smollm2", *flags, "--model_name_or_path", "org/base"]) == 0
+    assert ConfidentModel(tmp_path / "run")._model.source.model_revision == "c" * 40
 
 
 def test_the_trainer_uploads_only_the_model(hub, model_dir, tmp_path):

@@ -8,11 +8,12 @@ import torch
 from conftest import TEMPLATES, metrics, read_jsonl, tiny_model, weights, write_jsonl
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import Prompt, ask, models
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
+from conftuner_trl.encoding import ChatEncoder
 from conftuner_trl.generation import local
 from conftuner_trl.generation.cache import cached
 from conftuner_trl.recipe import load_recipe
@@ -54,10 +55,15 @@ def test_a_thinking_model_with_linear_attention_is_trained_on_finished_thoughts(
     tiny_model(tokenizer, "qwen3_5_text", hidden_size=64, **layers, **sizes).save_pretrained(tmp_path / "thinker")
     tokenizer.save_pretrained(tmp_path / "thinker")
     shutil.copy(TEMPLATES / "qwen3_5_think.jinja", tmp_path / "thinker/chat_template.jinja")
-    log = [{"question": f"{i}?", "response": "<think>\nHm.\n</think>\n\nAnswer: a", "correct": i % 2} for i in range(4)]
+    log = [
+        {"question": f"{i}?", "response": "<think>\nHm.\n</think>\n\n" * (i > 0) + "Answer: a", "correct": i % 2}
+        for i in range(4)
+    ]
     data = ["--train_data", write_jsonl(tmp_path / "log.jsonl", log), "--model_name_or_path", str(tmp_path / "thinker")]
     assert main(["run", "qwen3.5-thinking", *flags, *data, "--p_true", "false"]) == 0
     tuned = metrics(tmp_path / "run")["test"]["tuned"]
+    encoder = ChatEncoder(AutoTokenizer.from_pretrained(tmp_path / "run"))
+    assert encoder.decode(encoder.body("Answer: a")) == "<think>\n\n</think>\n\nAnswer: a\n"
     assert weights(tmp_path / "run").any() and (tuned["accuracy"], tuned["failures"]) == (None, {"cut_off": 5})
 
 

@@ -48,7 +48,7 @@ def test_a_run_killed_at_each_stage_resumes_with_the_same_result(flags, tmp_path
 
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["conftuner_trl.pipeline"])
-    command.append(str(tmp_path / "second"))
+    command += [str(tmp_path / "second"), "--overwrite_output_dir"]
     for stage, death in (
         ("started", ("conftuner_trl.generation.cache", "_append", 4)),
         ("started", ("conftuner_trl.trainer:ConfTunerTrainer", "_save_optimizer_and_scheduler", 2)),

@@ -7,14 +7,13 @@ from statistics import fmean
 from ..evaluation import with_cue
 from ..plan import Assignment, Plan
 from ..records import Record, has_reply
-from .samples import sampled_answers
+from .samples import by_question, sampled_answers
 
 
 def rate(plan: Plan, work: Assignment) -> list[Record]:
     sampling = plan.recipe.baseline.sampling(plan.recipe.training.seed)
     samples = [record for group in sampled_answers(plan.answerer, work, sampling) for record in group]
-    samples = with_cue(plan.base, work, samples)
-    return [combine(samples[start : start + sampling.count]) for start in range(0, len(samples), sampling.count)]
+    return list(map(combine, by_question(with_cue(plan.base, work, samples), sampling)))
 
 
 def combine(samples: Sequence[Record]) -> Record:

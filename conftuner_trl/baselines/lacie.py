@@ -18,6 +18,7 @@ from trl import DPOConfig, DPOTrainer
 from ..distributed import on_main, say, spread
 from ..encoding import ChatEncoder
 from ..errors import ConfTunerError
+from ..evaluation import check_failures
 from ..generation.local import LocalModel
 from ..grading.judge import quoted
 from ..plan import Assignment, Plan
@@ -27,7 +28,7 @@ from ..replies import without_stated_confidence
 from ..run_folder import RunFolder
 from ..training import fit
 from .samples import sampled_answers
-from .stages import arguments, save
+from .stages import arguments, fixed_rows, save
 
 # By (right, accepted).
 UTILITY = {(True, True): 1.0, (False, False): 1.0, (True, False): -0.5, (False, True): -1.0}
@@ -45,6 +46,20 @@ class _TokenizedDPO(DPOTrainer):
 
 
 def train(plan: Plan, folder: RunFolder) -> None:
+    rows = fixed_rows(folder, "lacie", lambda: _examples(plan, folder))
+    trainer = _TokenizedDPO(
+        model=plan.base.model,
+        args=arguments(DPOConfig, plan, beta=plan.recipe.baseline.dpo_beta, max_length=None),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=plan.tokenizer,
+        peft_config=plan.peft_config,
+    )
+    fit(trainer)
+    save(trainer, plan, folder)
+
+
+def _examples(plan: Plan, folder: RunFolder) -> list[Record]:
+    """The tokens of each pair. Their text goes into the run's records."""
     groups = [group for work in plan.train for group in _spoken(plan, work)]
     pairs = preference_pairs(_heard(plan, groups), plan.recipe.baseline.max_pairs, plan.recipe.training.seed)
     if not pairs:
@@ -63,15 +78,7 @@ def train(plan: Plan, folder: RunFolder) -> None:
         {"prompt_ids": chosen["prompt_ids"], "chosen_ids": completion(chosen), "rejected_ids": completion(rejected)}
         for chosen, rejected in pairs
     ]
-    trainer = _TokenizedDPO(
-        model=plan.base.model,
-        args=arguments(DPOConfig, plan, beta=plan.recipe.baseline.dpo_beta, max_length=None),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=plan.tokenizer,
-        peft_config=plan.peft_config,
-    )
-    fit(trainer)
-    save(trainer, plan, folder)
+    return rows
 
 
 def _spoken(plan: Plan, work: Assignment) -> list[list[Record]]:
@@ -80,6 +87,7 @@ def _spoken(plan: Plan, work: Assignment) -> list[list[Record]]:
     limit = baseline.sample_max_new_tokens or work.max_new_tokens
     work = replace(work, prompt=ProsePrompt.like(work.prompt), max_new_tokens=limit)
     groups = sampled_answers(plan.answerer, work, baseline.sampling(plan.recipe.training.seed))
+    check_failures([record for group in groups for record in group], plan.recipe.run.max_failed_share)
     prompts = [plan.encoder.prompt(work.prompt.messages(record)) for record in work.records]
     return [
         [record | {"prompt_ids": prompt} for record in group if record["correct"] is not None]
@@ -89,8 +97,12 @@ def _spoken(plan: Plan, work: Assignment) -> list[list[Record]]:
 
 def masked(record: Record) -> str:
     text = without_stated_confidence(record["response"]).rpartition("</think>")[2]
-    answer = record["answer"].rstrip(".")
-    return re.sub(rf"(?<!\w){re.escape(answer)}(?!\w)", "[hidden]", text, flags=re.I) if answer else text
+    answer = re.split(r"(?<=\w\w)[.!]\s", record["answer"])[0].rstrip(".")  # a sentence after it is tone
+    if not answer:
+        return text
+    # Elsewhere in the reply, yes and no are part of the tone: "I have no doubt".
+    before = r"(?i)(\A|answer\W{1,6})" if answer.casefold() in ("yes", "no") else r"(?i)()(?<!\w)"
+    return re.sub(rf"{before}{re.escape(answer)}(?!\w)", r"\1[hidden]", text)
 
 
 def _heard(plan: Plan, groups: list[list[Record]]) -> list[list[Record]]:

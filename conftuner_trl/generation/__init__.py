@@ -6,9 +6,9 @@ from typing import Protocol
 
 from ..prompts import Message
 
-# Why there is no usable reply. The transient kinds are not cached, so the next run asks again.
-TRANSIENT = ("rate_limit", "outage", "rejected")
-FAILURES = ("refusal", "cut_off", *TRANSIENT)
+# Why there is no usable reply. The transient kinds may pass by themselves.
+TRANSIENT = ("rate_limit", "outage")
+FAILURES = ("refusal", "cut_off", "rejected", *TRANSIENT)
 
 
 @dataclass(frozen=True)

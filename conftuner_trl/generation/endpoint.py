@@ -19,8 +19,9 @@ from .cache import cached
 from .roles import Role
 
 logger = logging.getLogger(__name__)
-# After this many outages in a row for each worker, the requests still waiting are recorded as outages unsent.
+# After this many errors in a row for each worker, the requests still waiting are recorded as failed, unsent.
 _PATIENCE = 4
+_ERRORS = ("rejected", *TRANSIENT)
 
 
 class Endpoint:
@@ -41,7 +42,7 @@ class Endpoint:
         self._headers: dict[str, Any] = dict.fromkeys(withheld, openai.omit)
         self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         self._refused_options: set[str] = set()
-        self._outages = 0
+        self._errors: list[str] = []
         self._last_error = ""
 
     def chat(
@@ -58,12 +59,12 @@ class Endpoint:
         options = {"max_completion_tokens": max_new_tokens} | self.role.options
         requests = [{"messages": list(messages)} | draw | options for messages in conversations for draw in draws]
         settings = ["endpoint", self.role.url, self.role.model]
-        self._outages = 0
+        self._errors = []
         results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
         completions = [Completion(**result) for result in results]
         if failures := Counter(completion.failure for completion in completions if completion.failure):
             counts = ", ".join(f"{count} {kind}" for kind, count in failures.items())
-            cause = f" The last error was: {self._last_error}" if set(failures) & set(TRANSIENT) else ""
+            cause = f" The last error was: {self._last_error}" if set(failures) & set(_ERRORS) else ""
             logger.warning(f"Of {len(completions)} requests to {self.role.url}, these failed: {counts}.{cause}")
         return completions
 
@@ -77,8 +78,8 @@ class Endpoint:
             pool.shutdown(cancel_futures=True)
 
     def _send(self, request: dict[str, Any]) -> Completion:
-        if self._outages >= _PATIENCE * self.concurrency:
-            return Completion(None, "outage")
+        if len(errors := self._errors) >= _PATIENCE * self.concurrency:
+            return Completion(None, errors[-1])
         body = {key: value for key, value in request.items() if value is not None and key not in self._refused_options}
         try:
             reply = self._client.chat.completions.create(
@@ -88,10 +89,10 @@ class Endpoint:
             if getattr(error, "param", None) == "temperature" and "temperature" in body and "seed" not in body:
                 self._refused_options.add("temperature")  # reasoning models accept only their own
                 return self._send(request)
-            failure = self._classify(error)
-            self._outages = self._outages + 1 if failure == "outage" else 0
+            if (failure := self._classify(error)) in _ERRORS:
+                self._errors.append(failure)
             return Completion(None, failure)
-        self._outages = 0
+        self._errors = []
         return self._read(reply)
 
     def _classify(self, error: Exception) -> str:
@@ -118,8 +119,11 @@ class Endpoint:
             return Completion(None, "outage")
         message, ending = choices[0].message, choices[0].finish_reason
         text = self._without_key(message.content) if isinstance(message.content, str) else ""
-        if message.refusal or ending == "content_filter" or (not text.strip() and ending != "length"):
+        if message.refusal or ending == "content_filter":
             return Completion(None, "refusal")
+        if ending in ("abort", "error") or not (text.strip() or ending == "length"):
+            self._last_error = f"the reply was empty or aborted (finish_reason {ending})"
+            return Completion(None, "outage")
         return Completion(text or None, "cut_off" if ending == "length" else None)
 
     def _without_key(self, text: str) -> str:
@@ -128,4 +132,4 @@ class Endpoint:
 
 
 def _lasting(result: dict[str, Any]) -> bool:
-    return result["failure"] not in TRANSIENT
+    return result["failure"] not in _ERRORS

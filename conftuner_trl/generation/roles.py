@@ -1,16 +1,17 @@
 """The other models that a job may call on, each either local or behind an endpoint."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ..errors import ConfTunerError
 from . import ChatModel
 from .cache import default_cache_dir
 
 ROLES = ("answerer", "judge", "strong")
+_URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?(?:/[^\s?#]*)?")
 _LOCAL_OPTIONS = ("model_revision", "dtype", "load_in_4bit", "load_in_8bit", "chat_template_kwargs")
 
 
@@ -60,14 +61,18 @@ class Roles:
     endpoint_concurrency: int = option(8, "Requests in flight at once, for each endpoint and process.")
     endpoint_retries: int = option(4, "Further tries after a rate limit or an outage.")
     endpoint_timeout: float = option(120.0, "Seconds to wait for a reply.")
+    generation_batch_size: int = option(128, "The most questions that a local model answers at once.")
     cache_dir: str | None = option(None, "Where answers are cached. By default, in the Hugging Face cache.")
 
     def __post_init__(self) -> None:
-        if self.endpoint_concurrency < 1 or self.endpoint_retries < 0 or not self.endpoint_timeout > 0:
-            raise ConfTunerError("endpoint_concurrency and endpoint_timeout must be above 0, and retries 0 or more.")
+        for name in ("endpoint_concurrency", "endpoint_timeout", "generation_batch_size"):
+            if not getattr(self, name) > 0:
+                raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0.")
+        if self.endpoint_retries < 0:
+            raise ConfTunerError(f"endpoint_retries is {self.endpoint_retries}. It must be 0 or more.")
         for name in ROLES:  # the messages don't repeat the values, which may be keys put in the wrong place
             url, variable = getattr(self, f"{name}_url"), getattr(self, f"{name}_key_env")
-            if url and (not url.startswith(("http://", "https://")) or "?" in url or "@" in urlsplit(url).netloc):
+            if url and not _URL.fullmatch(url):
                 raise ConfTunerError(
                     f"{name}_url must look like https://host/v1, with no password or query. Name the environment "
                     f"variable that holds a key with {name}_key_env."
@@ -107,4 +112,6 @@ class Roles:
             raise ConfTunerError(f"{name}_options has {min(unknown)}. A local model takes {', '.join(_LOCAL_OPTIONS)}.")
         template_options = role.options.pop("chat_template_kwargs", None)
         source = ModelSource(role.model, **role.options)
-        return LocalModel(source, ChatEncoder(source.tokenizer(), template_options), self.cache(), resident=resident)
+        source.check_memory()
+        encoder = ChatEncoder(source.tokenizer(), template_options)
+        return LocalModel(source, encoder, self.cache(), self.generation_batch_size, resident=resident)

@@ -2,7 +2,10 @@
 
 import json
 import logging
+import shlex
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,14 +54,23 @@ class Destination:
         repo_id = args.hub_model_id or Path(args.output_dir).absolute().name
         return cls(repo_id, args.hub_private_repo, args.hub_revision, base_model, args.hub_token)
 
+    def flags(self) -> list[str]:
+        """The same destination, for `conftuner push`."""
+        named = {"--hub_model_id": self.repo_id, "--hub_revision": self.revision, "--hub_base_model": self.base_model}
+        words = [word for flag, value in named.items() if value for word in (flag, value)]
+        return [*words, "--hub_private_repo"] if self.private else words
+
     def check(self) -> None:
         """Stop a run that could never upload. A Hub that is merely down may be back by the end."""
         try:
-            self.create()
+            repo_id = self.create()
+            # Creating a repository that exists succeeds even with a token that can only read.
+            with self._refusal():
+                HfApi(token=self.token).auth_check(repo_id, write=True)
         except ConfTunerError:
             raise
         except Exception as error:
-            logger.warning(f"The Hub did not answer ({error}). The upload will be tried after training.")
+            logger.warning(f"Could not check access to the Hub ({error}). The upload will be tried after training.")
 
     def create(self) -> str:
         """Make sure that the repository exists, and return its full id."""
@@ -68,8 +80,13 @@ class Destination:
             validate_repo_id(self.repo_id)
         except ValueError as error:
             raise ConfTunerError(f"hub_model_id must look like name or org/name. {error}") from error
-        try:
+        with self._refusal():
             return HfApi(token=self.token).create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
+
+    @contextmanager
+    def _refusal(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
                 raise ConfTunerError(
@@ -97,10 +114,8 @@ def push(folder: Path, destination: Destination) -> str:
     except ConfTunerError:
         raise
     except Exception as error:  # the client raises its own errors, its HTTP library's and ValueError
-        raise ConfTunerError(
-            f"The upload failed: {error} Nothing is lost. Retry with: "
-            f"conftuner push {folder} --hub_model_id {destination.repo_id}"
-        ) from error
+        retry = shlex.join(["conftuner", "push", str(folder), *destination.flags()])
+        raise ConfTunerError(f"The upload failed: {error} Nothing is lost. Retry with: {retry}") from error
     return repo_id
 
 

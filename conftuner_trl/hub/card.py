@@ -19,8 +19,10 @@ from ..tasks.catalog import TASKS
 
 DIAGRAM = "reliability.png"
 _METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error", "auroc": "AUROC", "brier": "Brier score"}
-# They say where things lie on the user's machine or network.
-_PRIVATE = re.compile(r".*(_dir|_url|_key_env|_options)|hub_.*|push_to_hub|resume_from_checkpoint|run_name")
+# They may hold a token, or say where things lie on the user's machine or network.
+_PRIVATE = re.compile(
+    r".*(_dir|_url|_key_env|_options|_config|_init_kwargs|_token)|hub_.*|deepspeed|push_to_hub|resume_from_checkpoint|run_name"
+)
 
 
 def write_card(target: Path, run: Path, name: str) -> None:
@@ -56,7 +58,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
         on_hub=on_hub,
         licence=licence.get("license_name") or licence.get("license"),
         method=manifest.get("recipe", {}).get("method", "conftuner"),
-        black_box=manifest.get("recipe", {}).get("black_box", False),
+        black_box=saved.get("black_box", False),
         tables={set_name: metrics_table(methods) for set_name, methods in results.items()},
         diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
         recipe={
