@@ -8,7 +8,7 @@ from pathlib import Path
 from .bundled import bundled, find
 from .errors import ConfTunerError
 from .generation.roles import Roles
-from .records import Record, failures, write_records
+from .records import Record, counted, failures, write_records
 from .tasks.columns import Columns, read_records
 
 JUDGE_KEYS = [key for key in fields(Roles) if not key.name.startswith(("answerer_", "strong_"))]
@@ -103,7 +103,7 @@ def grade_file(args: argparse.Namespace) -> None:
     records = grade(_read(args, args.file, "references", "response"), grader, args.confidence_scale)
     write_records(args.output, records)
     right, wrong, ungraded = ([record["correct"] for record in records].count(kind) for kind in (True, False, None))
-    causes = "".join(f" {count} {kind}." for kind, count in failures(records).items())
+    causes = f" Failed calls: {counted(failures(records))}." if failures(records) else ""
     print(f"{right} right, {wrong} wrong and {ungraded} ungraded, written to {args.output}.{causes}")
 
 

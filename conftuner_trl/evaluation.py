@@ -11,15 +11,11 @@ from .generation.answering import add_logprobs, answer, p_true, state_confidence
 from .generation.local import LocalModel
 from .grading import grade, read_response
 from .plan import Assignment, Plan
-from .records import Record, failures, has_reply
+from .records import Record, failures, has_reply, labelled
 from .replies import without_stated_confidence
 from .teacher import platt
 
 Methods = dict[str, list[Record]]
-
-
-def labelled(records: Sequence[Record]) -> list[Record]:
-    return [record for record in records if record["correct"] is not None and has_reply(record)]
 
 
 def check_failures(records: Sequence[Record], max_share: float) -> None:

@@ -1,8 +1,6 @@
 """A whole run: answer, grade, train, evaluate, upload."""
 
 import time
-from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 from accelerate import PartialState
@@ -11,12 +9,12 @@ from . import hub
 from .diagnosis import result_warnings, training_warnings
 from .distributed import on_main, say
 from .errors import ConfTunerError
-from .evaluation import Methods, check_failures, labelled, starting_answers, tuned_methods, untuned_methods
+from .evaluation import Methods, check_failures, starting_answers, tuned_methods, untuned_methods
 from .generation import TRANSIENT
 from .metrics import Metrics, metrics_table, score
 from .plan import Plan, make_plan
 from .recipe import Recipe
-from .records import Record, failures, read_json, read_own_records, write_json, write_records
+from .records import Record, counted, failures, labelled, read_json, read_own_records, write_json, write_records
 from .report import write_report
 from .run_folder import RunFolder
 from .training import train_conftuner
@@ -65,10 +63,7 @@ def _manifest(plan: Plan) -> dict[str, Any]:
         "seed": recipe.training.seed,
         "launch": {"type": state.distributed_type.value, "processes": state.num_processes, "device": state.device.type},
         "tasks": {work.name: work.task for work in plan.evaluation},
-        "resolved_recipe": asdict(recipe.run)
-        | asdict(recipe.baseline)
-        | asdict(recipe.model)
-        | recipe.training.to_dict(),
+        "resolved_recipe": recipe.resolved(),
     }
 
 
@@ -111,22 +106,16 @@ def _training_answers(plan: Plan, folder: RunFolder) -> list[list[Record]]:
     on_main(lambda: write_records(path, everything))
     train, failed = labelled(everything), failures(everything)
     if not train:
-        fix = (
-            f"The calls failed: {_counted(failed)}." if failed else "Check that the grader suits the accepted answers."
-        )
+        fix = f"The calls failed: {counted(failed)}." if failed else "Check that the grader suits the accepted answers."
         raise ConfTunerError(f"No training answer could be graded. {fix}")
     check_failures(everything, plan.recipe.run.max_failed_share)
     accuracy = sum(record["correct"] for record in train) / len(train)
     say(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
     if failed:
-        say(f"Warning: these are left out of training: {_counted(failed)}.")
+        say(f"Warning: these are left out of training: {counted(failed)}.")
     for warning in training_warnings(accuracy, len(train)):
         say(f"Warning: {warning}")
     return answers
-
-
-def _counted(failed: Counter[str]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in failed.items())
 
 
 def _train(plan: Plan, folder: RunFolder, answers: list[list[Record]], methods: dict[str, Methods]) -> None:

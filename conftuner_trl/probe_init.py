@@ -13,6 +13,7 @@ import torch
 from accelerate import PartialState
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from .collator import LabelledRow
@@ -23,7 +24,8 @@ from .objective import Objective, Target
 from .probe_fit import Moments
 
 _MAX_ROWS = 4_000
-_GRAM_BYTES = 2**31  # per pass over the rows; a large model takes several passes
+_MAX_INPUTS = 4_096  # a wider layer is probed through its first inputs, since memory grows with the square
+_GRAM_BYTES = 2**32  # per pass over the rows; a large model takes several passes
 
 
 def fresh_layers(model: Any) -> dict[str, Any]:
@@ -61,7 +63,8 @@ def fit_probes(
         measured = _measure(runner, [[layers[name] for name in group] for group in groups], marks, scores[share])
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
-            probes |= dict(zip(group, measured.pop(0).fit(len(rows), ranks, generator), strict=True))
+            for name, weights in zip(group, measured.pop(0).fit(len(rows), ranks, generator), strict=True):
+                probes[name] = pad(weights, (0, layers[name].in_features - weights.shape[1]))
     return probes
 
 
@@ -94,7 +97,7 @@ def _by_input(runner: Runner, marks: _Marks, layers: dict[str, Any]) -> list[lis
 def _in_passes(groups: list[list[str]], layers: dict[str, Any], marks: _Marks) -> Iterator[list[list[str]]]:
     chosen: list[list[str]] = []
     for group in groups:
-        entries = sum(layers[names[0]].in_features ** 2 for names in [*chosen, group])
+        entries = sum(min(layers[names[0]].in_features, _MAX_INPUTS) ** 2 for names in [*chosen, group])
         if chosen and 4 * entries * (len(set(marks.kinds)) + 1) > _GRAM_BYTES:
             yield chosen
             chosen = []
@@ -111,7 +114,7 @@ def _measure(runner: Runner, groups: list[list[Any]], marks: Sequence[_Marks], s
         found = iter(runner.watch([marks[i].row for i in batch], watch, [layer for g in groups for layer in g]))
         for total, group in zip(moments, groups, strict=True):
             seen = [next(found) for _ in group]
-            inputs = seen[0][0].float()
+            inputs = seen[0][0][:, :_MAX_INPUTS].float()
             outputs = [output[marked].float().unflatten(0, (len(batch), -1)) for _, output in seen]
             total.add(inputs[marked].unflatten(0, (len(batch), -1)), inputs[~marked], outputs, scores[batch].to(inputs))
     return moments

@@ -39,6 +39,10 @@ class Recipe:
     def trains(self) -> bool:
         return not self.run.adapter and self.run.method != "ensemble"
 
+    def resolved(self) -> dict[str, Any]:
+        """Every key with its value, defaults included."""
+        return asdict(self.run) | asdict(self.baseline) | asdict(self.model) | self.training.to_dict()
+
     def source(self) -> ModelSource:
         options = {key: value for key, value in asdict(self.model).items() if key in ModelSource.__dataclass_fields__}
         source = ModelSource(

@@ -18,6 +18,15 @@ def has_reply(record: Record) -> bool:
     return record["response"] is not None and not record.get("reply_failure")
 
 
+def labelled(records: Iterable[Record]) -> list[Record]:
+    """The records that can be trained on."""
+    return [record for record in records if record["correct"] is not None and has_reply(record)]
+
+
+def counted(kinds: Counter[str]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+
 def failures(records: Iterable[Record]) -> Counter[str]:
     """How often each kind of failed call left a record without a reply, a grade or a rating."""
     keys = ("reply_failure", "judge_failure", "rating_failure")

@@ -8,7 +8,7 @@ from typing import Any
 
 from .errors import ConfTunerError
 from .generation.roles import ROLES
-from .records import Record, has_reply, read_json, read_own_records, write_json
+from .records import Record, labelled, read_json, read_own_records, write_json
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("conftuner-trl", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -105,5 +105,4 @@ class RunFolder:
     def training_records(self) -> list[Record]:
         """The graded answers that the adapter was trained on, if this folder has them."""
         path = self.records_path("train")
-        records = read_own_records(path) if path.exists() else []
-        return [record for record in records if record["correct"] is not None and has_reply(record)]
+        return labelled(read_own_records(path)) if path.exists() else []

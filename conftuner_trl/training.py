@@ -11,9 +11,9 @@ from transformers import TrainerCallback
 
 from .collator import CorrectnessCollator
 from .distributed import on_main, say
-from .evaluation import Methods, labelled
+from .evaluation import Methods
 from .plan import Assignment, Plan
-from .records import Record, write_error, write_text
+from .records import Record, labelled, write_error, write_text
 from .trainer import ConfTunerTrainer
 
 _WHOLE = "_complete"

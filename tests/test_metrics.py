@@ -62,5 +62,6 @@ def test_warnings():
     assert "worse than logprob" in warnings([0.6, 0.6, 0.4, 0.4]) and "constant" not in warnings([0.6, 0.6, 0.4, 0.4])
     assert "collapsed" in warnings([0.5] * 4) and "no better than a constant" in warnings([0.5] * 4)
     assert "100% of the tuned model's replies" in warnings([None] * 4)
-    assert "are wrong" in training_warnings(0.01)[0] and "are right" in training_warnings(0.99)[0]
-    assert training_warnings(0.3) == []
+    assert "are wrong" in training_warnings(0.01, 300)[0] and "are right" in training_warnings(0.99, 300)[0]
+    assert training_warnings(0.3, 300) == []
+    assert "too few" in training_warnings(0.5, 299)[0]

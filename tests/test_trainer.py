@@ -8,7 +8,14 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
 
-from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
+from conftuner_trl import (
+    ConfTunerConfig,
+    ConfTunerError,
+    ConfTunerTrainer,
+    CorrectnessCollator,
+    calibration_metrics,
+    probe_init,
+)
 from conftuner_trl.teacher import estimate
 
 PLAIN = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
@@ -104,6 +111,19 @@ def test_the_stated_confidence_learns_to_separate_right_from_wrong(model_dir, tm
     trainer.train()
     metrics = trainer.evaluate(data[160:])
     assert metrics["eval_auroc"] > 0.9 and metrics["eval_brier"] < 0.1
+
+
+def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monkeypatch):
+    def probes():
+        trainer = make(model_dir, tmp_path, max_steps=1)
+        trainer.train()
+        return torch.cat([p for name, p in trainer.model.named_parameters() if "lora_A" in name])
+
+    monkeypatch.setattr(probe_init, "_MAX_INPUTS", 40)
+    at_once = probes()
+    monkeypatch.setattr(probe_init, "_GRAM_BYTES", 1)
+    torch.testing.assert_close(probes(), at_once)
+    assert at_once[:, :40].any(0).all() and not at_once[:, 40:].any()
 
 
 def test_the_teacher_never_sees_a_questions_own_label():

@@ -16,7 +16,7 @@ from trl import RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 
 from ..distributed import on_each, on_main, say, spread
 from ..errors import ConfTunerError
-from ..evaluation import check_failures, graded_answers, labelled
+from ..evaluation import check_failures, graded_answers
 from ..generation import ChatModel
 from ..generation.answering import answer, reply_tokens
 from ..grading import grade
@@ -25,7 +25,7 @@ from ..levels import LevelTree
 from ..metrics import Array
 from ..models import device
 from ..plan import Assignment, Plan
-from ..records import Record, has_reply, write_records, write_text
+from ..records import Record, has_reply, labelled, write_records, write_text
 from ..replies import parse_reply
 from ..run_folder import RunFolder
 from ..scale import CUE, get_scale

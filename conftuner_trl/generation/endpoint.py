@@ -14,6 +14,7 @@ import openai
 
 from ..errors import ConfTunerError
 from ..prompts import Message
+from ..records import counted
 from . import TRANSIENT, Completion, Sampling
 from .cache import cached
 from .roles import Role
@@ -63,9 +64,8 @@ class Endpoint:
         results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
         completions = [Completion(**result) for result in results]
         if failures := Counter(completion.failure for completion in completions if completion.failure):
-            counts = ", ".join(f"{count} {kind}" for kind, count in failures.items())
             cause = f" The last error was: {self._last_error}" if set(failures) & set(_ERRORS) else ""
-            logger.warning(f"Of {len(completions)} requests to {self.role.url}, these failed: {counts}.{cause}")
+            logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
         return completions
 
     def _send_all(self, requests: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
