@@ -60,7 +60,7 @@ def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
         # A base model's row is shared only by runs that asked, and graded, in the same way.
         asked = str([settings.get(key) for key in _ASKING])
         for name, key in (("base", "base"), (method, "ensemble" if method == "ensemble" else "tuned")):
-            row = {"model": model, "form": form, "method": name, "run": origin.name, "datasets": {}}
+            row: Row = {"model": model, "form": form, "method": name, "run": origin.name, "datasets": {}}
             row["published"] = PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {}
             datasets = results.setdefault((model, form, name, asked, "" if name == "base" else str(origin)), row)[
                 "datasets"
