@@ -5,6 +5,17 @@ from .metrics import Metrics
 _LOPSIDED = 0.05
 _NEAR_CHANCE = 0.55
 _FEW_ROWS = 300
+_MANY_UNFINISHED = 0.1
+
+
+def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
+    share = metrics.get("hit_token_limit", 0) / metrics["n"]
+    if share <= _MANY_UNFINISHED:
+        return []
+    return [
+        f"{share:.0%} of {whose} replies reached max_new_tokens, and were graded as they stood. "
+        "Raise it if they stop before the answer."
+    ]
 
 
 def training_warnings(accuracy: float, rows: int) -> list[str]:
@@ -21,10 +32,10 @@ def training_warnings(accuracy: float, rows: int) -> list[str]:
 
 def result_warnings(methods: dict[str, Metrics]) -> list[str]:
     """What is wrong with `tuned`, beside the other methods on the same evaluation set."""
+    warnings = limit_warnings(methods["base"], "the base model's")
     if not {"tuned", "constant"} <= set(methods):
-        return []
+        return warnings
     base, tuned, constant, logprob = (methods[name] for name in ("base", "tuned", "constant", "logprob"))
-    warnings = []
     if tuned["unparsed_share"] > 0.01:
         warnings.append(f"{tuned['unparsed_share']:.0%} of the tuned model's replies have no confidence.")
     if tuned["levels"] == 1:

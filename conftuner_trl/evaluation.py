@@ -91,10 +91,14 @@ def untuned_methods(plan: Plan, work: Assignment, train: list[Record]) -> Method
     return methods
 
 
-def tuned_methods(plan: Plan, model: LocalModel, work: Assignment) -> Methods:
-    """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added."""
+def tuned_methods(plan: Plan, model: LocalModel, work: Assignment, base: list[Record] | None = None) -> Methods:
+    """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
+
+    A model that gives no answers of its own rates the starting ones, which `base` holds if they are at hand.
+    """
     if plan.recipe.run.black_box or not work.gradable:
-        return {"tuned": with_cue(model, work, starting_answers(plan, work, f"{work.name}, replies"), again=True)}
+        rated = base or starting_answers(plan, work, f"{work.name}, replies")
+        return {"tuned": with_cue(model, work, rated, again=True)}
     records = graded_answers(model, work, f"{work.name}, tuned model")
     if plan.rater:
         return {"tuned": _by_tone(plan, records)}

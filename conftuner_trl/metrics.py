@@ -78,6 +78,8 @@ def score(records: Sequence[Record]) -> Metrics:
     metrics = calibration_metrics(*columns(records))
     if cued := [record["cue_added"] is True for record in records if "cue_added" in record]:
         metrics["cue_added_share"] = sum(cued) / len(cued)
+    if unfinished := sum(record.get("hit_token_limit") is True for record in records):
+        metrics["hit_token_limit"] = unfinished
     if failed := failures(records):
         metrics["failures"] = dict(failed)
     return metrics

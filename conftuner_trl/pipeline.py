@@ -6,7 +6,7 @@ from typing import Any
 from accelerate import PartialState
 
 from . import hub
-from .diagnosis import result_warnings, training_warnings
+from .diagnosis import limit_warnings, result_warnings, training_warnings
 from .distributed import on_main, say
 from .errors import ConfTunerError
 from .evaluation import Methods, check_failures, starting_answers, tuned_methods, untuned_methods
@@ -32,7 +32,7 @@ def run(recipe: Recipe) -> Results:
     if destination:
         on_main(destination.check)
     if recipe.run.method == "sayself" and not recipe.run.adapter:
-        from .baselines.sayself import load_embedder
+        from .baselines.sayself_targets import load_embedder
 
         recipe.run.open("strong")  # these fail before the sampling, not after it
         load_embedder(plan)
@@ -89,7 +89,7 @@ def _work(plan: Plan, folder: RunFolder, trained: bool) -> None:
         tuned = plan.tuned(recipe.run.adapter or str(folder.path))
         for work in plan.evaluation:
             untuned = methods[work.name]
-            methods[work.name] = {"base": untuned["base"]} | tuned_methods(plan, tuned, work) | untuned
+            methods[work.name] = {"base": untuned["base"]} | tuned_methods(plan, tuned, work, untuned["base"]) | untuned
     on_main(lambda: _save_results(folder, methods))
 
 
@@ -113,7 +113,7 @@ def _training_answers(plan: Plan, folder: RunFolder) -> list[list[Record]]:
     say(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
     if failed:
         say(f"Warning: these are left out of training: {counted(failed)}.")
-    for warning in training_warnings(accuracy, len(train)):
+    for warning in limit_warnings(score(everything), "the training") + training_warnings(accuracy, len(train)):
         say(f"Warning: {warning}")
     return answers
 

@@ -20,7 +20,8 @@ _FORMS = {
     "black_box": ("Rating another model's answers", ("ece", "auroc")),
 }
 _ASKING = ("confidence_scale", "system_prompt", "examples", "load_in_4bit", "answerer_model", "judge_model", "grader")
-_KEPT = ("n", "unparsed", "ungraded", "ece", "auroc")
+_ANSWERS = "Accuracy, and the answers that the figures above leave out for want of a confidence or a grade."
+_KEPT = ("n", "unparsed", "ungraded", "accuracy", "ece", "auroc")
 
 
 def write_tables(runs: Sequence[str], output: Path) -> str:
@@ -29,12 +30,12 @@ def write_tables(runs: Sequence[str], output: Path) -> str:
     parts = []
     for form, (title, metrics) in _FORMS.items():
         rows = [row for row in tables["results"] if row["form"] == form]
-        parts += [f"## {title}: {metric.upper()}\n\n{_results(rows, metric)}" for metric in metrics if rows]
-    costs = [[value if isinstance(value, str) else figure(value) for value in row.values()] for row in tables["costs"]]
-    if costs:
-        parts.append(
-            "## Time and samples\n\n" + markdown_table([k.replace("_", " ") for k in tables["costs"][0]], costs)
-        )
+        if rows:
+            parts += [f"## {title}: {metric.upper()}\n\n{_results(rows, metric)}" for metric in metrics]
+            parts.append(f"## {title}: answers\n\n{_ANSWERS}\n\n{_answers(rows)}")
+    if costs := tables["costs"]:
+        body = [[value if isinstance(value, str) else figure(value) for value in row.values()] for row in costs]
+        parts.append("## Time and samples\n\n" + markdown_table([key.replace("_", " ") for key in costs[0]], body))
     text = "\n\n".join(parts) + "\n"
     stem = output.with_suffix("") if output.suffix in (".md", ".json") else output
     write_json(f"{stem}.json", tables)
@@ -45,37 +46,40 @@ def write_tables(runs: Sequence[str], output: Path) -> str:
 def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
     """One row of results for each model, form and adapter: an evaluation of a run adds its datasets to that run's."""
     results: dict[tuple[str, ...], Row] = {}
-    costs = []
+    costs: dict[Path, Row] = {}
     for run in runs:
-        folder = RunFolder(run)
-        manifest = folder.read()
-        if not manifest or not (folder.path / "metrics.json").exists():
+        manifest = RunFolder(run).read()
+        if not manifest or not Path(run, "metrics.json").exists():
             raise ConfTunerError(f"{run} is not a finished run. Give the output_dir of each run or evaluation.")
         settings = manifest["resolved_recipe"]
         model, method = Path(settings["model_name_or_path"]).name, settings.get("method", "conftuner")
-        form = _form(settings)
-        origin = Path(settings.get("adapter") or run).resolve()
-        sets = read_json(folder.path / "metrics.json")
-        tasks = {name: manifest.get("tasks", {}).get(name) for name in sets}
+        form, origin = _form(settings), Path(settings.get("adapter") or run).resolve()
         # A base model's row is shared only by runs that asked, and graded, in the same way.
         asked = str([settings.get(key) for key in _ASKING])
         for name, key in (("base", "base"), (method, "ensemble" if method == "ensemble" else "tuned")):
-            row: Row = {"model": model, "form": form, "method": name, "run": origin.name, "datasets": {}}
-            row["published"] = PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {}
-            datasets = results.setdefault((model, form, name, asked, "" if name == "base" else str(origin)), row)[
-                "datasets"
-            ]
-            for set_name, task in tasks.items():
-                dataset = task if task and [*tasks.values()].count(task) == 1 else set_name
-                found = {metric: sets[set_name][key].get(metric) for metric in _KEPT}
-                if datasets.setdefault(dataset, found) != found:  # another sample, or another file of that name
-                    datasets[f"{dataset} ({folder.path.name})"] = found
-        if not settings.get("adapter"):
-            costs.append({"model": model, "method": method, "run": origin.name} | _cost(method, settings, manifest))
+            published = PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {}
+            row = results.setdefault(
+                (model, form, name, asked, "" if name == "base" else str(origin)),
+                {"model": model, "form": form, "method": name, "run": origin.name, "datasets": {}},
+            )
+            row["published"] = published
+            _add_datasets(row["datasets"], Path(run), manifest.get("tasks", {}), key)
+        if trained := RunFolder(str(origin)).read():
+            costs[origin] = {"model": model, "method": method, "run": origin.name} | _cost(method, trained)
     return {
         "results": sorted(results.values(), key=lambda row: (row["model"], row["method"] != "base")),
-        "costs": costs,
+        "costs": list(costs.values()),
     }
+
+
+def _add_datasets(datasets: Row, folder: Path, tasks: dict[str, str | None], method: str) -> None:
+    """A set goes by its task's name, unless the run has two of that task."""
+    for name, methods in read_json(folder / "metrics.json").items():
+        task = tasks.get(name)
+        dataset = task if task and [*tasks.values()].count(task) == 1 else name
+        found = {metric: methods[method].get(metric) for metric in _KEPT}
+        if datasets.setdefault(dataset, found) != found:  # another sample, or another file of that name
+            datasets[f"{dataset} ({folder.name})"] = found
 
 
 def _form(settings: dict[str, Any]) -> str:
@@ -84,8 +88,8 @@ def _form(settings: dict[str, Any]) -> str:
     return "words" if settings["confidence_scale"] == "words" else "numbers"
 
 
-def _cost(method: str, settings: dict[str, Any], manifest: dict[str, Any]) -> Row:
-    training = manifest.get("training", {})
+def _cost(method: str, manifest: dict[str, Any]) -> Row:
+    settings, training = manifest["resolved_recipe"], manifest.get("training", {})
     return {
         "training_seconds": round(training["seconds"]) if training else None,
         "training_questions": training.get("questions", 0),
@@ -94,10 +98,27 @@ def _cost(method: str, settings: dict[str, Any], manifest: dict[str, Any]) -> Ro
     }
 
 
-def _results(rows: Sequence[Row], metric: str) -> str:
+def _datasets(rows: Sequence[Row]) -> list[str]:
     found = dict.fromkeys(name for row in rows for name in row["datasets"])
-    datasets = [*(name for name in DATASETS if name in found), *(name for name in found if name not in DATASETS)]
-    body, notes = [], set()
+    return [*(name for name in DATASETS if name in found), *(name for name in found if name not in DATASETS)]
+
+
+def _answers(rows: Sequence[Row]) -> str:
+    def cell(found: Row | None) -> str:
+        if not found:
+            return "-"
+        lacking = [f"{found[key]} {key}" for key in ("unparsed", "ungraded") if found[key]]
+        return ", ".join([f"{figure(found['accuracy'])} of {found['n']}", *lacking])
+
+    datasets = _datasets(rows)
+    body = [
+        [row["model"], row["method"], row["run"], *(cell(row["datasets"].get(d)) for d in datasets)] for row in rows
+    ]
+    return markdown_table(["model", "method", "run", *datasets], body)
+
+
+def _results(rows: Sequence[Row], metric: str) -> str:
+    datasets, body, notes = _datasets(rows), [], set()
     for row in rows:
         values = {name: row["datasets"].get(name, {}).get(metric) for name in datasets}
         values["mean"] = None if None in values.values() else fmean(values.values())

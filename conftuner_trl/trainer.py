@@ -102,7 +102,7 @@ class ConfTunerTrainer(SFTTrainer):
         if args.push_to_hub:
             on_main(hub.Destination.of(args).check)
 
-        self.collator, self.study_cache = data_collator, study_cache
+        self.data_collator, self.study_cache = data_collator, study_cache  # the datasets are encoded first
         # Saved with the adapter: the revision of its base model, and whether it rates replies instead of giving them.
         self.base_revision, self.black_box = (args.model_init_kwargs or {}).get("revision"), False
         self._probes: dict[str, torch.Tensor] = {}
@@ -137,7 +137,7 @@ class ConfTunerTrainer(SFTTrainer):
         """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self._encoded(part) for name, part in rows.items()}
-        encoded = [self.collator.encode(row) for row in rows or ()]
+        encoded = [self.data_collator.encode(row) for row in rows or ()]
         labelled = [row for row in encoded if row["correct"] is not None]
         if not labelled:
             raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
@@ -157,7 +157,7 @@ class ConfTunerTrainer(SFTTrainer):
         return Runner(
             self.model,
             prompts[0][: shared_length(prompts)],
-            len(self.collator.levels.cue) if self.args.preserve_answers else 0,
+            len(self.data_collator.levels.cue) if self.args.preserve_answers else 0,
             int(self.args.frozen_cache_gb * 1e9),
             self.args.fast_paths,
             self.args.shards_weights,
@@ -171,7 +171,7 @@ class ConfTunerTrainer(SFTTrainer):
 
     def _study(self) -> None:
         rows, args = [LabelledRow.of(row) for row in self.train_dataset], self.args
-        depends_on = [list(map(astuple, rows)), bool(args.format_weight), self.collator.levels.paths]
+        depends_on = [list(map(astuple, rows)), bool(args.format_weight), self.data_collator.levels.paths]
         found = remembered(self.study_cache, depends_on, lambda: study(self.runner, self.objective, rows))
         self.targets = targets = {row: Target(**target) for row, target in zip(rows, found, strict=True)}
         if args.teacher_weight and args.probe_init:
@@ -195,7 +195,7 @@ class ConfTunerTrainer(SFTTrainer):
         means = self.accelerator.reduce(torch.stack(list(terms.values())), "mean").tolist()
         for name, value in zip(terms, means, strict=True):
             self._metrics["train" if training else "eval"][name].append(value)
-        return loss, loss.new_tensor(self.collator.levels.scale.values)[levels]
+        return loss, loss.new_tensor(self.data_collator.levels.scale.values)[levels]
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -216,9 +216,8 @@ class ConfTunerTrainer(SFTTrainer):
         # ZeRO-3 gathers only the trainable weights, which would leave out the frozen probes.
         super()._save(output_dir, state_dict and self._probes | state_dict)
         folder = output_dir or self.args.output_dir
-        write_adapter_file(
-            folder, self.model, self.collator.prompt, self.base_revision, self.args.preserve_answers, self.black_box
-        )
+        prompt = self.data_collator.prompt
+        write_adapter_file(folder, self.model, prompt, self.base_revision, self.args.preserve_answers, self.black_box)
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
         folder = Path(self.args.output_dir)

@@ -142,11 +142,14 @@ def test_tables_put_the_published_figures_beside_the_same_model_only(run, tmp_pa
     manifest = json.loads((llama / "run.json").read_text())
     manifest["resolved_recipe"]["model_name_or_path"] = "meta-llama/Llama-3.1-8B-Instruct"
     (llama / "run.json").write_text(json.dumps(manifest | {"tasks": {"test": "gsm8k"}}))
-    scores = {"n": 5, "unparsed": 0, "ece": 0.25, "auroc": 0.75}
+    scores = {"n": 5, "unparsed": 0, "ungraded": 2, "accuracy": 1 / 3, "ece": 0.25, "auroc": 0.75}
     (llama / "metrics.json").write_text(json.dumps({"test": {"base": scores, "tuned": scores}}))
     assert main(["tables", str(run), str(llama), str(tmp_path / "words"), "--output", str(tmp_path / "t")]) == 0
     text, tables = (tmp_path / "t.md").read_text(), json.loads((tmp_path / "t.json").read_text())
     assert all(part in text for part in ("0.250 (0.128)", "0.750 (0.503)", "High, medium or low", "Time and samples"))
+    assert "0.333 of 5, 2 ungraded |" in text
     assert text.count("(0.") == 4 and len(tables["results"]) == 6
     assert [(row["training_questions"], row["training_samples_each"]) for row in tables["costs"]] == [(8, 1)] * 2
+    assert main(["tables", str(tmp_path / "words"), "--output", str(tmp_path / "t")]) == 0
+    assert json.loads((tmp_path / "t.json").read_text())["costs"] == tables["costs"][:1]  # those of the run evaluated
     assert main(["tables", str(tmp_path), "--output", "t"]) == 1 and "not a finished run" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from conftest import metrics, read_jsonl, weights
 from servers import Chat, serving
 from transformers import AutoTokenizer
 
-from conftuner_trl.baselines import ensemble, lacie, sayself
+from conftuner_trl.baselines import ensemble, lacie, sayself, sayself_targets
 from conftuner_trl.cli import main
 from conftuner_trl.encoding import ChatEncoder
 from conftuner_trl.engine.sampling import Sampler
@@ -100,11 +100,11 @@ def test_lacie_trains_from_raw_questions(by_answer, tmp_path, monkeypatch):
 
 def test_sayselfs_clusters_targets_and_reward():
     angles = np.array([0, 1.5, 0.1, 1.6, 1.4, 3])
-    groups = sayself.clusters(np.stack([np.cos(angles), np.sin(angles)], 1), 0.9)
+    groups = sayself_targets.clusters(np.stack([np.cos(angles), np.sin(angles)], 1), 0.9)
     assert groups == [[1, 3, 4], [0, 2], [5]]
     samples = [{"chain": str(i), "correct": i in (0, 2)} for i in range(6)]
     marked = []
-    found = sayself.targets([samples] * 2, [groups, [[1, 3, 4]]], lambda heads: marked.extend(heads) or heads)
+    found = sayself_targets.targets([samples] * 2, [groups, [[1, 3, 4]]], lambda heads: marked.extend(heads) or heads)
     assert found == [{"chain": "0", "correct": True, "confidence": 2 / 6, "others": ["1", "5"]}] and len(marked) == 3
     assert parse_reply("Answer: Paris\nReflection: Others gave the answer: Lyon.\nConfidence: 7").answer == "Paris"
     rewards = [

@@ -14,7 +14,7 @@ from conftuner_trl import Prompt, ask, models
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.encoding import ChatEncoder
-from conftuner_trl.generation import local
+from conftuner_trl.generation import Completion, local
 from conftuner_trl.generation.cache import cached
 from conftuner_trl.recipe import load_recipe
 
@@ -47,6 +47,19 @@ def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
         assert results[method]["n"] == 5 and f"| {method} " in printed
     assert results["constant"]["brier"] == 0.25
     assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
+
+
+def test_replies_that_reach_the_token_limit_are_marked_and_counted(flags, tmp_path, capsys):
+    assert main(["run", "smollm2", *flags, "--p_true", "false"]) == 0
+    assert [record["hit_token_limit"] for record in read_jsonl(tmp_path / "run/_records/train.jsonl")] == [True] * 8
+    assert metrics(tmp_path / "run")["test"]["base"]["hit_token_limit"] == 5
+    assert "100% of the training replies reached max_new_tokens" in capsys.readouterr().out
+
+
+def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
+    model = local.LocalModel(models.ModelSource(model_dir), ChatEncoder(tokenizer))
+    replies = ([5, 6], [5, tokenizer.eos_token_id], [5])
+    assert [model.unfinished(Completion("", None, tokens), 2) for tokens in replies] == [True, False, False]
 
 
 def test_a_thinking_model_with_linear_attention_is_trained_on_finished_thoughts(flags, tokenizer, tmp_path):

@@ -55,7 +55,7 @@ def test_a_short_script_trains_an_adapter_that_plain_peft_loads(model_dir, tmp_p
     after = PeftModel.from_pretrained(base, tmp_path)(input_ids=batch["input_ids"]).logits[0]
     torch.testing.assert_close(after, trainer.model.eval()(input_ids=batch["input_ids"]).logits[0])
     assert not torch.allclose(before[-1], after[-1])
-    cue = len(trainer.collator.levels.cue)
+    cue = len(trainer.data_collator.levels.cue)
     assert torch.equal(before[:-cue], after[:-cue]) == ("preserve_answers" in settings)
 
 

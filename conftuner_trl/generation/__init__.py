@@ -6,9 +6,8 @@ from typing import Protocol
 
 from ..prompts import Message
 
-# Why there is no usable reply. The transient kinds may pass by themselves.
+# The failures that may pass by themselves. The others are refusal, cut_off and rejected.
 TRANSIENT = ("rate_limit", "outage")
-FAILURES = ("refusal", "cut_off", "rejected", *TRANSIENT)
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """`failure` is one of `FAILURES`. Only a local model gives `tokens` and their `logprobs`."""
+    """`failure` says why there is no usable reply. Only a local model gives `tokens` and their `logprobs`."""
 
     text: str | None
     failure: str | None = None

@@ -10,7 +10,7 @@ from . import ChatModel, Sampling
 from .local import LocalModel
 
 _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
-_OF_A_REPLY = ("reply_failure", "judge_failure", "rating_failure", "logprob", "response_ids")
+_OF_A_REPLY = ("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "logprob", "response_ids")
 
 
 def answer(
@@ -35,6 +35,8 @@ def answer(
         if isinstance(model, LocalModel):
             length = len(model.encoder.body(reply.body, completion.tokens)) - 1
             record |= {"logprob": _total((completion.logprobs or [])[:length]), "response_ids": completion.tokens}
+            if reply.confidence is None and model.unfinished(completion, max_new_tokens):
+                record["hit_token_limit"] = True
         answered.append(record)
     return answered
 

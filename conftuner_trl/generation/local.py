@@ -76,6 +76,11 @@ class LocalModel:
             self.unload()
         return completions
 
+    def unfinished(self, completion: Completion, max_new_tokens: int) -> bool:
+        """Whether the limit ended the reply, and not the model."""
+        tokens = completion.tokens or []
+        return len(tokens) >= max_new_tokens and tokens[-1] not in self.encoder.tokenizer.all_special_ids
+
     def generate(
         self,
         prompts: Sequence[list[int]],
