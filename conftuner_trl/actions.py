@@ -49,7 +49,7 @@ def route_answers(args: argparse.Namespace) -> None:
     if args.question is None:
         cascade(recipe, args.budget, args.threshold)
         return
-    small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens or 512)
+    small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens)
     print(json.dumps(asdict(ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold))))
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .adapter import read_adapter_file, source_of
+from .adapter_file import read_adapter_file, source_of
 from .encoding import ChatEncoder
-from .errors import ConfTunerError
+from .errors import ConfTunerError, check_fraction
 from .generation.answering import answer, state_confidence
 from .generation.local import LocalModel
 from .grading import read_response
@@ -25,25 +25,24 @@ class Answer:
 class ConfidentModel:
     """An adapter or an exported model, from a folder or a Hub id. It abstains below `threshold`, if one is given.
 
-    `base_model` says where the adapter's base is, if not where it was in training.
+    `max_new_tokens` and `base_model`, the place of the adapter's base, are by default as in training.
     """
 
     def __init__(
         self,
         adapter: str | Path,
         threshold: float | None = None,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         base_model: str | None = None,
     ) -> None:
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise ConfTunerError(f"threshold is {threshold:g}. Give a fraction between 0 and 1, such as 0.8 for 80%.")
-        if max_new_tokens < 1:
+        check_fraction("threshold", threshold)
+        if max_new_tokens is not None and max_new_tokens < 1:
             raise ConfTunerError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
         saved = read_adapter_file(str(adapter))
         source = source_of(str(adapter), saved, base_model)
         source.check_memory()
-        self.threshold, self.max_new_tokens = threshold, max_new_tokens
-        self._black_box = saved.get("black_box", False)
+        self.threshold, self.max_new_tokens = threshold, max_new_tokens or saved["max_new_tokens"]
+        self._black_box = saved["black_box"]
         self.prompt = Prompt.from_dict(saved["prompt"])
         encoder = ChatEncoder(source.tokenizer(), self.prompt.chat_template_kwargs)
         self._model = LocalModel(source, encoder, from_cue=saved["preserve_answers"])

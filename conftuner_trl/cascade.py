@@ -7,6 +7,7 @@ from typing import Any
 
 from .ask import ConfidentModel
 from .distributed import on_main, say
+from .errors import check_fraction
 from .evaluation import graded_answers, own_answers, untuned_methods
 from .generation import ChatModel
 from .generation.answering import answer
@@ -15,7 +16,7 @@ from .plan import Assignment, Plan, make_plan
 from .recipe import Recipe
 from .records import Record, write_json, write_records
 from .report.figures import save_cascade
-from .routing import BUDGETS, accuracy_curve, changes, check_fraction, least_confident, replaced
+from .routing import BUDGETS, accuracy_curve, changes, least_confident, replaced
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def cascade(recipe: Recipe, budget: float | None, threshold: float | None) -> di
 
 
 def _first_answers(plan: Plan) -> list[list[Record]]:
-    model = plan.tuned(plan.recipe.run.adapter)
+    model = plan.model(plan.recipe.run.adapter)
     answers = [own_answers(plan, model, work) for work in plan.evaluation]
     model.unload()
     return answers

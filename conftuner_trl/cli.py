@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     ask.add_argument("--context", help="text to show before the question")
     ask.add_argument("--response", help="a reply to rate, in place of the model's own")
     ask.add_argument("--threshold", type=float, help="abstain below this confidence, such as 0.8")
-    ask.add_argument("--max_new_tokens", type=int, default=512, help="the longest reply")
+    ask.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
     ask.set_defaults(command=actions.ask_question)
 
     def with_recipe_keys(name: str, command: Callable[..., None], description: str) -> argparse.ArgumentParser:

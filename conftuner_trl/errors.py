@@ -1,5 +1,10 @@
-"""The one error type that commands print as a single line."""
+"""The one error type that commands print as a single line, and a check that many of them share."""
 
 
 class ConfTunerError(ValueError):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+def check_fraction(name: str, value: float | None) -> None:
+    if value is not None and not 0 <= value <= 1:
+        raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.4 for 40%.")

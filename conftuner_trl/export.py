@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from .adapter import FILE_NAME, read_adapter_file, source_of
+from .adapter_file import FILE_NAME, read_adapter_file, source_of
+from .checkpoints import saving
 from .encoding import ChatEncoder, stop_tokens
 from .errors import ConfTunerError
 from .generation.answering import answer, state_confidence
@@ -20,7 +21,6 @@ from .records import Record, has_reply, read_own_records, write_json
 from .run_folder import RunFolder
 from .tasks.columns import read_records
 from .tasks.splits import sample
-from .training import saving
 
 
 def export(
@@ -33,7 +33,7 @@ def export(
 ) -> dict[str, Any]:
     """Write the merged model to `output`, and return the measurements, which are also in its export.json."""
     saved = read_adapter_file(adapter)
-    if not saved.get("is_adapter", True):
+    if not saved["is_adapter"]:
         raise ConfTunerError(f"{adapter} is a whole model already. There is nothing to merge.")
     if saved["preserve_answers"]:
         raise ConfTunerError(
@@ -46,7 +46,7 @@ def export(
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
     folder = RunFolder(adapter)
     questions = sample(read_records(data, ["question"]) if data else _evaluated(folder), max_samples, seed=0)
-    limit = (folder.read() or {}).get("recipe", {}).get("max_new_tokens") or 512
+    limit = saved["max_new_tokens"]
     source, prompt = source_of(adapter, saved, base_model), Prompt.from_dict(saved["prompt"])
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder(source.tokenizer(), prompt.chat_template_kwargs)

@@ -120,7 +120,9 @@ class ModelSource:
         adapter = None
         if self.adapter:
             adapter = _stamp(Path(cached_file(self.adapter, "adapter_config.json") or "").parent, "adapter_model*")
-        settings = replace(self, dtype=self.resolved_dtype(), adapter=None, bnb_4bit_quant_storage=None)
+        settings = replace(
+            self, model_revision=None, dtype=self.resolved_dtype(), adapter=None, bnb_4bit_quant_storage=None
+        )
         return fingerprint([asdict(settings), weights, adapter])
 
 

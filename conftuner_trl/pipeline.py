@@ -62,7 +62,7 @@ def _manifest(plan: Plan) -> dict[str, Any]:
         "fingerprints": plan.fingerprints(),
         "seed": recipe.training.seed,
         "launch": {"type": state.distributed_type.value, "processes": state.num_processes, "device": state.device.type},
-        "tasks": {work.name: work.task for work in plan.evaluation},
+        "tasks": {work.name: work.task_name for work in plan.evaluation},
         "resolved_recipe": recipe.resolved(),
     }
 
@@ -86,7 +86,7 @@ def _work(plan: Plan, folder: RunFolder, trained: bool) -> None:
     else:
         # The tuned model is loaded from what was saved, so that the figures are those of the adapter that users get.
         plan.base.unload()
-        tuned = plan.tuned(recipe.run.adapter or str(folder.path))
+        tuned = plan.model(recipe.run.adapter or str(folder.path))
         for work in plan.evaluation:
             untuned = methods[work.name]
             methods[work.name] = {"base": untuned["base"]} | tuned_methods(plan, tuned, work, untuned["base"]) | untuned

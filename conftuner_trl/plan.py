@@ -9,7 +9,7 @@ from typing import Any
 
 from peft import LoraConfig
 
-from .adapter import read_adapter_file
+from .adapter_file import Usage, read_adapter_file
 from .collator import CorrectnessCollator
 from .distributed import configure_process
 from .encoding import ChatEncoder
@@ -23,6 +23,7 @@ from .prompts import Prompt
 from .recipe import Recipe
 from .records import Record, fingerprint
 from .run_folder import RunFolder
+from .tasks.catalog import Task
 from .tasks.sources import QuestionSet, load_questions, name_apart
 from .tasks.splits import overlap, sample, split_by_question
 
@@ -34,7 +35,7 @@ class Assignment:
     """A set of questions, with how they are asked and graded."""
 
     name: str
-    task: str | None
+    task_name: str | None
     records: list[Record]
     answered: bool
     gradable: bool
@@ -59,15 +60,24 @@ class Plan:
     def __post_init__(self) -> None:
         run = self.recipe.run
         self.encoder = ChatEncoder(self.tokenizer, self.evaluation[0].prompt.chat_template_kwargs)
-        self.base = self.tuned(None)
-        self.answerer: ChatModel = run.open("answerer") if run.answerer_model else self.base
+        self.base = self.model(None)
+        logged = run.method == "conftuner" and all(work.answered for work in self.train + self.evaluation)
+        self.answerer: ChatModel = run.open("answerer") if run.answerer_model and not logged else self.base
         self.rater = Judge(run) if run.implicit_confidence else None
 
-    def tuned(self, adapter: str | None) -> LocalModel:
+    def model(self, adapter: str | None) -> LocalModel:
         run, training = self.recipe.run, self.recipe.training
         options = run.cache(), run.generation_batch_size, training.fast_paths
         from_cue = bool(adapter) and training.preserve_answers
         return LocalModel(replace(self.source, adapter=adapter), self.encoder, *options, from_cue)
+
+    def usage(self) -> Usage:
+        return Usage(
+            self.source.model_revision,
+            self.recipe.training.preserve_answers,
+            self.recipe.run.black_box,
+            self.train[0].max_new_tokens,
+        )
 
     def fingerprints(self) -> dict[str, str]:
         source = replace(self.source, adapter=self.recipe.run.adapter)
@@ -82,11 +92,11 @@ def make_plan(recipe: Recipe) -> Plan:
     configure_process()
     adapter = recipe.run.adapter
     trained_on = RunFolder(adapter).training_records() if adapter else []
-    usual = Prompt.from_dict(read_adapter_file(adapter)["prompt"]) if adapter else None
+    train_sets, evaluation_sets = _question_sets(recipe, trained_on)
+    usual = _saved_task(adapter) if adapter else train_sets[0].task
     graders = cache(lambda name: get_grader(name, recipe.run))
     train, evaluation = (
-        [_assign(recipe, questions, usual, graders) for questions in sets]
-        for sets in _question_sets(recipe, trained_on)
+        [_assign(recipe, questions, usual, graders) for questions in sets] for sets in (train_sets, evaluation_sets)
     )
     source = recipe.source()
     tokenizer = replace(source, adapter=adapter).tokenizer()
@@ -105,18 +115,22 @@ def make_plan(recipe: Recipe) -> Plan:
     return Plan(recipe, source, tokenizer, peft_config, train, evaluation, trained_on)
 
 
-def _assign(
-    recipe: Recipe, questions: QuestionSet, usual: Prompt | None, graders: Callable[[str], Grader]
-) -> Assignment:
-    """`usual` is the prompt for a set that is not a task."""
+def _saved_task(adapter: str) -> Task:
+    saved = read_adapter_file(adapter)
+    return Task(prompt=Prompt.from_dict(saved["prompt"]), max_new_tokens=saved["max_new_tokens"])
+
+
+def _assign(recipe: Recipe, questions: QuestionSet, usual: Task, graders: Callable[[str], Grader]) -> Assignment:
+    """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
     run, task = recipe.run, questions.task
     if run.black_box and not (questions.answered or run.answerer_model):
         raise ConfTunerError(f"black_box rates another model's replies. Set answerer_model, or add {questions.name}'s.")
     if run.method != "conftuner" and not questions.gradable:
         raise ConfTunerError(f"{run.method} grades new replies, so {questions.source} needs accepted answers.")
-    prompt = recipe.prompt(usual if usual and not questions.task_name else task.prompt)
+    asked = task if questions.task_name else usual
+    prompt = recipe.prompt(asked.prompt)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
-    limit = run.max_new_tokens or task.max_new_tokens
+    limit = run.max_new_tokens or asked.max_new_tokens
     digest = fingerprint([questions.records, prompt.to_dict(), grader_identity(grader, run), limit])
     return Assignment(
         questions.name,

@@ -10,14 +10,21 @@ from torch import Tensor
 # first ones. A probe for all the positions at once fits each of them worse.
 _PROBES = (("root",), ("later",), ("break",), ("last",), ("root", "later"), ("cue",), ("root", "later", "cue", "break"))
 _ELSEWHERE = 0.3
+# The weights of staying quiet on the answer and on the prompt's shared prefix, where any output changes the answers.
+_PROBE_QUIET = 2.0
+_DETECTOR_QUIET = 0.3
 _RIDGE = 0.08
 _PROBE_SIZE = 2.0
 
 
 class Moments:
-    """Running sums over one input, and the outputs of the layers that read it. `kinds` names each marked position."""
+    """Running sums over one input, and the outputs of the layers that read it. `kinds` names each marked position.
 
-    def __init__(self, kinds: Sequence[str]) -> None:
+    `prefix` is the [tokens, size] input along the start that all prompts share.
+    """
+
+    def __init__(self, kinds: Sequence[str], prefix: Tensor) -> None:
+        self.prefix = prefix
         self.places = {kind: [i for i, other in enumerate(kinds) if other == kind] for kind in kinds}
         self.sums: dict[str, Tensor] = {}
 
@@ -44,6 +51,7 @@ class Moments:
         variance = (marked.diagonal() - mean.square().mean(0)).clamp(min=0)
         ridge = _RIDGE * (variance + 0.1 * variance.mean()) + 1e-4 * (marked + answer).diagonal() + 1e-12
         both = marked + answer
+        quiet = answer + self.prefix.T @ self.prefix / max(1, len(self.prefix))
 
         def scaled(weights: Tensor, gram: Tensor) -> Tensor:
             size = ((weights @ gram) * weights).sum(1, keepdim=True)
@@ -54,9 +62,9 @@ class Moments:
         for kinds in dict.fromkeys(tuple(kind for kind in kinds if kind in self.places) for kinds in _PROBES):
             if places := [place for kind in kinds for place in self.places[kind]]:
                 own = torch.stack([moments[kind] for kind in kinds]).sum(0) / len(places)
-                factor = _factor(own + _ELSEWHERE * both + constants, ridge)
+                factor = _factor(own + _ELSEWHERE * marked + _PROBE_QUIET * quiet + constants, ridge)
                 probes.append(_PROBE_SIZE * scaled(_solve(factor, probe[places].mean(0, keepdim=True)), own + both))
-        factor = _factor(marked + 0.05 * answer, ridge)
+        factor = _factor(marked + _DETECTOR_QUIET * quiet, ridge)
         lone = [places[0] for kind, places in self.places.items() if kind in ("root", "break", "last")]
         detectors = scaled(_solve(factor, torch.cat([mean, probe[lone]])), both).split(1)
         pairs = [row for pair in zip(probes, detectors, strict=False) for row in pair]

@@ -3,7 +3,8 @@
 At the confidence position, what tells answers apart is a faint variation on a large constant, and gradient descent
 from a random start takes many epochs to find it. Ridge regression finds it at once. So the rows of each LoRA `A`
 become probes for the teacher's estimate, and detectors of the positions around the cue, all fitted to stay quiet on
-the answer's tokens. `A` is then frozen. `B` starts at zero as usual, and learns what to write.
+the answer's tokens and the prompt's shared start. `A` is then frozen. `B` starts at zero as usual, and learns what
+to write.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,8 @@ from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from .collator import LabelledRow
-from .engine.decoding import PREFILL_TOKENS
 from .engine.frozen import Runner
-from .engine.packing import Row, batches
+from .engine.packing import PREFILL_TOKENS, Row, batches
 from .objective import Objective, Target
 from .probe_fit import Moments
 
@@ -106,7 +106,10 @@ def _in_passes(groups: list[list[str]], layers: dict[str, Any], marks: _Marks) -
 
 
 def _measure(runner: Runner, groups: list[list[Any]], marks: Sequence[_Marks], scores: Tensor) -> list[Moments]:
-    moments = [Moments(marks[0].kinds) for _ in groups]
+    # The first token is always watched: all others attend to it, and its states are far larger than theirs.
+    start = marks[0].places if runner.cue_length else range(max(1, len(runner.prefix)))
+    shared = runner.watch([marks[0].row], [start], [group[0] for group in groups])
+    moments = [Moments(marks[0].kinds, x[: 0 if runner.cue_length else None, :_MAX_INPUTS].float()) for x, _ in shared]
     parts = list(batches([runner.cost(row.row) for row in marks], PREFILL_TOKENS))
     for batch in tqdm(parts, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
         watch = [[*marks[i].places, *marks[i].answer] for i in batch]

@@ -17,8 +17,9 @@ from .baselines.config import BaselineConfig
 from .bundled import find
 from .config import ConfTunerConfig
 from .errors import ConfTunerError
-from .generation.roles import ROLES, nested
+from .generation.roles import ROLES
 from .models import ModelSource
+from .options import nested
 from .prompts import Prompt, ProsePrompt, read_examples
 from .run_config import RunConfig
 
@@ -101,8 +102,12 @@ def parse_settings(settings: dict[str, Any], overrides: Sequence[str], name: str
     # A key was named for one endpoint, so it doesn't follow the role to another.
     moved = {key for key in changes if changes[key] != settings.get(key)}
     stale = {f"{role}_key_env" for role in ROLES if f"{role}_url" in moved and settings.get(f"{role}_url")}
+    if "model_name_or_path" in moved:  # nor does a revision follow to another model
+        stale.add("model_revision")
     settings = {key: value for key, value in settings.items() if key not in stale} | changes
-    os.environ.update({key: str(value) for key, value in (settings.pop("env", None) or {}).items()})
+    env = settings.pop("env", None) or {}
+    env = env if isinstance(env, dict) else nested("env", str(env), dict)
+    os.environ.update({str(key): str(value) for key, value in env.items()})
     kinds: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
     known = {option.name: option for kind in kinds for option in fields(kind) if option.init}
     for key in settings:

@@ -48,6 +48,10 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     return Reply((thought + closing + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence)
 
 
+def after_thinking(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
 def without_stated_confidence(response: str) -> str:
     """The reply without its `Confidence:` and the number after it. Any prose after the cue stays."""
     return re.sub(rf"{_CUE.pattern}[ \t]*[\d.,/%％]*", "", response, flags=re.I).strip()

@@ -4,16 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .errors import ConfTunerError
 from .metrics import Array, Metrics
 from .records import Record
 
 BUDGETS = tuple(step / 10 for step in range(11))
-
-
-def check_fraction(name: str, value: float | None) -> None:
-    if value is not None and not 0 <= value <= 1:
-        raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.4 for 40%.")
 
 
 def _confidences(records: Sequence[Record]) -> Array:

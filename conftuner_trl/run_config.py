@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from .errors import ConfTunerError
-from .generation.roles import Roles, option
+from .generation.roles import Roles
+from .options import option
 from .tasks.columns import Columns
 
 METHODS = ("conftuner", "ensemble", "lacie", "sayself")

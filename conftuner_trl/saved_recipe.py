@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from .adapter import read_adapter_file, source_of
+from .adapter_file import read_adapter_file, source_of
 from .errors import ConfTunerError
 from .recipe import Recipe, parse_settings
 from .run_folder import RunFolder
@@ -15,7 +15,7 @@ _OF_THAT_RUN = ("output_dir", "overwrite_output_dir", "push_to_hub", "resume_fro
 def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
     """The run's own recipe if `adapter` is a run's folder, else what the adapter carries. `overrides` win."""
     saved = read_adapter_file(adapter)
-    if not saved.get("is_adapter", True):
+    if not saved["is_adapter"]:
         raise ConfTunerError(f"{adapter} is a whole model. Give the adapter that it was made from.")
     manifest = RunFolder(adapter).read()
     if manifest:
@@ -27,8 +27,9 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
     settings |= {
         "adapter": adapter,
         "model_name_or_path": saved["base_model"]["model_name_or_path"],
+        "model_revision": saved["base_model"]["model_revision"],
         "confidence_scale": saved["prompt"]["scale"],
-        "black_box": saved.get("black_box", False),
+        "black_box": saved["black_box"],
         "preserve_answers": saved["preserve_answers"],
         "output_dir": f"{Path(adapter).resolve() if Path(adapter).is_dir() else 'runs/' + Path(adapter).name}-{job}",
     }

@@ -11,9 +11,8 @@ from tqdm.auto import tqdm
 from .collator import LabelledRow
 from .distributed import spread
 from .encoding import stop_tokens
-from .engine.decoding import PREFILL_TOKENS
 from .engine.frozen import Runner
-from .engine.packing import batches
+from .engine.packing import PREFILL_TOKENS, batches
 from .objective import TOP_TOKENS, Objective
 from .teacher import estimate
 

@@ -14,7 +14,7 @@ from .records import fingerprint, replacing
 
 logger = logging.getLogger(__name__)
 # Raise this with any change to what `study` or `fit_probes` compute.
-_VERSION = 1
+_VERSION = 2
 Result = TypeVar("Result")
 
 

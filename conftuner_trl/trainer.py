@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
 from . import hub
-from .adapter import FILE_NAME, write_adapter_file
+from .adapter_file import FILE_NAME, Usage, write_adapter_file
 from .collator import CorrectnessCollator, LabelledRow
 from .config import ConfTunerConfig
 from .distributed import on_main
@@ -103,8 +103,7 @@ class ConfTunerTrainer(SFTTrainer):
             on_main(hub.Destination.of(args).check)
 
         self.data_collator, self.study_cache = data_collator, study_cache  # the datasets are encoded first
-        # Saved with the adapter: the revision of its base model, and whether it rates replies instead of giving them.
-        self.base_revision, self.black_box = (args.model_init_kwargs or {}).get("revision"), False
+        self.usage = Usage((args.model_init_kwargs or {}).get("revision"), args.preserve_answers)
         self._probes: dict[str, torch.Tensor] = {}
         self.objective = Objective(data_collator.levels, args)
         self.targets: dict[LabelledRow, Target] | None = None
@@ -215,9 +214,7 @@ class ConfTunerTrainer(SFTTrainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         # ZeRO-3 gathers only the trainable weights, which would leave out the frozen probes.
         super()._save(output_dir, state_dict and self._probes | state_dict)
-        folder = output_dir or self.args.output_dir
-        prompt = self.data_collator.prompt
-        write_adapter_file(folder, self.model, prompt, self.base_revision, self.args.preserve_answers, self.black_box)
+        write_adapter_file(output_dir or self.args.output_dir, self.model, self.data_collator.prompt, self.usage)
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
         folder = Path(self.args.output_dir)

@@ -14,7 +14,9 @@ from conftuner_trl import ask
 from conftuner_trl.cli import main
 from conftuner_trl.generation import Completion
 from conftuner_trl.generation.local import LocalModel
+from conftuner_trl.plan import make_plan
 from conftuner_trl.routing import accuracy_curve, least_confident
+from conftuner_trl.saved_recipe import load_saved
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,23 @@ def test_evaluate_repeats_the_runs_figures_and_guards_it(run, tmp_path, capsys):
     assert main(["evaluate", str(run), "--output_dir", str(run), "--overwrite_output_dir"]) == 1 and metrics(run)
     assert main(["evaluate", str(run), "--eval_data", str(run.parent / "train.jsonl")]) == 1
     assert "in both the training and the evaluation data" in capsys.readouterr().err
+
+
+def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path):
+    assert ask.ConfidentModel(run).max_new_tokens == 4
+    copy = shutil.copytree(run, tmp_path / "copy")
+    saved = json.loads((copy / "conftuner.json").read_text())
+    saved["base_model"]["model_revision"] = "abc123"
+    (copy / "conftuner.json").write_text(json.dumps(saved))
+    assert load_saved(str(copy), [], "job").model.model_revision == "abc123"
+    assert load_saved(str(copy), ["--model_name_or_path", "other"], "job").model.model_revision != "abc123"
+    (copy / "run.json").unlink()
+    (work,) = make_plan(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).evaluation
+    assert work.max_new_tokens == 4
+
+
+def test_a_black_box_has_nothing_to_revise(run, capsys):
+    assert main(["self-correct", str(run), "--black_box"]) == 1 and "only rates replies" in capsys.readouterr().err
 
 
 def test_confidence_in_words(run, scripted, tmp_path):

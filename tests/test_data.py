@@ -155,6 +155,13 @@ def test_file_names_get_their_folder_only_where_they_clash(tmp_path):
     assert [questions.name for questions in sets] == ["a/test", "b/test", "dev"]
 
 
+def test_two_configs_of_a_hub_dataset_are_named_apart(monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: datasets.Dataset.from_list(OBJECTS[:3]))
+    sets = [load_questions(f"someone/quiz:{config}@dev", False) for config in ("easy", "hard")]
+    name_apart(sets)
+    assert [questions.name for questions in sets] == ["someone/quiz/easy@dev", "someone/quiz/hard@dev"]
+
+
 def test_splitting_keeps_every_spelling_of_a_question_on_one_side():
     records = [{"question": form.format(i)} for i in range(50) for form in ("What is {}?", " what  is {}")]
     train, held_out = split_by_question(records, 0.2, seed=1)

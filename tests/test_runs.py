@@ -16,7 +16,9 @@ from conftuner_trl.cli import main
 from conftuner_trl.encoding import ChatEncoder
 from conftuner_trl.generation import Completion, local
 from conftuner_trl.generation.cache import cached
+from conftuner_trl.plan import make_plan
 from conftuner_trl.recipe import load_recipe
+from conftuner_trl.tasks.catalog import TASKS
 
 RECIPES = bundled("recipes")
 
@@ -60,6 +62,13 @@ def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
     model = local.LocalModel(models.ModelSource(model_dir), ChatEncoder(tokenizer))
     replies = ([5, 6], [5, tokenizer.eos_token_id], [5])
     assert [model.unfinished(Completion("", None, tokens), 2) for tokens in replies] == [True, False, False]
+    assert not model.unfinished(Completion("", "cut_off", [5, 6]), 2)  # that one is counted as a failure
+
+
+def test_a_plain_file_is_asked_the_way_that_the_adapter_is_trained(flags, tmp_path):
+    flags = [*flags, "--max_new_tokens", "null", "--train_data", f"gsm8k:{tmp_path}/train.jsonl"]
+    (work,) = make_plan(load_recipe("smollm2", flags)).evaluation
+    assert (work.prompt, work.max_new_tokens) == (TASKS["gsm8k"].prompt, 320)
 
 
 def test_a_thinking_model_with_linear_attention_is_trained_on_finished_thoughts(flags, tokenizer, tmp_path):
@@ -181,6 +190,7 @@ def test_a_half_written_cache_entry_costs_only_that_entry(tmp_path):
         (["--resume_from_checkpoint", "nowhere"], "not a folder"),
         (["--grader", "judge"], "Set judge_model"),
         (["--black_box"], "Set answerer_model"),
+        (["--env", "A=b"], "env must be a mapping"),
         (["--method", "lacy"], "Unknown method"),
         (["--grader", "mtach"], "Unknown grader"),
         (["--max_length", "50"], "Raise max_length"),

@@ -16,6 +16,7 @@ from conftuner_trl import (
     calibration_metrics,
     probe_init,
 )
+from conftuner_trl.probe_fit import Moments
 from conftuner_trl.teacher import estimate
 
 PLAIN = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
@@ -124,6 +125,15 @@ def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monke
     monkeypatch.setattr(probe_init, "_GRAM_BYTES", 1)
     torch.testing.assert_close(probes(), at_once)
     assert at_once[:, :40].any(0).all() and not at_once[:, 40:].any()
+
+
+def test_probes_stay_quiet_on_the_start_that_prompts_share():
+    torch.manual_seed(0)
+    marked, answer, prefix = torch.randn(300, 1, 40), torch.randn(900, 40), 100 * torch.randn(3, 40)
+    moments = Moments(["root"], prefix)
+    moments.add(marked, answer, [marked], marked[:, 0, 0])
+    (rows,) = moments.fit(300, [2], torch.Generator())
+    assert (prefix @ rows.T).abs().max() < 0.1 * (marked @ rows.T).std()
 
 
 def test_the_teacher_never_sees_a_questions_own_label():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from ..errors import ConfTunerError
 from ..generation import Sampling
-from ..generation.roles import option
+from ..options import option
 
 
 @dataclass

@@ -15,6 +15,7 @@ from typing import Any
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
+from ..checkpoints import fit
 from ..distributed import on_main, say, spread
 from ..encoding import ChatEncoder
 from ..errors import ConfTunerError
@@ -24,9 +25,8 @@ from ..grading.judge import quoted
 from ..plan import Assignment, Plan
 from ..prompts import ProsePrompt
 from ..records import Record, write_records
-from ..replies import without_stated_confidence
+from ..replies import after_thinking, without_stated_confidence
 from ..run_folder import RunFolder
-from ..training import fit
 from .samples import sampled_answers
 from .stages import arguments, fixed_rows, save
 
@@ -96,7 +96,7 @@ def _spoken(plan: Plan, work: Assignment) -> list[list[Record]]:
 
 
 def masked(record: Record) -> str:
-    text = without_stated_confidence(record["response"]).rpartition("</think>")[2]
+    text = after_thinking(without_stated_confidence(record["response"]))
     answer = re.split(r"(?<=\w\w)[.!]\s", record["answer"])[0].rstrip(".")  # a sentence after it is tone
     if not answer:
         return text

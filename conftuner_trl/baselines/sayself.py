@@ -11,6 +11,7 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 
+from ..checkpoints import fit, saving
 from ..distributed import on_main, say, spread
 from ..errors import ConfTunerError
 from ..evaluation import check_failures, graded_answers
@@ -22,7 +23,6 @@ from ..replies import parse_reply
 from ..run_folder import RunFolder
 from ..scale import CUE, get_scale
 from ..tasks.splits import sample
-from ..training import fit, saving
 from .sayself_targets import load_embedder, reflect, sampled_targets
 from .stages import arguments, fixed_rows, save
 
@@ -88,7 +88,7 @@ def reward(completion: str, correct: bool, scale: str) -> float:
 
 def _cued_replies(plan: Plan, supervised: str, cue: list[int]) -> list[Record]:
     """The supervised model's graded replies up to the cue. With these as prompts, only the confidence is trained."""
-    speaker, rows = plan.tuned(supervised), []
+    speaker, rows = plan.model(supervised), []
     for work in plan.train:
         count = math.ceil(plan.recipe.baseline.rl_questions / len(plan.train))
         work = replace(work, records=sample(work.records, count, plan.recipe.training.seed))

@@ -17,7 +17,7 @@ from ..metrics import Array
 from ..models import device
 from ..plan import Assignment, Plan
 from ..records import Record, has_reply
-from ..replies import parse_reply
+from ..replies import after_thinking, parse_reply
 from .samples import by_question
 
 _SHOWN_CLUSTERS = 5
@@ -101,7 +101,7 @@ def reflect(strong: ChatModel, chosen: Sequence[Record]) -> list[Record]:
     written = (
         {"reply_failure": reply.failure}
         if reply.failure
-        else {"reflection": " ".join((reply.text or "").rpartition("</think>")[2].split())}
+        else {"reflection": " ".join(after_thinking(reply.text or "").split())}
         for reply in strong.chat(conversations, 192, "Reflecting")
     )
     return [record | (next(written) if record["others"] else {"reflection": _NO_DOUBT}) for record in chosen]

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from ..adapter import write_adapter_file
+from ..adapter_file import write_adapter_file
+from ..checkpoints import saving
 from ..config import one_gpu_per_process
 from ..distributed import on_main
 from ..plan import Plan
 from ..records import Record, read_own_records, write_records
 from ..run_folder import RunFolder
-from ..training import saving
 
 
 def arguments(kind: Any, plan: Plan, **own: Any) -> Any:
@@ -38,6 +38,5 @@ def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[Record]]) 
 def save(trainer: Any, plan: Plan, folder: RunFolder) -> None:
     with saving(folder.path):
         trainer.save_model(str(folder.path))
-    prompt, revision = plan.train[0].prompt, plan.source.model_revision
-    on_main(lambda: write_adapter_file(folder.path, trainer.model, prompt, revision))
+    on_main(lambda: write_adapter_file(folder.path, trainer.model, plan.train[0].prompt, plan.usage()))
     trainer.accelerator.free_memory()

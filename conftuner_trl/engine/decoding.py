@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .attention import KeyValue, forward
-from .packing import Memory, Packed, Row, remember_prefix, shared_length
+from .packing import PREFILL_TOKENS, Memory, Packed, Row, remember_prefix, shared_length
 from .sampling import Sampler, choose
 
-# Long rows shrink the batch, so that memory depends on these counts and not on the data.
+# Long rows shrink the batch, so that memory depends on this count and not on the data.
 CACHED_TOKENS = 32_768
-PREFILL_TOKENS = 1_024
 
 
 @dataclass

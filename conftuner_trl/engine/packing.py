@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from .attention import KeyValue, forward
 
+# How many new tokens a pass without gradients takes at once.
+PREFILL_TOKENS = 1_024
+
 
 @dataclass(frozen=True)
 class Row:

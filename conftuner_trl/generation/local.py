@@ -13,14 +13,15 @@ import torch
 
 from ..encoding import ChatEncoder, stop_tokens
 from ..engine.attention import enable_layouts
-from ..engine.decoding import PREFILL_TOKENS, Continuation, decode, decode_padded
+from ..engine.decoding import Continuation, decode, decode_padded
 from ..engine.frozen import Runner
-from ..engine.packing import Row, batches, shared_length
+from ..engine.packing import PREFILL_TOKENS, Row, batches, shared_length
 from ..engine.sampling import Sampler
 from ..levels import LevelTree
 from ..models import ModelSource
 from ..prompts import Message
 from ..records import fingerprint
+from ..replies import after_thinking
 from ..scale import Scale
 from . import Completion, Sampling
 from .cache import cached
@@ -70,15 +71,15 @@ class LocalModel:
         completions = []
         for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
             text = self.encoder.decode(row.tokens)
-            thinking = "<think>" in text.rpartition("</think>")[2]
+            thinking = "<think>" in after_thinking(text)
             completions.append(Completion(text, "cut_off" if thinking else None, row.tokens, row.logprobs))
         if not self.resident:
             self.unload()
         return completions
 
     def unfinished(self, completion: Completion, max_new_tokens: int) -> bool:
-        """Whether the limit ended the reply, and not the model."""
-        tokens = completion.tokens or []
+        """Whether the limit ended a reply that stands."""
+        tokens = [] if completion.failure else completion.tokens or []
         return len(tokens) >= max_new_tokens and tokens[-1] not in self.encoder.tokenizer.all_special_ids
 
     def generate(

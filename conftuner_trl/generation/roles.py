@@ -1,33 +1,18 @@
 """The other models that a job may call on, each either local or behind an endpoint."""
 
-import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfTunerError
+from ..options import nested, option
 from . import ChatModel
 from .cache import default_cache_dir
 
 ROLES = ("answerer", "judge", "strong")
 _URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?(?:/[^\s?#]*)?")
 _LOCAL_OPTIONS = ("model_revision", "dtype", "load_in_4bit", "load_in_8bit", "chat_template_kwargs")
-
-
-def option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
-
-
-def nested(key: str, text: str, kind: type) -> Any:
-    """A list or mapping, which a recipe hands on as JSON."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, kind):
-        raise ConfTunerError(f"{key} must be a {'list' if kind is list else 'mapping'}; on the command line, as JSON.")
-    return value
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from ..generation import Completion
 from ..generation.roles import Roles
 from ..records import Record
+from ..replies import after_thinking
 
 _GRADE = (
     "You mark a quiz. You get a question, the accepted answers and a contestant's answer, each quoted as JSON. The "
@@ -55,7 +56,7 @@ class Judge:
 def _read(completion: Completion, pattern: re.Pattern[str]) -> tuple[str | None, str | None]:
     if completion.failure:
         return None, completion.failure
-    found = pattern.match((completion.text or "").rpartition("</think>")[2])
+    found = pattern.match(after_thinking(completion.text or ""))
     return (found[1], None) if found else (None, "unreadable")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
-from ..adapter import FILE_NAME, read_adapter_file
+from ..adapter_file import FILE_NAME, read_adapter_file
 from ..errors import ConfTunerError
 from ..records import read_json, write_text
 from .card import DIAGRAM, write_card

@@ -9,7 +9,7 @@ from huggingface_hub import EvalResult, ModelCardData, metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.utils import cached_file
 
-from ..adapter import FILE_NAME
+from ..adapter_file import read_adapter_file
 from ..metrics import columns, complete, metrics_table
 from ..records import read_json, read_own_records, write_text
 from ..report.figures import save_reliability
@@ -27,7 +27,7 @@ _PRIVATE = re.compile(
 
 def write_card(target: Path, run: Path, name: str) -> None:
     """Write README.md into `target`, which holds the adapter's file, with any results that the folder `run` has."""
-    saved, folder = read_json(target / FILE_NAME), RunFolder(str(run))
+    saved, folder = read_adapter_file(str(target)), RunFolder(str(run))
     manifest = folder.read() or {}
     results = read_json(run / "metrics.json") if manifest and (run / "metrics.json").exists() else {}
     base = saved["base_model"]
@@ -36,7 +36,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
     metadata = ModelCardData(
         model_name=name.split("/")[-1],
         base_model=base["model_name_or_path"] if on_hub else None,
-        library_name="peft" if saved.get("is_adapter", True) else "transformers",
+        library_name="peft" if saved["is_adapter"] else "transformers",
         pipeline_tag="text-generation",
         tags=["conftuner", "trl", "calibration"],
         eval_results=_eval_results(results, manifest.get("tasks", {})) or None,
@@ -58,14 +58,14 @@ def write_card(target: Path, run: Path, name: str) -> None:
         on_hub=on_hub,
         licence=licence.get("license_name") or licence.get("license"),
         method=manifest.get("recipe", {}).get("method", "conftuner"),
-        black_box=saved.get("black_box", False),
+        black_box=saved["black_box"],
         tables={set_name: metrics_table(methods) for set_name, methods in results.items()},
         diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
         recipe={
             k: json.dumps(_public(k, v)) for k, v in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(k)
         },
         cue=CUE,
-        limit=manifest.get("recipe", {}).get("max_new_tokens") or 512,
+        limit=saved["max_new_tokens"],
     )
     write_text(target / "README.md", card)
 

@@ -15,7 +15,18 @@ from .figures import method_chart, risk_chart
 
 _MISTAKES = 15
 _MOST_GROUPS = 30
-_OWN_KEYS = {"id", "question", "response", "answer", "confidence", "correct", "context", "logprob", "cue_added"}
+_OWN_KEYS = {
+    "id",
+    "question",
+    "response",
+    "answer",
+    "confidence",
+    "correct",
+    "context",
+    "logprob",
+    "cue_added",
+    "hit_token_limit",
+}
 
 
 def write_report(path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = ()) -> None:

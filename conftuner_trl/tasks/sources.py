@@ -101,12 +101,14 @@ def _read_hub(task: Task, training: bool) -> Table:
 
 
 def name_apart(sets: Sequence[QuestionSet]) -> None:
-    """Put the folder in front of file names that clash."""
+    """Where names clash, a file gets its folder in front, and a Hub dataset its whole address."""
     counts = Counter(questions.name for questions in sets)
     for questions in sets:
         path = Path(questions.source.removeprefix(next((f"{t}:" for t in TASKS if f"{t}:" in questions.source), "")))
         if counts[questions.name] > 1 and path.is_file():
             questions.name = f"{path.absolute().parent.name}/{questions.name}"
+        elif counts[questions.name] > 1:
+            questions.name = questions.source.replace(":", "/")
     for name, count in Counter(questions.name for questions in sets).items():
         if count > 1:
             raise ConfTunerError(f"Two entries of eval_data would both be reported as {name!r}. Rename or drop one.")

@@ -1,5 +1,6 @@
 """The file saved beside an adapter, which holds what is needed to ask it questions."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +18,30 @@ FORMAT_VERSION = 1
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-def write_adapter_file(
-    folder: str | Path,
-    model: Any,
-    prompt: Prompt,
-    revision: str | None,
-    preserve_answers: bool = False,
-    black_box: bool = False,
-) -> None:
+@dataclass(frozen=True)
+class Usage:
+    """What the model and the prompt don't tell. A `black_box` rates replies instead of giving them."""
+
+    base_revision: str | None = None
+    preserve_answers: bool = False
+    black_box: bool = False
+    max_new_tokens: int = 512
+
+
+def write_adapter_file(folder: str | Path, model: Any, prompt: Prompt, usage: Usage) -> None:
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
     saved = {
         "format_version": FORMAT_VERSION,
         "prompt": prompt.to_dict(),
         "opening_messages": prompt.opening(),
-        "preserve_answers": preserve_answers,
-        "black_box": black_box,
+        "preserve_answers": usage.preserve_answers,
+        "black_box": usage.black_box,
+        "max_new_tokens": usage.max_new_tokens,
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
-            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, revision),
+            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, usage.base_revision),
             "trained_in": str(model.dtype).removeprefix("torch."),
             "load_in_4bit": getattr(quantization, "load_in_4bit", False),
             "load_in_8bit": getattr(quantization, "load_in_8bit", False),
@@ -63,12 +68,12 @@ def read_adapter_file(name: str) -> dict[str, Any]:
         ) from error
     if saved["format_version"] > FORMAT_VERSION:
         raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
-    return saved
+    return {"is_adapter": True, "black_box": False, "max_new_tokens": Usage.max_new_tokens} | saved
 
 
 def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
     """How to load the model at `name`, whose file is `saved`. `base_model` replaces the saved place of its base."""
-    if not saved.get("is_adapter", True):
+    if not saved["is_adapter"]:
         return ModelSource(name)
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
