@@ -12,14 +12,13 @@ shift 3
 small=HuggingFaceTB/SmolLM2-135M-Instruct
 medium=HuggingFaceTB/SmolLM2-360M-Instruct
 large=HuggingFaceTB/SmolLM2-1.7B-Instruct
-half='{"dtype": "bfloat16"}'  # for the other roles; drop it on a CPU without bfloat16 instructions
 
 five=()
 for task in hotpotqa gsm8k triviaqa strategyqa truthfulqa; do five+=("$task:$data/$task/test.jsonl"); done
 # Every set keeps its task's columns and grader, and is asked for a short answer, as in training.
 questions=(
   --eval_data "$data/opentrivia/test.jsonl" "${five[@]}"
-  --max_eval_samples 100 --drop_overlap --max_new_tokens 64 --p_true false
+  --max_eval_samples 50 --drop_overlap --max_new_tokens 64 --p_true false
   --system_prompt "Answer the question in a few words."
   --examples '[{"question": "Which gas do plants take in to make sugar?", "answer": "Carbon dioxide", "confidence": 0.95},
                {"question": "Who composed the opera Rusalka?", "answer": "Antonin Dvorak", "confidence": 0.7}]'
@@ -33,8 +32,8 @@ baseline=(
 numbers() { conftuner evaluate "$run" "${questions[@]}" --output_dir "$out/numbers"; }
 words() { conftuner evaluate "$run" "${questions[@]}" --confidence_scale words --output_dir "$out/words"; }
 implicit() {
-  conftuner evaluate "$run" "${questions[@]}" --implicit_confidence --judge_model $large --judge_options "$half" \
-    --grader auto --max_eval_samples 50 --output_dir "$out/implicit"
+  conftuner evaluate "$run" "${questions[@]}" --implicit_confidence --judge_model $large --grader auto \
+    --max_eval_samples 15 --output_dir "$out/implicit"
 }
 ensemble() { conftuner run baselines/ensemble "${baseline[@]}" --output_dir "$out/ensemble"; }
 lacie() {
@@ -43,7 +42,7 @@ lacie() {
 }
 sayself() {
   conftuner run baselines/sayself "${baseline[@]}" --max_train_samples 120 --num_samples 10 --sample_max_new_tokens 12 \
-    --sampling_temperature 0.7 --strong_model $medium --strong_url null --strong_options "$half" \
+    --sampling_temperature 0.7 --strong_model $medium --strong_url null \
     --learning_rate 2e-3 --rl_questions 12 --max_new_tokens 128 --output_dir "$out/sayself"
 }
 black_box() {
@@ -52,18 +51,15 @@ black_box() {
 }
 self_correct() { conftuner self-correct "$run" "${questions[@]}" --output_dir "$out/revised"; }
 cascade() {
-  conftuner cascade "$run" --eval_data "$data/opentrivia/test.jsonl" --strong_model $large --strong_options "$half" \
+  conftuner cascade "$run" --eval_data "$data/opentrivia/test.jsonl" --max_eval_samples 500 --strong_model $large \
     --output_dir "$out/routed"
 }
-judge() {
-  python "$(dirname "$0")/judge_agreement.py" "$data/truthfulqa/test.jsonl" --judge_model $large --judge_options "$half"
-}
+judge() { python "$(dirname "$0")/judge_agreement.py" "$data/truthfulqa/test.jsonl" --questions 40 --judge_model $large; }
 # The published recipe, with each task's own prompt, and the judge for HotpotQA and TruthfulQA.
 published() {
   conftuner run paper/llama --model_name_or_path $small --dtype float32 --activation_checkpointing false \
-    --train_data "hotpotqa:$data/hotpotqa/train.jsonl" --max_train_samples 128 --eval_data "${five[@]}" \
-    --max_eval_samples 40 --p_true false --judge_model $large --judge_url null --judge_options "$half" \
-    --output_dir "$out/published"
+    --train_data "hotpotqa:$data/hotpotqa/train.jsonl" --max_train_samples 32 --eval_data "${five[@]}" \
+    --max_eval_samples 10 --p_true false --judge_model $large --judge_url null --output_dir "$out/published"
 }
 tables() { conftuner tables "$out"/{numbers,ensemble,lacie,sayself,words,implicit,black-box} --output "$out/tables"; }
 
