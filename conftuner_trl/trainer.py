@@ -182,7 +182,7 @@ class ConfTunerTrainer(SFTTrainer):
             for name, probes in self._probes.items():
                 self.model.get_parameter(name).requires_grad_(False).copy_(probes)
             if self._probes and args.learning_rate < 1e-4:
-                logger.warning(f"learning_rate {args.learning_rate:g} is low for probe_init. The recipes use 1.5e-3.")
+                logger.warning(f"learning_rate {args.learning_rate:g} is low for probe_init. The recipes use 1e-3.")
 
     def _step(self, model: Any, inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss, and the confidence that each row would state."""
