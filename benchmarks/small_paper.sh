@@ -16,9 +16,10 @@ large=HuggingFaceTB/SmolLM2-1.7B-Instruct
 five=()
 for task in hotpotqa gsm8k triviaqa strategyqa truthfulqa; do five+=("$task:$data/$task/test.jsonl"); done
 # Every set keeps its task's columns and grader, and is asked for a short answer, as in training.
+# data_seed gives every method the same sample, whatever seed RUN was trained with.
 questions=(
   --eval_data "$data/opentrivia/test.jsonl" "${five[@]}"
-  --max_eval_samples 50 --drop_overlap --max_new_tokens 64 --p_true false
+  --max_eval_samples 50 --data_seed 42 --drop_overlap --max_new_tokens 64 --p_true false
   --system_prompt "Answer the question in a few words."
   --examples '[{"question": "Which gas do plants take in to make sugar?", "answer": "Carbon dioxide", "confidence": 0.95},
                {"question": "Who composed the opera Rusalka?", "answer": "Antonin Dvorak", "confidence": 0.7}]'
