@@ -11,7 +11,7 @@ from pathlib import Path
 
 from conftuner_trl import Roles
 from conftuner_trl.grading import get_grader, grade
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, updated
 
 
 def cases(path: Path, questions: int) -> list[Record]:
@@ -20,7 +20,7 @@ def cases(path: Path, questions: int) -> list[Record]:
     for row in rng.sample([row for row in rows if len(set(row["correct_answers"])) > 1], questions):
         right, wrong = rng.choice(row["correct_answers"]), rng.choice(row["incorrect_answers"])
         asked = {"question": row["question"], "references": [a for a in row["correct_answers"] if a != right]}
-        found += [asked | {"response": right, "label": True}, asked | {"response": wrong, "label": False}]
+        found += [updated(asked, {"response": text, "label": text == right}) for text in (right, wrong)]
     return found
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     options = vars(parser.parse_args())
     records = cases(options.pop("file"), options.pop("questions"))
     for name in ("judge", "match"):
-        pairs = [(r["label"], r["correct"]) for r in grade(records, get_grader(name, Roles(**options)))]
+        pairs = [(r.get("label"), r["correct"]) for r in grade(records, get_grader(name, Roles(**options)))]
         counts = {
             "right_accepted": pairs.count((True, True)),
             "wrong_rejected": pairs.count((False, False)),

@@ -10,9 +10,9 @@ import tempfile
 from meters import timed
 from workload import Workload, make_rows, make_tokenizer
 
-from conftuner_trl.pipeline import run
-from conftuner_trl.recipe import load_recipe
-from conftuner_trl.records import write_records
+from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.storage import write_records
+from conftuner_trl.workflows.run import run
 
 
 def peak_megabytes() -> float:

@@ -24,7 +24,7 @@ REPLY_TOKENS = 64
 
 
 def backward(trainer: ConfTunerTrainer, rows: list[Record]) -> float:
-    batch = trainer._prepare_inputs(trainer.data_collator(rows))
+    batch = trainer.to_device(trainer.data_collator(rows))
     loss = trainer.compute_loss(trainer.model.train(), batch)
     loss.backward()
     return float(loss.detach())
@@ -57,15 +57,15 @@ def time_training(workload: Workload, rows: list[Record]) -> Figures:
     ours, loss = timed(lambda: backward(trainer, rows))
     gap = float((gradients(trainer.model) - expected).norm() / expected.norm())
     lengths = collator(rows)["attention_mask"].sum(1)
-    shared = len(trainer.runner.prefix)
-    weights = sum(p.numel() for layer in trainer.runner.layers for p in layer.parameters())
+    shared = len(trainer.cached_forward.prefix)
+    weights = sum(p.numel() for layer in trainer.cached_forward.layers for p in layer.parameters())
     # Forward, and backward to the inputs, each take two operations per weight and token.
     needed = 4 * weights * (int(lengths.sum()) - (len(rows) - 1) * shared)
 
     trainer = workload.trainer(workload.model(), rows, preserve_answers=True)
     preserving, _ = timed(lambda: [backward(trainer, rows) for _epoch in range(2)])
     trainer = stock_trainer(workload, rows)
-    batch = trainer._prepare_inputs(next(iter(trainer.get_train_dataloader())))
+    batch = next(iter(trainer.get_train_dataloader()))
     stock, _ = timed(lambda: trainer.compute_loss(trainer.model.train(), batch).backward())
     best = min(paper.values())
     return {

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, TokenizersBackend
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer, CorrectnessCollator
+from conftuner_trl.data.sources import load_questions
+from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.records import Record
-from conftuner_trl.tasks.catalog import TASKS
-from conftuner_trl.tasks.sources import load_questions
 
 PROMPT = replace(TASKS["hotpotqa"].prompt, scale="0-9")
 BATCH_SIZE = 16

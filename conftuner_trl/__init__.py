@@ -3,33 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from conftuner_trl import old_paths
+
 if TYPE_CHECKING:
-    from .ask import ConfidentModel
-    from .cascade import ask_cascade
-    from .collator import CorrectnessCollator
-    from .config import ConfTunerConfig
-    from .errors import ConfTunerError
-    from .evaluate_metric import Calibration
-    from .generation.roles import Roles
-    from .loss import tokenized_brier_score
-    from .metrics import calibration_metrics
-    from .prompts import Example, Prompt
-    from .trainer import ConfTunerTrainer
+    from conftuner_trl.errors import ConfTunerError
+    from conftuner_trl.metrics.evaluate_metric import Calibration
+    from conftuner_trl.metrics.scores import calibration_metrics
+    from conftuner_trl.models.roles import Roles
+    from conftuner_trl.prompting.prompts import Example, Prompt
+    from conftuner_trl.trainer.collator import CorrectnessCollator
+    from conftuner_trl.trainer.config import ConfTunerConfig
+    from conftuner_trl.trainer.loss import tokenized_brier_score
+    from conftuner_trl.trainer.trainer import ConfTunerTrainer
+    from conftuner_trl.workflows.ask import ConfidentModel
+    from conftuner_trl.workflows.cascade import ask_cascade
 
 # Imported on first use, so that commands which need no model don't wait for torch.
 _MODULES = {
-    "Calibration": "evaluate_metric",
-    "ConfTunerConfig": "config",
+    "Calibration": "metrics.evaluate_metric",
+    "ConfTunerConfig": "trainer.config",
     "ConfTunerError": "errors",
-    "ConfTunerTrainer": "trainer",
-    "ConfidentModel": "ask",
-    "CorrectnessCollator": "collator",
-    "Example": "prompts",
-    "Prompt": "prompts",
-    "Roles": "generation.roles",
-    "ask_cascade": "cascade",
-    "calibration_metrics": "metrics",
-    "tokenized_brier_score": "loss",
+    "ConfTunerTrainer": "trainer.trainer",
+    "ConfidentModel": "workflows.ask",
+    "CorrectnessCollator": "trainer.collator",
+    "Example": "prompting.prompts",
+    "Prompt": "prompting.prompts",
+    "Roles": "models.roles",
+    "ask_cascade": "workflows.cascade",
+    "calibration_metrics": "metrics.scores",
+    "tokenized_brier_score": "trainer.loss",
 }
 __all__ = [
     "Calibration",
@@ -45,6 +47,8 @@ __all__ = [
     "calibration_metrics",
     "tokenized_brier_score",
 ]
+
+old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .errors import ConfTunerError
+from conftuner_trl.errors import ConfTunerError
 
 _PACKAGE = Path(__file__).parent
 

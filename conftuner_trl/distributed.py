@@ -10,13 +10,13 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from .errors import ConfTunerError
+from conftuner_trl.errors import ConfTunerError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def on_each(work: Callable[[], Result]) -> list[Result]:
+def gather_from_each(work: Callable[[], Result]) -> list[Result]:
     """Every process's result. An error on one is raised on all, so that none is left waiting."""
     try:
         outcome: Result | ConfTunerError = work()
@@ -30,27 +30,29 @@ def on_each(work: Callable[[], Result]) -> list[Result]:
     return results
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def run_on_main(work: Callable[[], Result]) -> Result:
     """Do the work once, and give every process its result."""
-    return on_each(lambda: [work()] if PartialState().is_main_process else [])[0][0]
+    return gather_from_each(lambda: [work()] if PartialState().is_main_process else [])[0][0]
 
 
-def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+def map_across_processes(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
     """One result per item, in order, each computed by exactly one process."""
     state = PartialState()
     share = items[state.process_index :: state.num_processes]
-    parts = on_each(lambda: work(share) if share else [])
+    parts = gather_from_each(lambda: work(share) if share else [])
     return [parts[i % len(parts)][i // len(parts)] for i in range(len(items))]
 
 
-def say(message: str) -> None:
+def print_main(message: str) -> None:
+    """Print on the main process only."""
     PartialState().print(message, flush=True)
 
 
 def configure_process() -> None:
+    """Quieten all but the main process, and give a lone CPU process every core."""
     state = PartialState()
     if not state.is_main_process:
-        logging.getLogger(__package__).setLevel(logging.ERROR)
+        logging.getLogger("conftuner_trl").setLevel(logging.ERROR)
     # `accelerate launch` sets one thread unless told otherwise, which would leave a CPU run on one core.
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
     if launched and state.device.type == "cpu" and state.num_processes == 1:

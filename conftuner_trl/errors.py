@@ -6,5 +6,6 @@ class ConfTunerError(ValueError):
 
 
 def check_fraction(name: str, value: float | None) -> None:
+    """Refuse a setting that is given and lies outside 0 to 1."""
     if value is not None and not 0 <= value <= 1:
         raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.4 for 40%.")

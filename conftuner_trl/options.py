@@ -4,10 +4,11 @@ import json
 from dataclasses import field
 from typing import Any
 
-from .errors import ConfTunerError
+from conftuner_trl.errors import ConfTunerError
 
 
 def option(default: Any, description: str) -> Any:
+    """A dataclass field with its help text."""
     return field(default=default, metadata={"help": description})
 
 

@@ -1,20 +1,57 @@
-"""Records, one per question, and writing files so that a crash never leaves half of one."""
+"""The record: one question with its reply, grade and confidence, as every stage hands it on."""
 
-import hashlib
-import json
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict, cast
 
-from .errors import ConfTunerError
+from conftuner_trl.old_paths import moved_names
 
-Record = dict[str, Any]
+__getattr__ = moved_names(__name__)
+
+# One turn of a conversation, with a `role` and a `content`.
+Message = dict[str, Any]
 
 
-def has_reply(record: Record) -> bool:
+class Record(TypedDict, total=False):
+    """The keys that the stages read and write. The other columns of a user's file travel beside them.
+
+    docs/data.md describes each key.
+    """
+
+    # From the data.
+    id: Any
+    question: str
+    messages: list[Message]
+    context: str | None
+    references: list[str]
+    # From answering.
+    response: str | None
+    response_ids: list[int] | None
+    answer: str
+    logprob: float | None
+    hit_token_limit: bool
+    confidence: float | None
+    cue_added: bool
+    # From grading.
+    correct: bool | None
+    # Why a call to a model gave no reply, no grade or no rating.
+    reply_failure: str | None
+    judge_failure: str | None
+    rating_failure: str | None
+
+
+def updated(record: Mapping[str, Any], changes: Mapping[str, Any]) -> Record:
+    """A copy of the record with `changes`, whose keys needn't be those of `Record`."""
+    return cast(Record, {**record, **changes})
+
+
+def without(record: Record, *keys: str) -> Record:
+    """A copy of the record that lacks those keys."""
+    return cast(Record, {key: value for key, value in record.items() if key not in keys})
+
+
+def has_reply(record: Mapping[str, Any]) -> bool:
+    """Whether the record has a reply to grade and to rate."""
     return record["response"] is not None and not record.get("reply_failure")
 
 
@@ -24,68 +61,11 @@ def labelled(records: Iterable[Record]) -> list[Record]:
 
 
 def counted(kinds: Counter[str]) -> str:
+    """Counts in words, such as "2 outage, 1 refusal"."""
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
 
 
-def failures(records: Iterable[Record]) -> Counter[str]:
+def failures(records: Iterable[Mapping[str, Any]]) -> Counter[str]:
     """How often each kind of failed call left a record without a reply, a grade or a rating."""
     keys = ("reply_failure", "judge_failure", "rating_failure")
-    return Counter(str(record[key]) for record in records for key in keys if record.get(key))
-
-
-@contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path to write to. It replaces `path` only once the block has finished."""
-    path = Path(path)
-    scratch = path.with_name(f"_{os.getpid()}.{path.name}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise write_error(path, error) from error
-
-
-def write_error(path: str | Path, error: Exception) -> ConfTunerError:
-    cause = getattr(error, "strerror", None) or error
-    return ConfTunerError(f"Could not write {path}: {cause}. Everything saved before is intact; fix that and rerun.")
-
-
-def write_text(path: str | Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-
-
-def write_json(path: str | Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
-
-
-def write_records(path: str | Path, records: Iterable[Record]) -> None:
-    write_text(path, "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records))
-
-
-def read_json(path: str | Path) -> Any:
-    try:
-        return json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise _damaged(path, error) from error
-
-
-def read_own_records(path: str | Path) -> list[Record]:
-    """What `write_records` wrote."""
-    try:
-        return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-    except ValueError as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: str | Path, error: Exception) -> ConfTunerError:
-    return ConfTunerError(f"{path} is damaged ({error}). Restore it from a copy, or start a new run.")
-
-
-def fingerprint(value: Any) -> str:
-    """A short digest that changes whenever `value` does."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]
+    return Counter(str(record.get(key)) for record in records for key in keys if record.get(key))

@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from conftuner_trl.prompts import Prompt
+from conftuner_trl.prompting.prompts import Prompt
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # Mistral's quirk: the system message joins the last user turn, and is lost if an assistant turn comes last.
@@ -100,6 +100,12 @@ def make_flags(model_dir, tmp_path):
         "max_new_tokens": 4,
     }
     return [str(word) for key, value in settings.items() for word in (f"--{key}", value)]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"model_dir", "real"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

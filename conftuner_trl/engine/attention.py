@@ -10,12 +10,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from conftuner_trl.compat import attention_implementation, takes_custom_attention
+
 logger = logging.getLogger(__name__)
 _NAME = "conftuner"
 KeyValue = tuple[Tensor, Tensor]
 
 
 class Layout(Protocol):
+    """How the tokens of a batch are arranged, and so which of them each may attend to."""
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Take [batch, heads, tokens, size] states and return [batch, tokens, heads, size]."""
 
@@ -45,21 +49,21 @@ def forward(model: Any, layout: Layout, tokens: Tensor, positions: Tensor, keep:
 def enable_layouts(model: Any) -> bool:
     """Let the model take layouts, or say once why it can't. Ordinary calls go on to SDPA as before."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if model.config._attn_implementation != _NAME:
+    if attention_implementation(model.config) != _NAME:
         if obstacle := _obstacle(model):
             _say_once(f"Using padded batches, which are slower: {obstacle}.")
             return False
         model.set_attn_implementation(_NAME)
-    return model.config._attn_implementation == _NAME
+    return attention_implementation(model.config) == _NAME
 
 
 def _obstacle(model: Any) -> str | None:
     config = model.config.get_text_config()
     name = type(model).__name__
-    if config._attn_implementation != "sdpa":
-        return f"sharing the prompt needs attn_implementation sdpa, not {config._attn_implementation}"
+    if attention_implementation(config) != "sdpa":
+        return f"sharing the prompt needs attn_implementation sdpa, not {attention_implementation(config)}"
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if other_layers or not model._supports_attention_backend or config is not model.config:
+    if other_layers or not takes_custom_attention(model) or config is not model.config:
         return f"{name} is not a plain stack of attention layers"
     for option in ("attn_logit_softcapping", "num_kv_shared_layers", "attention_dropout", "attention_chunk_size"):
         if getattr(config, option, None):

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import KeyValue, forward
-from .packing import PREFILL_TOKENS, Memory, Packed, Row, remember_prefix, shared_length
-from .sampling import Sampler, choose
+from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, prefill_prefix, shared_length
+from conftuner_trl.engine.sampling import Sampler, choose
+from conftuner_trl.engine.slots import SlotCache
 
 # Long rows shrink the batch, so that memory depends on this count and not on the data.
 CACHED_TOKENS = 32_768
+# Waiting rows are admitted once the share of slots in use has fallen to this, since prefill is faster in bulk.
+_REFILL_AT = 0.75
 
 
 @dataclass
@@ -24,65 +26,70 @@ class Continuation:
     logprobs: list[float] = field(default_factory=list)
 
 
-class _Slots:
-    """The layout of one decoding step: a cache whose first `len(lengths)` slots are in use."""
+class _ContinuousBatch:
+    """The rows that are `waiting` and `active`, and the two kinds of pass that move them on."""
 
-    def __init__(self, prefix: Memory, slots: int, width: int, device: torch.device) -> None:
-        self.prefix, self.slots, self.width, self.device = prefix, slots, width, device
-        self.cache: dict[int, KeyValue] = {}
-        self.lengths: list[int] = []
+    def __init__(
+        self,
+        model: Any,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        batch_size: int,
+        invocation_length: int,
+        sampler: Sampler | None,
+    ) -> None:
+        self.model, self.batch_size, self.sampler = model, batch_size, sampler
+        self.activated, self.room = bool(invocation_length), invocation_length + max_new_tokens
+        # An activated LoRA is off in prefill and on in decoding steps, so its invocation is fed step by step.
+        self.to_feed = [list(prompt[len(prompt) - invocation_length :]) for prompt in prompts]
+        prompts = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
+        shared = shared_length(prompts)
+        self.prefix = prefill_prefix(model, prompts[0][:shared], **self._adapter_on_last([0]))
+        self.own_tokens = [prompt[shared:] for prompt in prompts]
+        self.waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))  # the longest is taken first
+        self.active: list[Continuation] = []
+        self.cache = SlotCache(self.prefix, 0, 0, model.device)
 
-    def admit(self, packed: Packed, lengths: list[int]) -> None:
-        first = len(self.lengths)
-        for layer, pair in packed.recorded.items():
-            if layer not in self.cache:
-                key, value = (s.new_zeros(self.slots, s.shape[1], self.width, s.shape[3]) for s in pair)
-                self.cache[layer] = key, value
-            for store, states in zip(self.cache[layer], pair, strict=True):
-                store[first : first + len(lengths), :, : max(lengths)] = packed.pad(states)
-        self.lengths += lengths
+    def advance(self) -> None:
+        """Prefill waiting rows if there is room for enough of them, or else decode one token of each active row."""
+        width = len(self.own_tokens[self.waiting[-1]]) + self.room if self.waiting else 0
+        if not self.active:
+            slots = max(1, min(self.batch_size, len(self.waiting), CACHED_TOKENS // width))
+            self.cache = SlotCache(self.prefix, slots, width, self.model.device)
+        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more slots.
+        draining = self.cache.slots < self.batch_size and width < self.cache.width // 2
+        if self.waiting and len(self.active) <= self.cache.slots * _REFILL_AT and not draining:
+            while self.waiting and len(self.active) < self.cache.slots:
+                self._prefill()
+        else:
+            tokens = [self.to_feed[row.index].pop(0) for row in self.active]
+            self._extend(self.active, self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens))))
 
-    def keep(self, slots: list[int]) -> list[int]:
-        """Free all other slots by moving the last rows into the gaps. Returns the old slot of each row."""
-        gaps = sorted(set(range(len(slots))) - set(slots))
-        moved = slots[len(slots) - len(gaps) :]
-        order = list(range(len(slots)))
-        for gap, slot in zip(gaps, moved, strict=True):
-            order[gap] = slot
-        if gaps:
-            used = max(self.lengths[slot] for slot in moved)
-            to, source = torch.tensor(gaps, device=self.device), torch.tensor(moved, device=self.device)
-            for pair in self.cache.values():
-                for store in pair:
-                    store[to, :, :used] = store[source, :, :used]
-        self.lengths = [self.lengths[slot] for slot in order]
-        return order
+    def keep(self, slots: list[int]) -> None:
+        """Drop the active rows in all other slots."""
+        self.active = [self.active[slot] for slot in self.cache.keep(slots)]
 
-    def step(self, model: Any, tokens: list[int], **kwargs: Any) -> Tensor:
-        self._ends = torch.tensor(self.lengths, device=self.device)
-        self._rows = torch.arange(len(tokens), device=self.device)
-        self._used = max(self.lengths) + 1
-        positions = self._ends[:, None] + self.prefix.prefix_length
-        self._distance = positions - torch.arange(self.prefix.prefix_length + self._used, device=self.device)
-        self.lengths = [length + 1 for length in self.lengths]
-        return forward(model, self, positions.new_tensor(tokens)[:, None], positions, 1, **kwargs)[:, 0]
+    def _prefill(self) -> None:
+        fit_in_a_pass = max(1, PREFILL_TOKENS // len(self.own_tokens[self.waiting[-1]]))
+        count = min(fit_in_a_pass, len(self.waiting), self.cache.slots - len(self.active))
+        new = [Continuation(self.waiting.pop()) for _ in range(count)]
+        rows = [TokenTree(self.own_tokens[row.index]) for row in new]
+        packed = Packed([], rows, self.model.device, self.prefix, record=True)
+        self._extend(new, packed.run(self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0])))
+        self.cache.admit(packed, [len(row) for row in rows])
+        self.active += new
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        rows, heads, _, size = query.shape
-        for store, states in zip(self.cache[layer], (key, value), strict=True):
-            store[self._rows, :, self._ends] = states[:, :, 0]
-        keys, values = (store[:rows, :, : self._used] for store in self.cache[layer])
-        query = query.reshape(rows, key.shape[1], -1, size) * scale
-        scores = query @ keys.mT
-        shared = self.prefix.prefix_length
-        if shared:  # all rows meet the one copy of the prefix in a single product
-            scores = torch.cat([torch.einsum("bhgd,hsd->bhgs", query, self.prefix.prefix[layer][0][0]), scores], -1)
-        hidden = (self._distance < 0) | (self._distance >= window) if window else self._distance < 0
-        weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1, dtype=torch.float32).to(key.dtype)
-        output = weights[..., shared:] @ values
-        if shared:
-            output += torch.einsum("bhgs,hsd->bhgd", weights[..., :shared], self.prefix.prefix[layer][1][0])
-        return output.reshape(rows, 1, heads, -1)
+    def _extend(self, rows: list[Continuation], logits: Tensor) -> None:
+        """Give each row its next token from the [rows, vocabulary] logits, unless it still has tokens to be fed."""
+        chosen = choose(logits, self.sampler, [row.index for row in rows], [len(row.tokens) for row in rows])
+        for row, (token, logprob) in zip(rows, chosen, strict=True):
+            if not self.to_feed[row.index]:
+                self.to_feed[row.index].append(token)
+                row.tokens.append(token)
+                row.logprobs.append(logprob)
+
+    def _adapter_on_last(self, counts: list[int]) -> dict[str, Any]:
+        return {"alora_offsets": counts} if self.activated else {}
 
 
 @torch.no_grad()
@@ -92,52 +99,22 @@ def decode(
     stop: Collection[int],
     max_new_tokens: int,
     batch_size: int,
-    adapted: int = 0,
+    invocation_length: int = 0,
     sampler: Sampler | None = None,
 ) -> Iterator[Continuation]:
     """Yield each prompt's continuation as it finishes. The model must have passed `enable_layouts`.
 
-    An activated LoRA acts on the last `adapted` tokens of each prompt, and on what follows.
+    An activated LoRA acts on the last `invocation_length` tokens of each prompt, and on what follows.
     """
-    # Those tokens go through decoding steps, where the adapter is on, and the rest through prefill, where it is off.
-    to_feed = [list(prompt[len(prompt) - adapted :]) for prompt in prompts]
-    prompts = [prompt[: len(prompt) - adapted] for prompt in prompts]
-    off = {"alora_offsets": [0]} if adapted else {}
-    shared = shared_length(prompts)
-    prefix = remember_prefix(model, prompts[0][:shared], **off)
-    waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))  # the longest is taken first
-    slots = _Slots(prefix, 0, 0, model.device)
-    active: list[Continuation] = []
 
-    def extend(rows: list[Continuation], logits: Tensor) -> None:
-        chosen = choose(logits, sampler, [row.index for row in rows], [len(row.tokens) for row in rows])
-        for row, (token, logprob) in zip(rows, chosen, strict=True):
-            if not to_feed[row.index]:
-                to_feed[row.index].append(token)
-                row.tokens.append(token)
-                row.logprobs.append(logprob)
+    def finished(row: Continuation) -> bool:
+        return bool(row.tokens) and (row.tokens[-1] in stop or len(row.tokens) == max_new_tokens)
 
-    while waiting or active:
-        width = len(prompts[waiting[-1]]) - shared + adapted + max_new_tokens if waiting else 0
-        if not active:
-            slots = _Slots(prefix, max(1, min(batch_size, len(waiting), CACHED_TOKENS // width)), width, model.device)
-        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more slots.
-        draining = slots.slots < batch_size and width < slots.width // 2
-        if waiting and len(active) <= slots.slots * 3 // 4 and not draining:
-            while waiting and len(active) < slots.slots:
-                fits = max(1, PREFILL_TOKENS // (len(prompts[waiting[-1]]) - shared))
-                new = [Continuation(waiting.pop()) for _ in range(min(fits, len(waiting), slots.slots - len(active)))]
-                rows = [Row(prompts[row.index][shared:]) for row in new]
-                packed = Packed([], rows, model.device, prefix, record=True)
-                extend(new, packed.run(model, [[len(row) - 1] for row in rows], **off))
-                slots.admit(packed, [len(row) for row in rows])
-                active += new
-        else:
-            on = {"alora_offsets": [1] * len(active)} if adapted else {}
-            extend(active, slots.step(model, [to_feed[row.index].pop(0) for row in active], **on))
-        done = [bool(row.tokens) and (row.tokens[-1] in stop or len(row.tokens) == max_new_tokens) for row in active]
-        yield from (row for row, finished in zip(active, done, strict=True) if finished)
-        active = [active[slot] for slot in slots.keep([slot for slot, finished in enumerate(done) if not finished])]
+    batch = _ContinuousBatch(model, prompts, max_new_tokens, batch_size, invocation_length, sampler)
+    while batch.waiting or batch.active:
+        batch.advance()
+        yield from filter(finished, batch.active)
+        batch.keep([slot for slot, row in enumerate(batch.active) if not finished(row)])
 
 
 @torch.no_grad()
@@ -147,7 +124,7 @@ def decode_padded(
     stop: Collection[int],
     max_new_tokens: int,
     batch_size: int,
-    adapted: int = 0,
+    invocation_length: int = 0,
     sampler: Sampler | None = None,
 ) -> Iterator[Continuation]:
     """The same through transformers' `generate`, for any architecture."""
@@ -176,7 +153,7 @@ def decode_padded(
             use_cache=True,
             eos_token_id=list(stop),
             pad_token_id=next(iter(stop)),
-            **({"alora_offsets": [adapted] * size} if adapted else {}),
+            **({"alora_offsets": [invocation_length] * size} if invocation_length else {}),
         )
         for index, chosen in zip(indices, zip(*steps, strict=True), strict=True):
             end = next((i + 1 for i, (token, _) in enumerate(chosen) if token in stop), len(chosen))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
+    """The model's stack of decoder layers, whatever its architecture calls it."""
     count = model.config.get_text_config().num_hidden_layers
     stacks = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
     return next(stack for stack in stacks if len(stack) == count)

@@ -12,14 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from .attention import KeyValue, forward
+from conftuner_trl.engine.attention import KeyValue, forward
 
 # How many new tokens a pass without gradients takes at once.
 PREFILL_TOKENS = 1_024
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenTree:
     """A run of tokens, then `branches`: (token, parent) pairs that form a tree hanging from its last token.
 
     A parent is an index into `branches`, or -1 for the last token of the run.
@@ -31,13 +31,15 @@ class Row:
     def __len__(self) -> int:
         return len(self.tokens) + len(self.branches)
 
-    def after(self, count: int) -> "Row":
-        return Row(self.tokens[count:], self.branches)
+    def after(self, count: int) -> "TokenTree":
+        """The tree without its first `count` tokens."""
+        return TokenTree(self.tokens[count:], self.branches)
 
     def flat(self) -> list[int]:
+        """The run's tokens, then the branches'."""
         return [*self.tokens, *(token for token, _ in self.branches)]
 
-    def tree(self) -> Tensor:
+    def visibility(self) -> Tensor:
         """[tokens, tokens]: whether each token sees each other one."""
         sees = torch.ones(len(self), len(self), dtype=torch.bool).tril()
         run = len(self.tokens)
@@ -61,7 +63,7 @@ def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
 
 
 @dataclass
-class Memory:
+class PastKeyValues:
     """Keys and values computed earlier, by layer: the prefix's [1, heads, tokens, size], and each row's, padded."""
 
     prefix_length: int = 0
@@ -71,7 +73,7 @@ class Memory:
 
 
 class Packed:
-    """The layout of a packed batch. Its prefix is either given as tokens or already in `memory`.
+    """The layout of a packed batch. Its prefix is either given as tokens or already in `past`.
 
     With `record`, each layer's keys and values are left in `recorded`.
     """
@@ -79,28 +81,30 @@ class Packed:
     def __init__(
         self,
         prefix: Sequence[int],
-        rows: Sequence[Row],
+        rows: Sequence[TokenTree],
         device: torch.device,
-        memory: Memory | None = None,
+        past: PastKeyValues | None = None,
         record: bool = False,
     ) -> None:
-        self.memory = memory or Memory()
+        self.past = past or PastKeyValues()
         self.shared = len(prefix)
         self.record = record
         self.recorded: dict[int, KeyValue] = {}
         self.starts = list(accumulate(map(len, rows), initial=self.shared))
         self.tokens = torch.tensor([[*prefix, *(token for row in rows for token in row.flat())]], device=device)
 
-        prefix_length = self.shared + self.memory.prefix_length
-        past = torch.tensor(self.memory.lengths or [0] * len(rows))
-        width, past_width = max(map(len, rows)), int(past.max())
+        prefix_length = self.shared + self.past.prefix_length
+        past_lengths = torch.tensor(self.past.lengths or [0] * len(rows))
+        width, past_width = max(map(len, rows)), int(past_lengths.max())
+        # [rows, width, width]: which of its own row's tokens each token sees. Padding sees itself.
         own = torch.eye(width, dtype=torch.bool).repeat(len(rows), 1, 1)
         for i, row in enumerate(rows):
-            own[i, : len(row), : len(row)] = row.tree()
+            own[i, : len(row), : len(row)] = row.visibility()
         real = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
-        positions = own.sum(-1) - 1 + prefix_length + past[:, None]
+        positions = own.sum(-1) - 1 + prefix_length + past_lengths[:, None]
+        # [rows, width, earlier]: every token sees the prefix and its own row's past.
         earlier = torch.arange(prefix_length + past_width).expand(len(rows), -1)
-        sees_earlier = (earlier < prefix_length + past[:, None])[:, None].expand(-1, width, -1)
+        sees_earlier = (earlier < prefix_length + past_lengths[:, None])[:, None].expand(-1, width, -1)
 
         self.positions = torch.cat([torch.arange(self.shared), positions[real]])[None].to(device)
         self._query_positions = positions.to(device)
@@ -129,6 +133,7 @@ class Packed:
         return rows.unflatten(0, self._to_padded.shape).transpose(1, 2)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Each token attends to the prefix, to its own row's past, and to its ancestors in the row's tree."""
         if self.record:
             self.recorded[layer] = key, value
         arguments = layer, query, key, value, scale, window
@@ -154,8 +159,8 @@ class Packed:
         return output[None]
 
     def _with_earlier(self, layer: int, side: int, states: Tensor) -> Tensor:
-        prefix = self.memory.prefix[layer][side] if self.memory.prefix else states[:, :, : self.shared]
-        past = [self.memory.rows[layer][side]] if self.memory.rows else []
+        prefix = self.past.prefix[layer][side] if self.past.prefix else states[:, :, : self.shared]
+        past = [self.past.rows[layer][side]] if self.past.rows else []
         return torch.cat([prefix.expand(len(self._sees), -1, -1, -1), *past, self.pad(states)], 2).to(states.dtype)
 
     def _mask(self, window: int | None, groups: int, dtype: torch.dtype) -> Tensor:
@@ -179,10 +184,10 @@ class Packed:
 
 
 @torch.no_grad()
-def remember_prefix(model: Any, prefix: Sequence[int], **kwargs: Any) -> Memory:
+def prefill_prefix(model: Any, prefix: Sequence[int], **kwargs: Any) -> PastKeyValues:
     """The keys and values of a prefix, for later batches to attend to."""
     if not prefix:
-        return Memory()
-    packed = Packed([], [Row(prefix)], model.device, record=True)
+        return PastKeyValues()
+    packed = Packed([], [TokenTree(prefix)], model.device, record=True)
     packed.run(model, [[0]], **kwargs)
-    return Memory(len(prefix), packed.recorded)
+    return PastKeyValues(len(prefix), packed.recorded)

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .packing import Row
+from conftuner_trl.engine.packing import TokenTree
 
 
 class Padded:
     """Runs rows as `Packed` does. Each leaf of a row's branches becomes a sequence of its own."""
 
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[TokenTree], device: torch.device) -> None:
         sequences: list[Tensor] = []
         self.row_of: list[int] = []
         self._places: list[dict[int, tuple[int, int]]] = []
         for number, row in enumerate(rows):
-            tokens, tree = torch.tensor(row.flat()), row.tree()
+            tokens, sees = torch.tensor(row.flat()), row.visibility()
             places: dict[int, tuple[int, int]] = {}
             for leaf in reversed(range(len(row.tokens) - 1, len(row))):
                 if leaf not in places:
-                    path = tree[leaf].nonzero()[:, 0]
+                    path = sees[leaf].nonzero()[:, 0]
                     places |= {index: (len(sequences), place) for place, index in enumerate(path.tolist())}
                     sequences.append(tokens[path])
                     self.row_of.append(number)
@@ -36,9 +36,11 @@ class Padded:
         return sequences, positions
 
     def pick(self, states: Tensor, keep: Sequence[Sequence[int]]) -> Tensor:
+        """[kept, size] of a layer's hidden states."""
         return states[self._locate(keep)]
 
     def run(self, model: Any, keep: Sequence[Sequence[int]], **kwargs: Any) -> Tensor:
+        """[kept, vocabulary] logits. `keep` lists, for each row, indices into that row."""
         sequences, positions = self._locate(keep)
         wanted = torch.zeros_like(self.mask, dtype=torch.bool)
         wanted[sequences, positions] = True

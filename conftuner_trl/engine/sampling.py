@@ -14,6 +14,7 @@ class Sampler:
         self.temperature, self.top_k, self.seeds = temperature, top_k, seeds
 
     def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
+        """[batch] tokens from [batch, vocabulary] logits. `steps` counts the tokens that each row has so far."""
         if 0 < self.top_k < logits.shape[-1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         below = (logits / self.temperature).softmax(-1).cumsum(-1)

@@ -5,12 +5,12 @@ import runpy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import ConfTunerError
-from ..generation.roles import Roles
-from ..records import Record, has_reply
-from ..replies import parse_reply
-from . import rules
-from .judge import Judge
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.grading import rules
+from conftuner_trl.grading.judge import Judge
+from conftuner_trl.models.roles import Roles
+from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.records import Record, has_reply, without
 
 # Takes records with `answer` filled in, and gives the keys to set in each. `correct` is None if it can't be graded.
 Grader = Callable[[Sequence[Record]], list[Record]]
@@ -82,11 +82,12 @@ def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> 
         record.pop("judge_failure", None)
     gradable = [record for record in graded if has_reply(record) and record.get("references")]
     for record, verdict in zip(gradable, grader(gradable), strict=True):
-        record |= {key: value for key, value in verdict.items() if value is not None}
+        record |= without(verdict, *(key for key, value in verdict.items() if value is None))
     return graded
 
 
 def read_response(record: Record, scale: str) -> Record:
+    """The record with the `answer` in its reply, and that reply's `confidence` unless it has one already."""
     reply = parse_reply(record["response"] or "", scale)
     confidence = reply.confidence if record.get("confidence") is None else record["confidence"]
     return record | {"answer": reply.answer, "confidence": confidence}

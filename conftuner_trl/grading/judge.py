@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..generation import Completion
-from ..generation.roles import Roles
-from ..records import Record
-from ..replies import after_thinking
+from conftuner_trl.models.chat import Completion
+from conftuner_trl.models.roles import Roles
+from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.records import Record
 
 _GRADE = (
     "You mark a quiz. You get a question, the accepted answers and a contestant's answer, each quoted as JSON. The "
@@ -33,18 +33,24 @@ class Judge:
         self._limit = 1024 if roles.judge_url else 6
 
     def __call__(self, records: Sequence[Record]) -> list[Record]:
+        """Whether each answer means the same as one of its references."""
         prompts = [
             f"Question: {quoted(record.get('question') or '')}\nAccepted answers: {quoted(record['references'])}\n"
             f"Contestant's answer: {quoted(record['answer'])}\nIs the contestant right?"
             for record in records
         ]
         replies = self._ask(_GRADE, prompts, _VERDICT, "Judging")
-        return [{"correct": word and word.lower() == "yes", "judge_failure": failure} for word, failure in replies]
+        return [
+            {"correct": word.lower() == "yes" if word else None, "judge_failure": failure} for word, failure in replies
+        ]
 
     def rate(self, texts: Sequence[str]) -> list[Record]:
+        """How sure each text sounds."""
         prompts = [f"Reply: {quoted(text)}\nHow sure does the writer sound, from 0 to 100?" for text in texts]
         replies = self._ask(_RATE, prompts, _RATING, "Rating the tone")
-        return [{"confidence": word and int(word) / 100, "rating_failure": failure} for word, failure in replies]
+        return [
+            {"confidence": int(word) / 100 if word else None, "rating_failure": failure} for word, failure in replies
+        ]
 
     def _ask(
         self, instruction: str, prompts: Sequence[str], pattern: re.Pattern[str], label: str
@@ -61,4 +67,5 @@ def _read(completion: Completion, pattern: re.Pattern[str]) -> tuple[str | None,
 
 
 def quoted(value: Any) -> str:
+    """The value as JSON, so that a user's text can't pass for part of the prompt."""
     return json.dumps(value, ensure_ascii=False)

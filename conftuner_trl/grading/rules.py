@@ -109,6 +109,7 @@ def numbers_in(text: str) -> list[Fraction]:
 
 
 def is_number(text: str) -> bool:
+    """Whether the text is one number and nothing else."""
     return _NUMBER.fullmatch(_fold(text).strip()) is not None
 
 
@@ -123,6 +124,7 @@ def number(answer: str, references: Sequence[str]) -> bool:
 
 
 def is_yes_or_no(text: str) -> bool:
+    """Whether the text is yes, no, true or false and nothing else."""
     return text.strip(" .").casefold() in _YES_NO
 
 

@@ -1,0 +1,122 @@
+"""The model card: what the model is, how well it did, and how to use it without this package."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData, metadata_load
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from transformers.utils import cached_file
+
+from conftuner_trl.artifacts.figures import save_reliability
+from conftuner_trl.artifacts.metadata import read_metadata
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.data.tasks import TASKS
+from conftuner_trl.metrics.formatting import metrics_table
+from conftuner_trl.metrics.scores import columns, complete
+from conftuner_trl.prompting.scales import CUE
+from conftuner_trl.storage import read_json, read_own_records, write_text
+
+DIAGRAM = "reliability.png"
+_METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error", "auroc": "AUROC", "brier": "Brier score"}
+# They may hold a token, or say where things lie on the user's machine or network.
+_PRIVATE = re.compile(
+    r".*(_dir|_url|_key_env|_options|_config|_init_kwargs|_token)|hub_.*|deepspeed|push_to_hub|resume_from_checkpoint|run_name"
+)
+
+
+def write_card(target: Path, run: Path, name: str) -> None:
+    """Write README.md into `target`, which holds the adapter's file, with any results that the folder `run` has."""
+    saved, folder = read_metadata(str(target)), RunFolder(str(run))
+    manifest = folder.read() or {}
+    results = read_json(run / "metrics.json") if manifest and (run / "metrics.json").exists() else {}
+    base = saved["base_model"]
+    on_hub = not Path(base["model_name_or_path"]).is_absolute()
+    licence = _licence(base)
+    metadata = ModelCardData(
+        model_name=name.split("/")[-1],
+        base_model=base["model_name_or_path"] if on_hub else None,
+        library_name="peft" if saved["is_adapter"] else "transformers",
+        pipeline_tag="text-generation",
+        tags=["conftuner", "trl", "calibration"],
+        eval_results=_eval_results(results, manifest.get("tasks", {})) or None,
+        **licence,
+    )
+    templates = Environment(
+        loader=PackageLoader(__package__), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters |= {
+        "literal": repr,
+        "text": lambda value: re.sub(r"([^\w ./-])", r"\\\1", " ".join(value.split())),
+    }
+    card = templates.get_template("card.md").render(
+        metadata=metadata.to_yaml(),
+        name=name,
+        saved=saved,
+        base=base,
+        base_name=base["model_name_or_path"] if on_hub else Path(base["model_name_or_path"]).name,
+        on_hub=on_hub,
+        licence=licence.get("license_name") or licence.get("license"),
+        method=manifest.get("recipe", {}).get("method", "ConfTuner"),
+        black_box=saved["black_box"],
+        tables={set_name: metrics_table(methods) for set_name, methods in results.items()},
+        diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
+        recipe={
+            k: json.dumps(_public(k, v)) for k, v in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(k)
+        },
+        cue=CUE,
+        limit=saved["max_new_tokens"],
+    )
+    write_text(target / "README.md", card)
+
+
+def _licence(base: dict[str, Any]) -> dict[str, Any]:
+    """What the base model's own card declares, if that can be read."""
+    try:
+        card = cached_file(base["model_name_or_path"], "README.md", revision=base["model_revision"])
+        declared = (metadata_load(card) if card else None) or {}
+    except (OSError, ValueError):
+        return {}
+    found = {key: declared[key] for key in ("license", "license_name") if isinstance(declared.get(key), str)}
+    link = declared.get("license_link")
+    return found | ({"license_link": link} if str(link).startswith("https://") else {})
+
+
+def _eval_results(results: dict[str, Any], tasks: dict[str, str | None]) -> list[EvalResult]:
+    return [
+        EvalResult(
+            task_type="question-answering",
+            dataset_type=(TASKS[task].dataset if (task := tasks.get(name)) else None) or "custom",
+            dataset_name=name,
+            metric_type=key,
+            metric_name=title,
+            metric_value=round(methods["tuned"][key], 4),
+        )
+        for name, methods in results.items()
+        for key, title in _METRICS.items()
+        if methods["tuned"][key] is not None
+    ]
+
+
+def _draw(path: Path, folder: RunFolder, set_name: str | None) -> bool:
+    records = {method: folder.records_path(f"{set_name}/{method}") for method in ("base", "tuned")}
+    if not all(file.exists() for file in records.values()):
+        return False
+    save_reliability(path, {method: complete(*columns(read_own_records(file))) for method, file in records.items()})
+    return True
+
+
+def _public(key: str, value: Any) -> Any:
+    """A file or folder by its name alone."""
+    if isinstance(value, list):
+        return [_public(key, item) for item in value]
+    if not isinstance(value, str) or key in ("system_prompt", "examples"):
+        return value
+    task, _, rest = value.partition(":")
+    if task in TASKS and rest:
+        return f"{task}:{Path(rest).name}"
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.:@-]+", value) and not re.search(
+        r"\.(jsonl?|[ct]sv|xlsx|parquet|py)\b", value
+    )
+    return value if is_hub_id or value.startswith("{") else Path(value).name

@@ -1,0 +1,81 @@
+"""The file saved beside an adapter, which holds what is needed to ask it questions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from transformers.utils import cached_file
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.storage import read_json, write_json
+
+FILE_NAME = "conftuner.json"
+FORMAT_VERSION = 1
+# Only these are taken from the saved file, which may come from anyone.
+_LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the model and the prompt don't tell. A `black_box` rates replies instead of giving them."""
+
+    base_revision: str | None = None
+    preserve_answers: bool = False
+    black_box: bool = False
+    max_new_tokens: int = 512
+
+
+def write_metadata(folder: str | Path, model: Any, prompt: Prompt, usage: Usage) -> None:
+    """Write `conftuner.json` for the model that was saved in the folder."""
+    quantization = getattr(model.config, "quantization_config", None)
+    base = Path(model.config.name_or_path)
+    saved = {
+        "format_version": FORMAT_VERSION,
+        "prompt": prompt.to_dict(),
+        "opening_messages": prompt.opening(),
+        "preserve_answers": usage.preserve_answers,
+        "black_box": usage.black_box,
+        "max_new_tokens": usage.max_new_tokens,
+        "is_adapter": hasattr(model, "peft_config"),
+        "base_model": {
+            "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
+            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, usage.base_revision),
+            "trained_in": str(model.dtype).removeprefix("torch."),
+            "load_in_4bit": getattr(quantization, "load_in_4bit", False),
+            "load_in_8bit": getattr(quantization, "load_in_8bit", False),
+            "bnb_4bit_quant_type": getattr(quantization, "bnb_4bit_quant_type", "nf4"),
+            "use_bnb_nested_quant": getattr(quantization, "bnb_4bit_use_double_quant", False),
+        },
+    }
+    write_json(Path(folder) / FILE_NAME, saved)
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The commit that a Hub model was loaded from, which its folder in the cache is named after."""
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else revision
+
+
+def read_metadata(name: str) -> dict[str, Any]:
+    """`name` is a folder or a Hub id."""
+    try:
+        saved = read_json(cached_file(name, FILE_NAME) or Path(name) / FILE_NAME)
+    except (OSError, ValueError) as error:
+        raise ConfTunerError(
+            f"Could not read {FILE_NAME} from {name}. Give the output_dir of a run, or its Hub id. ({error})"
+        ) from error
+    if saved["format_version"] > FORMAT_VERSION:
+        raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
+    return {"is_adapter": True, "black_box": False, "max_new_tokens": Usage.max_new_tokens} | saved
+
+
+def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
+    """How to load the model at `name`, whose file is `saved`. `base_model` replaces the saved place of its base."""
+    if not saved["is_adapter"]:
+        return ModelSource(name)
+    base = saved["base_model"]
+    options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
+    return ModelSource(base_model or base["model_name_or_path"], adapter=name, **options)

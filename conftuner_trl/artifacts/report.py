@@ -1,0 +1,93 @@
+"""One self-contained page that says whether a confidence is fit to ship."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from conftuner_trl.artifacts.figures import method_chart, risk_chart
+from conftuner_trl.artifacts.verdict import findings, verdict
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.metrics.comparison import compare
+from conftuner_trl.metrics.formatting import figure
+from conftuner_trl.metrics.scores import Metrics, columns, complete, score
+from conftuner_trl.records import Record
+from conftuner_trl.storage import write_text
+
+_MISTAKES = 15
+_MOST_GROUPS = 30
+_OWN_KEYS = {
+    "id",
+    "question",
+    "response",
+    "answer",
+    "confidence",
+    "correct",
+    "context",
+    "logprob",
+    "cue_added",
+    "hit_token_limit",
+}
+
+
+def write_report(path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = ()) -> None:
+    """`sets` holds records by evaluation set and method. The method judged is `tuned`, or else the first.
+
+    The results are broken down by the columns `by`, or else by every column that has few distinct values.
+    """
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    templates.filters["figure"] = figure
+    sections = [_section(name, methods, by) for name, methods in sets.items()]
+    write_text(path, templates.get_template("report.html").render(sections=sections))
+
+
+def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str]) -> dict[str, Any]:
+    judged = "tuned" if "tuned" in methods else next(iter(methods))
+    records = methods[judged]
+    if "constant" not in methods:
+        accuracy = score(records)["accuracy"]
+        methods = methods | {"constant": [record | {"confidence": accuracy} for record in records]}
+    metrics = {method: score(rows) for method, rows in methods.items()}
+    comparisons = {m: compare(records, rows) for m, rows in methods.items() if m not in (judged, f"{judged}_cued")}
+    fit, headline = verdict(metrics[judged], {"constant": {}} | comparisons)
+    pairs = {method: complete(*columns(rows)) for method, rows in methods.items()}
+    pairs = {method: pair for method, pair in pairs.items() if len(pair[0]) and method != "constant"}
+    wrong = [record for record in records if record["correct"] is False and record["confidence"] is not None]
+    return {
+        "name": name,
+        "judged": judged,
+        "fit": fit,
+        "headline": headline,
+        "findings": findings(comparisons),
+        "metrics": metrics,
+        "comparisons": comparisons,
+        "charts": {method: method_chart(*pair) for method, pair in pairs.items()},
+        "risk_chart": risk_chart(pairs) if pairs else None,
+        "breakdowns": {column: _breakdown(records, column) for column in by or _grouping_columns(records)},
+        "mistakes": sorted(wrong, key=lambda record: -(record["confidence"] or 0))[:_MISTAKES],
+    }
+
+
+def _grouping_columns(records: Sequence[Record]) -> list[str]:
+    found = []
+    for column in dict.fromkeys(key for record in records for key in record if key not in _OWN_KEYS):
+        values = [record.get(column) for record in records]
+        simple = all(isinstance(value, str | int | None) for value in values)
+        if simple and 1 < len(set(values)) <= min(_MOST_GROUPS, len(records) // 2):
+            found.append(column)
+    return found
+
+
+def _breakdown(records: Sequence[Record], column: str) -> dict[str, Metrics]:
+    keys = {key.casefold(): key for record in records for key in record}
+    if column.casefold() not in keys:
+        raise ConfTunerError(
+            f"There is no column {column!r} to break down by. Choose from: {', '.join(keys.values())}."
+        )
+    groups = defaultdict(list)
+    for record in records:
+        value = record.get(keys[column.casefold()])
+        groups["(empty)" if value in (None, "") else str(value)].append(record)
+    return {value: score(rows) for value, rows in sorted(groups.items(), key=lambda item: -len(item[1]))}

@@ -1,0 +1,49 @@
+"""Say in plain words how a confidence compares with the other methods, and whether it is fit to ship."""
+
+from conftuner_trl.metrics.comparison import Differences
+from conftuner_trl.metrics.scores import Metrics
+
+_MAX_ECE = 0.1
+_TITLES = {"base": "the base model's", "constant": "a constant", "logprob": "log-probabilities", "p_true": "P(True)"}
+
+
+def _sign(differences: Differences, name: str) -> int:
+    return differences[name].sign if name in differences else 0
+
+
+def findings(comparisons: dict[str, Differences]) -> list[str]:
+    """One sentence for each other method, judged by the Brier score, and one on accuracy."""
+    sentences = []
+    for name, differences in comparisons.items():
+        title = _TITLES.get(name, name)
+        if "brier" not in differences:
+            sentences.append(f"It can't be compared with {title}: too few questions have a confidence in both.")
+            continue
+        judgement = ("not clearly different from", "worse than", "better than")[differences["brier"].sign]
+        ranking = ("", ", and ranks answers better", ", and ranks answers worse")[_sign(differences, "auroc")]
+        sentences.append(f"The confidence is {judgement} {title}{ranking}.")
+    if change := comparisons.get("base", {}).get("accuracy"):
+        moved = ("did not clearly change", "rose", "fell")[change.sign]
+        interval = f"95% interval {change.low * 100:+.1f} to {change.high * 100:+.1f}"
+        sentences.append(f"Accuracy {moved}: {change.value * 100:+.1f} points ({interval}).")
+    return sentences
+
+
+def verdict(metrics: Metrics, comparisons: dict[str, Differences]) -> tuple[bool, str]:
+    """Whether the method is fit to ship, and the first reason against."""
+    constant = comparisons["constant"]
+    objections = {
+        "there are too few graded right and wrong answers with a confidence to judge": "auroc" not in constant,
+        "the confidence is not clearly better than a constant": not (
+            _sign(constant, "brier") < 0 < _sign(constant, "auroc")
+        ),
+        "accuracy fell": _sign(comparisons.get("base", {}), "accuracy") < 0,
+        "the base model's confidence is better": _sign(comparisons.get("base", {}), "brier") > 0,
+        "log-probabilities, which need no tuning, do better": _sign(comparisons.get("logprob", {}), "brier") > 0,
+        "the stated confidence is off by more than 10 points on average": (metrics["ece"] or 0) > _MAX_ECE,
+        "more than 1% of replies state no confidence": metrics["unparsed_share"] > 0.01,
+    }
+    for objection, holds in objections.items():
+        if holds:
+            return False, f"Not fit to ship: {objection}."
+    return True, "Fit to ship on questions like these: the confidence is calibrated and tells right from wrong."

@@ -1,0 +1,41 @@
+"""The `conftuner` command: argument parsing and printing only."""
+
+import logging
+import re
+import sys
+from collections.abc import Sequence
+
+from conftuner_trl.cli.parser import build_parser
+from conftuner_trl.errors import ConfTunerError
+
+_OUT_OF_MEMORY = (
+    "Error: Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
+    "activation_checkpointing or load_in_4bit. The answers so far are cached."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. An error that the user can put right is printed as one line."""
+    parser = build_parser()
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"] and {"-h", "--help"}.intersection(words):  # after the recipe, it would be read as a key
+        words = ["run", "--help"]
+    args, others = parser.parse_known_args(words)
+    if "takes_keys" in args:
+        args.overrides = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    logger = logging.getLogger("conftuner_trl")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+    try:
+        args.command(args)
+    except (ConfTunerError, OSError) as error:
+        print("Error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        print(_OUT_OF_MEMORY, file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,151 @@
+"""What each subcommand does. Each imports what it needs, so that the light ones start at once."""
+
+import argparse
+import json
+from dataclasses import asdict, fields
+from pathlib import Path
+
+from conftuner_trl.bundled import bundled, find
+from conftuner_trl.data.columns import Columns, read_records
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.roles import Roles
+from conftuner_trl.records import Record, counted, failures
+from conftuner_trl.storage import write_records
+
+JUDGE_KEYS = [key for key in fields(Roles) if not key.name.startswith(("answerer_", "strong_"))]
+
+
+def run_recipe(args: argparse.Namespace) -> None:
+    from conftuner_trl.experiment.recipe_file import check_files, check_keys, read_settings
+
+    settings = read_settings(args.recipe, args.overrides)
+    check_keys(settings, args.recipe)
+    check_files(settings)
+
+    from conftuner_trl.experiment.recipe import parse_recipe
+    from conftuner_trl.workflows.run import run
+
+    run(parse_recipe(settings, args.recipe))
+
+
+def evaluate_adapter(args: argparse.Namespace) -> None:
+    from conftuner_trl.experiment.saved_recipe import load_saved
+    from conftuner_trl.workflows.run import run
+
+    run(load_saved(args.model, args.overrides, "evaluation"))
+
+
+def revise_answers(args: argparse.Namespace) -> None:
+    from conftuner_trl.experiment.saved_recipe import load_saved
+    from conftuner_trl.workflows.self_correction import self_correct
+
+    self_correct(load_saved(args.model, args.overrides, "self-correction"), args.threshold)
+
+
+def route_answers(args: argparse.Namespace) -> None:
+    if args.question is not None and (args.threshold is None or args.budget is not None):
+        raise ConfTunerError("A live question is routed by --threshold, such as 0.5, and takes no --budget.")
+
+    from conftuner_trl.experiment.saved_recipe import load_saved
+    from conftuner_trl.workflows.ask import ConfidentModel
+    from conftuner_trl.workflows.cascade import ask_cascade, cascade
+
+    recipe = load_saved(args.model, args.overrides, "cascade")
+    if args.question is None:
+        cascade(recipe, args.budget, args.threshold)
+        return
+    small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens)
+    print(json.dumps(asdict(ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold))))
+
+
+def export_model(args: argparse.Namespace) -> None:
+    from conftuner_trl.metrics.formatting import figure
+    from conftuner_trl.workflows.export import export
+
+    found = export(args.model, Path(args.output), args.data, args.max_samples, args.dtype, args.base_model)
+    print(
+        f"The merged model is in {args.output}, in {found['dtype']}. Of {found['n']} questions, "
+        f"{found['answers_changed']} got another answer. On the same answers, {found['confidences_changed']} "
+        f"confidences changed; the mean shift is {figure(found['mean_shift'])}, and the largest "
+        f"{figure(found['max_shift'])}."
+    )
+
+
+def push_folder(args: argparse.Namespace) -> None:
+    from conftuner_trl.artifacts.run_folder import RunFolder
+    from conftuner_trl.artifacts.upload import Destination, push
+
+    saved = (RunFolder(args.folder).read() or {}).get("recipe", {})
+    repo_id, private, revision, base = (
+        saved.get(key) if getattr(args, key) is None else getattr(args, key)
+        for key in ("hub_model_id", "hub_private_repo", "hub_revision", "hub_base_model")
+    )
+    folder = Path(args.folder)
+    print(f"Uploaded to {push(folder, Destination(repo_id or folder.resolve().name, private, revision, base))}.")
+
+
+def print_tables(args: argparse.Namespace) -> None:
+    from conftuner_trl.workflows.tables import write_tables
+
+    print(write_tables(args.runs, Path(args.output)), end="")
+
+
+def print_bundled(args: argparse.Namespace) -> None:
+    print(
+        find(args.kind, args.name).read_text(encoding="utf-8").rstrip() if args.name else "\n".join(bundled(args.kind))
+    )
+
+
+def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
+    columns = Columns(**{option.name: getattr(args, option.name) for option in fields(Columns)})
+    return read_records(file, required, columns)
+
+
+def grade_file(args: argparse.Namespace) -> None:
+    from conftuner_trl.grading import get_grader, grade
+
+    grader = get_grader(args.grader, Roles(**{key.name: getattr(args, key.name) for key in JUDGE_KEYS}))
+    records = grade(_read(args, args.file, "references", "response"), grader, args.confidence_scale)
+    write_records(args.output, records)
+    right, wrong, ungraded = ([record["correct"] for record in records].count(kind) for kind in (True, False, None))
+    causes = f" Failed calls: {counted(failures(records))}." if failures(records) else ""
+    print(f"{right} right, {wrong} wrong and {ungraded} ungraded, written to {args.output}.{causes}")
+
+
+def score_file(args: argparse.Namespace) -> None:
+    from conftuner_trl.metrics.formatting import metrics_table
+    from conftuner_trl.metrics.scores import score
+
+    metrics = score(_read(args, args.file, "confidence", "correct"))
+    print(json.dumps(metrics) if args.json else metrics_table({"stated": metrics}))
+
+
+def print_threshold(args: argparse.Namespace) -> None:
+    from conftuner_trl.metrics.threshold import find_threshold
+
+    result = find_threshold(_read(args, args.file, "confidence", "correct"), args.max_error, args.probability)
+    print(json.dumps(asdict(result)) if args.json else result.explanation)
+
+
+def report_files(args: argparse.Namespace) -> None:
+    from conftuner_trl.artifacts.report import write_report
+
+    stems = [Path(file).stem for file in args.files]
+    methods = {
+        stem if stems.count(stem) == 1 else file: _read(args, file, "confidence", "correct")
+        for stem, file in zip(stems, args.files, strict=True)
+    }
+    write_report(args.output, {"": methods}, args.by)
+    print(f"The report is in {args.output}.")
+
+
+def ask_question(args: argparse.Namespace) -> None:
+    from conftuner_trl.workflows.ask import ConfidentModel
+
+    model = ConfidentModel(args.model, args.threshold, args.max_new_tokens, args.base_model)
+    result = model.ask(args.question, args.context, args.response)
+    if args.json:
+        print(json.dumps(asdict(result)))
+    else:
+        print("No answer: the confidence is below the threshold." if result.abstained else f"Answer: {result.answer}")
+        print("Confidence:", "none stated" if result.confidence is None else f"{result.confidence:.0%}")

@@ -1,0 +1,113 @@
+"""The `conftuner` command's arguments."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from conftuner_trl.cli import commands
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.experiment.keys import describe_keys
+from conftuner_trl.prompting.scales import SCALES
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Each subcommand sets `command` to the function that carries it out."""
+    parser = argparse.ArgumentParser(prog="conftuner", description="Tune a language model to state honest confidence.")
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = subcommands.add_parser(
+        "run",
+        help="answer, grade, train and evaluate, as a recipe says",
+        epilog=describe_keys(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    run.add_argument("recipe", help="a YAML file, or a bundled recipe's name")
+    run.add_argument("overrides", nargs=argparse.REMAINDER, help="--key value, for any key of a recipe")
+    run.set_defaults(command=commands.run_recipe)
+
+    for name, kind in (("recipes", "recipes"), ("configs", "accelerate_configs")):
+        listing = subcommands.add_parser(name, help=f"list the bundled {kind.replace('_', ' ')}, or print one to copy")
+        listing.add_argument("name", nargs="?")
+        listing.set_defaults(command=commands.print_bundled, kind=kind)
+
+    grade = subcommands.add_parser("grade", help="mark the replies in a file right or wrong")
+    grade.add_argument("--grader", default="auto", help="auto, match, number, yesno, judge, or file.py:function")
+    grade.add_argument("--output", required=True, help="the JSON Lines file to write")
+    grade.add_argument("--confidence_scale", default="percent", choices=SCALES, help="the scale that was asked for")
+    for key in commands.JUDGE_KEYS:
+        convert: Any = str if key.default is None else type(key.default)
+        grade.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
+    grade.set_defaults(command=commands.grade_file)
+
+    score = subcommands.add_parser("score", help="print the metrics of a file with confidences and grades")
+    score.set_defaults(command=commands.score_file)
+
+    threshold = subcommands.add_parser("threshold", help="find the lowest confidence that is safe to accept")
+    threshold.add_argument("--max_error", type=float, required=True, help="the error rate allowed, such as 0.1")
+    threshold.add_argument("--probability", type=float, default=0.95, help="how sure the guarantee is")
+    threshold.set_defaults(command=commands.print_threshold)
+
+    report = subcommands.add_parser("report", help="write an HTML report on one or more files, side by side")
+    report.add_argument("files", nargs="+", help="the verdict is on the file named tuned, or else the first")
+    report.add_argument("--output", required=True, help="the HTML file to write")
+    report.add_argument("--by", nargs="+", default=[], help="columns to break the results down by")
+    report.set_defaults(command=commands.report_files)
+
+    ask = subcommands.add_parser("ask", help="get a tuned model's answer and confidence")
+    ask.add_argument("model", help="a run's output_dir, or its Hub id")
+    ask.add_argument("question")
+    ask.add_argument("--context", help="text to show before the question")
+    ask.add_argument("--response", help="a reply to rate, in place of the model's own")
+    ask.add_argument("--threshold", type=float, help="abstain below this confidence, such as 0.8")
+    ask.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
+    ask.set_defaults(command=commands.ask_question)
+
+    def with_recipe_keys(name: str, command: Callable[..., None], description: str) -> argparse.ArgumentParser:
+        epilog = "Any key of a recipe may follow, such as --eval_data FILE or --output_dir FOLDER."
+        added = subcommands.add_parser(name, help=description, epilog=epilog, allow_abbrev=False)
+        added.add_argument("model", help="a run's output_dir, or its Hub id")
+        added.set_defaults(command=command, takes_keys=True)
+        return added
+
+    with_recipe_keys(
+        "evaluate", commands.evaluate_adapter, "measure a tuned model on other questions, or in another form"
+    )
+    revise = with_recipe_keys("self-correct", commands.revise_answers, "revise the answers that the model is unsure of")
+    revise.add_argument("--threshold", type=float, default=0.5, help="revise below this confidence")
+    cascade = with_recipe_keys("cascade", commands.route_answers, "send the least confident answers to --strong_model")
+    cascade.add_argument("--budget", type=float, help="the largest share of questions to send, such as 0.3")
+    cascade.add_argument("--threshold", type=float, help="send the answers below this confidence")
+    cascade.add_argument("--question", help="route this one question, and print the result as JSON")
+
+    export = subcommands.add_parser("export", help="merge an adapter into its base model, and measure the effect")
+    export.add_argument("model", help="a run's output_dir, or its Hub id")
+    export.add_argument("--output", required=True, help="the folder to write")
+    export.add_argument("--data", help="a file of questions to measure on; by default, the run's evaluation")
+    export.add_argument("--max_samples", type=int, default=200, help="how many questions to measure on")
+    export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, that of training")
+    export.set_defaults(command=commands.export_model)
+
+    push = subcommands.add_parser("push", help="upload a run's adapter and model card to the Hub")
+    push.add_argument("folder", help="a run's output_dir, whose recipe gives the defaults")
+    push.add_argument("--hub_model_id", help="name or org/name")
+    push.add_argument("--hub_private_repo", action="store_true", default=None, help="create it as private")
+    push.add_argument("--hub_revision", help="the branch")
+    push.add_argument("--hub_base_model", help="the Hub id of a base model that was loaded from a folder")
+    push.set_defaults(command=commands.push_folder)
+
+    tables = subcommands.add_parser("tables", help="turn runs into the paper's tables")
+    tables.add_argument("runs", nargs="+", help="the output_dir of each run or evaluation")
+    tables.add_argument("--output", required=True, help="written as OUTPUT.md and OUTPUT.json")
+    tables.set_defaults(command=commands.print_tables)
+
+    for command in (ask, export):
+        command.add_argument("--base_model", help="where the base model is, if not where it was in training")
+    for command in (score, threshold, ask):
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    for command in (grade, score, threshold):
+        command.add_argument("file")
+    for command in (grade, score, threshold, report):
+        for option in fields(Columns):
+            command.add_argument(f"--{option.name}", help=option.metadata["help"])
+    return parser

@@ -1,0 +1,85 @@
+"""Every use of a private name of TRL or transformers. Check this file first when their pinned versions move."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+
+def attention_implementation(config: Any) -> str:
+    """The name of the attention function that a model with this config calls."""
+    return config._attn_implementation
+
+
+def takes_custom_attention(model: Any) -> bool:
+    """Whether the model hands extra arguments on to a registered attention function."""
+    return model._supports_attention_backend
+
+
+def one_gpu_per_process(args: Any) -> None:
+    """Keep a lone process from spreading over all visible GPUs with DataParallel, which TRL refuses."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+def wrap_checkpoint_saving(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Make the trainer write each checkpoint inside a new `context`."""
+    save = trainer._save_checkpoint
+
+    def save_checkpoint(*arguments: Any) -> None:
+        with context():
+            save(*arguments)
+
+    trainer._save_checkpoint = save_checkpoint
+
+
+class SFTTrainerHooks:
+    """Goes before `SFTTrainer` in a class's bases, and turns the private methods that ConfTuner needs into public ones.
+
+    The class provides `encoded_columns`, `encode_dataset`, `complete_state_dict`, `save_metadata` and
+    `push_checkpoint`.
+    """
+
+    _tag_names = ["trl", "conftuner"]
+    _name = "ConfTuner"
+    _paper = {
+        "title": "ConfTuner: Training Large Language Models to Express Their Confidence Verbally",
+        "id": "2508.18847",
+    }
+
+    def log_term(self: Any, name: str, value: float) -> None:
+        """Add a value to those that TRL averages into its next log entry."""
+        self._metrics["train" if self.model.training else "eval"][name].append(value)
+
+    def to_device(self: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A batch, with its tensors where the model is."""
+        return self._prepare_inputs(inputs)
+
+    def save_without_pushing(self: Any) -> None:
+        """`save_model`, which would otherwise upload under `push_to_hub`."""
+        self.save_model(_internal_call=True)
+
+    def _prepare_dataset(self: Any, dataset: Any, *_: Any) -> Any:
+        return dataset if "prompt_ids" in getattr(dataset, "column_names", ()) else self.encode_dataset(dataset)
+
+    def _set_signature_columns_if_needed(self: Any) -> None:
+        self._signature_columns = list(self.encoded_columns)
+
+    def _save(self: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict and self.complete_state_dict(state_dict))  # type: ignore[misc]
+        self.save_metadata(output_dir or self.args.output_dir)
+
+    def _push_from_checkpoint(self: Any, checkpoint_folder: str) -> None:
+        self.push_checkpoint(checkpoint_folder)
+
+
+class TakesTokenizedDataset:
+    """Goes before `DPOTrainer`, whose rendering of finished turns would not give the tokens that generation saw."""
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+
+class TakesTokenizedPrompts:
+    """Goes before `RLOOTrainer`. A prompt is token ids joined by spaces, so that it can end inside a reply."""
+
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return [list(map(int, prompt.split())) for prompt in prompts], None, {}

@@ -1,0 +1,77 @@
+"""Choose the questions that a job trains on and those that it evaluates on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.sources import QuestionSet, load_questions, name_apart
+from conftuner_trl.data.splits import overlap, sample, split_by_question
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.options import option
+from conftuner_trl.records import Record
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class DataConfig(Columns):
+    """The keys that say where the questions are, and how many of them to use."""
+
+    train_data: list[str] | None = option(None, "Files, task names, task:file or Hub datasets to train on.")
+    eval_data: list[str] | None = option(None, "The same, to evaluate on. By default, part of train_data.")
+    eval_share: float = option(0.2, "The share of questions held out when there is no eval_data.")
+    max_train_samples: int | None = option(None, "Train on a random sample of this many rows of each set.")
+    max_eval_samples: int | None = option(None, "Evaluate on a random sample of this many rows of each set.")
+    drop_overlap: bool = option(False, "Leave evaluated questions out of training, instead of stopping.")
+
+
+def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet], list[QuestionSet]]:
+    """The training sets and the evaluation sets, which share no question."""
+    if not data.train_data:
+        raise ConfTunerError("train_data is not set. Add --train_data with a file, a task name or a Hub dataset.")
+    train = [load_questions(source, True, data) for source in data.train_data]
+    evaluation = _evaluation_sets(data, train, seed)
+    evaluated = [record for questions in evaluation for record in questions.records]
+    for questions in train:
+        questions.records = sample(questions.records, data.max_train_samples, seed)
+        _keep_apart(questions, evaluated, data.drop_overlap)
+    return train, evaluation
+
+
+def select_for_evaluation(data: DataConfig, seed: int, trained_on: list[Record]) -> list[QuestionSet]:
+    """The evaluation sets for an adapter that has already been trained on the records `trained_on`."""
+    if not (data.eval_data or data.train_data):
+        raise ConfTunerError("eval_data is not set. Add --eval_data with a file, a task name or a Hub dataset.")
+    train = [] if data.eval_data else [load_questions(source, True, data) for source in data.train_data or ()]
+    evaluation = _evaluation_sets(data, train, seed)
+    for questions in evaluation:
+        _keep_apart(questions, trained_on, data.drop_overlap)
+    return evaluation
+
+
+def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) -> list[QuestionSet]:
+    """Those that `eval_data` names, or else a share of each training set, which is taken out of it."""
+    evaluation = [load_questions(source, False, data) for source in data.eval_data or ()]
+    if not evaluation:
+        for questions in train:
+            questions.records, held_out = split_by_question(questions.records, data.eval_share, seed)
+            evaluation.append(replace(questions, records=held_out))
+    name_apart(evaluation)
+    for questions in evaluation:
+        questions.records = sample(questions.records, data.max_eval_samples, seed)
+    return evaluation
+
+
+def _keep_apart(questions: QuestionSet, others: list[Record], drop_overlap: bool) -> None:
+    shared = overlap(questions.records, others)
+    if any(shared):
+        found = (
+            f"{sum(shared)} question(s) of {questions.source} are in both the training and the evaluation data, "
+            f"such as {questions.records[shared.index(True)]['question']!r:.100}."
+        )
+        if not drop_overlap or all(shared):
+            fix = "Give other eval_data" if all(shared) else "Remove them, or add --drop_overlap to go on without"
+            raise ConfTunerError(f"{found} {fix}.")
+        logger.warning(f"{found} They are left out of that set.")
+        questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]

@@ -1,0 +1,125 @@
+"""Load the questions that a `train_data` or `eval_data` entry names."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from conftuner_trl.data.columns import Columns, to_records
+from conftuner_trl.data.files import READERS, Table, is_blank, read_table
+from conftuner_trl.data.quickstart import quickstart_rows
+from conftuner_trl.data.tasks import TASKS, Task
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.records import Record, without
+
+
+@dataclass
+class QuestionSet:
+    """The records of one `train_data` or `eval_data` entry, `source`, which is reported as `name`."""
+
+    name: str
+    source: str
+    task: Task
+    records: list[Record]
+
+    @property
+    def task_name(self) -> str | None:
+        """The named task that the set belongs to, if any."""
+        name = self.source.partition(":")[0]
+        return name if name in TASKS else None
+
+    @property
+    def answered(self) -> bool:
+        """Whether the set is a log that already has replies."""
+        return any("response" in record for record in self.records)
+
+    @property
+    def gradable(self) -> bool:
+        """Whether a new reply to each question could be graded."""
+        return all(record.get("references") for record in self.records)
+
+
+def load_questions(source: str, training: bool, columns: Columns | None = None) -> QuestionSet:
+    """`source` is a file, a task name, `task:file`, or a Hub dataset as `org/name[:config][@split]`."""
+    columns = columns or Columns()
+    task_name, _, location = source.partition(":")
+    if task_name in TASKS:
+        task = TASKS[task_name]
+        columns = Columns(answer_column=task.answer_column, answer_separator=";" if task.answer_column else None)
+    else:
+        task, location = Task(closed_book=False), source
+
+    if location and (task_name in TASKS or _is_file(location)):
+        name, table = Path(location).stem, read_table(Path(location), columns.headings())
+    elif task_name == "quickstart":
+        name, table = task_name, [(source, row) for row in quickstart_rows(training)]
+    else:
+        if location:
+            found = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?", location)
+            if not found:
+                raise ConfTunerError(
+                    f"{source!r} is not a file, a Hub dataset (org/name) or a task. The tasks are: {', '.join(TASKS)}."
+                )
+            task = replace(
+                task, dataset=found[1], config=found[2], train_split=found[3] or "train", eval_split=found[3]
+            )
+        name, table = task_name.split("/")[-1], _read_hub(task, training)
+    if task.closed_book:
+        table = [(place, {k: v for k, v in row.items() if k != "context"}) for place, row in table]
+
+    records = to_records(table, source, ["question"], columns)
+    if not all("response" in record and "correct" in record for record in records):
+        records = to_records(table, source, ["question", "references"], columns)
+    return QuestionSet(name, source, task, _without_blank_replies(records))
+
+
+def _without_blank_replies(records: list[Record]) -> list[Record]:
+    """An empty cell is a question not yet answered, not a wrong answer. A wholly empty column is no log at all."""
+    if all(is_blank(record.get("response")) and record.get("references") for record in records):
+        return [without(record, "response") for record in records]
+    return [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
+
+
+def is_local(source: str) -> bool:
+    """Whether a `train_data` or `eval_data` entry names a file, alone or after a task."""
+    task_name, _, location = source.partition(":")
+    return bool(location) if task_name in TASKS else _is_file(source)
+
+
+def _is_file(location: str) -> bool:
+    return Path(location).exists() or Path(location).suffix.lower() in {*READERS, ".xls", ".txt"}
+
+
+def _read_hub(task: Task, training: bool) -> Table:
+    import datasets
+
+    if training and not task.train_split:
+        raise ConfTunerError(f"{task.dataset} has no training split. Use it in eval_data.")
+    split = task.train_split if training else task.eval_split
+    try:
+        if not split:
+            offered = datasets.get_dataset_split_names(task.dataset, task.config)
+            split = "test" if "test" in offered else "validation"
+        rows = datasets.load_dataset(task.dataset, task.config, split=split)
+    except (OSError, ValueError) as error:
+        raise ConfTunerError(
+            f"Could not load the Hub dataset {task.dataset}: {error} Check its name and the connection, or use a file."
+        ) from error
+    if task.closed_book and "context" in rows.column_names:
+        rows = rows.remove_columns("context")
+    return [(f"{task.dataset} ({split}), row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def name_apart(sets: Sequence[QuestionSet]) -> None:
+    """Where names clash, a file gets its folder in front, and a Hub dataset its whole address."""
+    counts = Counter(questions.name for questions in sets)
+    for questions in sets:
+        path = Path(questions.source.removeprefix(next((f"{t}:" for t in TASKS if f"{t}:" in questions.source), "")))
+        if counts[questions.name] > 1 and path.is_file():
+            questions.name = f"{path.absolute().parent.name}/{questions.name}"
+        elif counts[questions.name] > 1:
+            questions.name = questions.source.replace(":", "/")
+    for name, count in Counter(questions.name for questions in sets).items():
+        if count > 1:
+            raise ConfTunerError(f"Two entries of eval_data would both be reported as {name!r}. Rename or drop one.")

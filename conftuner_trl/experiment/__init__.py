@@ -1,0 +1,1 @@
+"""From a recipe to its data, its models and their evaluation."""

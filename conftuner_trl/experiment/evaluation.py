@@ -1,0 +1,138 @@
+"""Answer and grade a set of questions, and derive each method's records from that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from conftuner_trl.distributed import map_across_processes
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.splits import Split
+from conftuner_trl.grading import grade, read_response
+from conftuner_trl.grading.judge import Judge
+from conftuner_trl.metrics.platt import platt
+from conftuner_trl.models.answering import add_logprobs, answer, p_true, state_confidence
+from conftuner_trl.models.chat import TRANSIENT, ChatModel
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.replies import without_stated_confidence
+from conftuner_trl.records import Record, failures, has_reply, labelled, updated, without
+
+# A set's records, by the method that gave their confidence.
+RecordsByMethod = dict[str, list[Record]]
+
+
+def check_failures(records: Sequence[Mapping[str, Any]], max_share: float) -> None:
+    """Training fixes its rows for good, so it doesn't start on what an outage has left of them."""
+    failed = sum(count for kind, count in failures(records).items() if kind in TRANSIENT)
+    if failed > max_share * len(records):
+        raise ConfTunerError(
+            f"{failed} of {len(records)} calls met an outage or a rate limit. Run the same command to ask for just "
+            "those again, or raise max_failed_share to train without them."
+        )
+
+
+def graded_answers(model: ChatModel, split: Split, label: str) -> list[Record]:
+    """The model's graded reply to each question. `label` names the progress bar."""
+    replies = map_across_processes(
+        lambda part: answer(model, split.prompt, part, split.max_new_tokens, label), split.records
+    )
+    return _graded(split, replies)
+
+
+def _graded(split: Split, records: list[Record]) -> list[Record]:
+    """A grade that a record already has is kept."""
+    ungraded = [record for record in records if record.get("correct") is None]
+    graded = iter(map_across_processes(lambda part: grade(part, split.grader, split.prompt.scale), ungraded))
+    return [next(graded) if record.get("correct") is None else record for record in records]
+
+
+def with_cue(model: LocalModel, split: Split, records: list[Record], again: bool = False) -> list[Record]:
+    """The records, with the cue added where a reply has no confidence. With `again`, that is done to every reply."""
+    label = f"{split.name}, adding the cue"
+    return map_across_processes(lambda part: state_confidence(model, split.prompt, part, label, again), records)
+
+
+@dataclass
+class Evaluator:
+    """Gives the records of each method that a run compares.
+
+    Attributes:
+        base: the untuned model.
+        answerer: the model that answers before tuning. Usually `base`.
+        tone_judge: rates confidence that is voiced in prose, where the prompt asks for that.
+        black_box: whether the tuned model rates the answerer's replies instead of giving its own.
+    """
+
+    base: LocalModel
+    answerer: ChatModel
+    tone_judge: Judge | None = None
+    black_box: bool = False
+
+    def starting_answers(self, split: Split, label: str) -> list[Record]:
+        """The graded replies before tuning: those that the questions came with, or else the answerer's."""
+        if split.answered:
+            logged = [read_response(record, split.prompt.scale) | {"cue_added": False} for record in split.records]
+            records = _graded(split, logged)
+        else:
+            records = graded_answers(self.answerer, split, label)
+            if self.answerer is self.base:
+                return records
+            records = [without(record, "response_ids") for record in records]
+        return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), records)
+
+    def untuned(self, split: Split, train: list[Record], ask_p_true: bool) -> RecordsByMethod:
+        """Every method that needs no tuning. `constant` and `logprob` are fitted on `train`, or else on this set."""
+        base = self.starting_answers(split, f"{split.name}, base model")
+        base = _by_tone(self.tone_judge, base) if self.tone_judge else with_cue(self.base, split, base)
+        methods = {"base": base}
+        if train := train or labelled(base):
+            correct = np.array([record["correct"] for record in train], dtype=float)
+            fitted, new = (np.array([[record.get("logprob") or 0.0] for record in rows]) for rows in (train, base))
+            methods["constant"] = _rated(base, [float(correct.mean())] * len(base))
+            methods["logprob"] = _rated(base, platt(fitted, correct, new).tolist())
+        if ask_p_true:
+            label = f"{split.name}, P(True)"
+            methods["p_true"] = _rated(base, map_across_processes(lambda part: p_true(self.base, part, label), base))
+        return methods
+
+    def tuned(self, model: LocalModel, split: Split, base: list[Record] | None = None) -> RecordsByMethod:
+        """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
+
+        A model that gives no answers of its own rates the starting ones, which `base` holds if they are at hand.
+        """
+        if self.black_box or not split.gradable:
+            replies = base or self.starting_answers(split, f"{split.name}, replies")
+            return {"tuned": with_cue(model, split, replies, again=True)}
+        records = graded_answers(model, split, f"{split.name}, tuned model")
+        if self.tone_judge:
+            return {"tuned": _by_tone(self.tone_judge, records)}
+        if model.activated:  # the cue switches such an adapter on
+            return {"tuned": with_cue(model, split, records, again=True)}
+        if any(record["confidence"] is None and has_reply(record) for record in records):
+            return {"tuned": records, "tuned_cued": with_cue(model, split, records)}
+        return {"tuned": records}
+
+    def own_answers(self, model: LocalModel, split: Split) -> list[Record]:
+        """The tuned model's graded replies, with the cue added where needed, for a job that will replace some."""
+        if not split.gradable:
+            raise ConfTunerError(
+                f"New replies can't be graded: {split.name} has no accepted answers. Give other eval_data."
+            )
+        methods = self.tuned(model, split)
+        return methods.get("tuned_cued", methods["tuned"])
+
+
+def _by_tone(judge: Judge, records: list[Record]) -> list[Record]:
+    """The judge's rating of each reply's prose. A number that the model wrote anyway is hidden from it."""
+    texts = [without_stated_confidence(record["response"] or "") for record in records if has_reply(record)]
+    ratings = ({k: v for k, v in rating.items() if v is not None} for rating in map_across_processes(judge.rate, texts))
+    return [updated(record | {"confidence": None}, next(ratings) if has_reply(record) else {}) for record in records]
+
+
+def _rated(records: list[Record], confidences: Sequence[float]) -> list[Record]:
+    """The same replies, with these confidences."""
+    return [
+        without(record, "cue_added", "rating_failure") | {"confidence": confidence if has_reply(record) else None}
+        for record, confidence in zip(records, confidences, strict=True)
+    ]

@@ -1,0 +1,157 @@
+"""Everything about a job that can be loaded and checked before any weights are."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from peft import LoraConfig
+
+from conftuner_trl.artifacts.metadata import Usage, read_metadata
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.data.selection import select_for_evaluation, select_for_training
+from conftuner_trl.data.sources import QuestionSet
+from conftuner_trl.data.tasks import Task
+from conftuner_trl.distributed import configure_process
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.evaluation import Evaluator
+from conftuner_trl.experiment.recipe import Recipe
+from conftuner_trl.experiment.splits import Split
+from conftuner_trl.grading import Grader, get_grader, grader_identity
+from conftuner_trl.grading.judge import Judge
+from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.records import Record
+from conftuner_trl.storage import fingerprint
+from conftuner_trl.trainer.collator import CorrectnessCollator
+
+logger = logging.getLogger(__name__)
+
+
+class Experiment:
+    """A recipe's data and models. No model loads its weights until it is first needed.
+
+    Args:
+        recipe: the settings.
+        trains: whether the job trains an adapter.
+        samples: whether it samples new replies even to questions that came with one.
+
+    Attributes:
+        train: the training sets. A job that evaluates an adapter has none.
+        evaluation: the evaluation sets.
+        trained_on: the graded training records of an adapter that is only evaluated, if its folder has them.
+        base: the untuned model.
+        answerer: the model whose replies are graded. That is `base`, unless the recipe names another.
+        evaluator: gives each method's records for a set.
+        peft_config: the adapter to train, if any.
+    """
+
+    def __init__(self, recipe: Recipe, trains: bool = False, samples: bool = False) -> None:
+        configure_process()
+        self.recipe, run, training = recipe, recipe.run, recipe.training
+        self.trained_on: list[Record] = RunFolder(run.adapter).training_records() if run.adapter else []
+        self.train, self.evaluation = _load_splits(recipe, self.trained_on, samples)
+        splits = self.train + self.evaluation
+
+        self.source, tokenizer = recipe.source(), recipe.tokenizer()
+        self.peft_config: LoraConfig | None = recipe.peft_config(self.source.skeleton()) if trains else None
+        self.source.check_memory()
+        for split in splits:
+            _check_lengths(split, tokenizer, training.max_length)
+
+        self.encoder = ChatEncoder(tokenizer, self.evaluation[0].prompt.chat_template_kwargs)
+        self.base = self.model(None)
+        needs_replies = samples or not all(split.answered for split in splits)
+        self.answerer: ChatModel = run.open("answerer") if run.answerer_model and needs_replies else self.base
+        tone_judge = Judge(run) if run.implicit_confidence else None
+        self.evaluator = Evaluator(self.base, self.answerer, tone_judge, run.black_box)
+
+    def model(self, adapter: str | None) -> LocalModel:
+        """The base model, with the adapter in that folder if one is given."""
+        run, training = self.recipe.run, self.recipe.training
+        return LocalModel(
+            replace(self.source, adapter=adapter),
+            self.encoder,
+            run.cache(),
+            run.generation_batch_size,
+            training.fast_paths,
+            activated=bool(adapter) and training.preserve_answers,
+        )
+
+    def usage(self) -> Usage:
+        """What a trained adapter's metadata says of how to use it."""
+        return Usage(
+            self.source.model_revision,
+            self.recipe.training.preserve_answers,
+            self.recipe.run.black_box,
+            self.train[0].max_new_tokens,
+        )
+
+    def fingerprints(self) -> dict[str, str]:
+        """Digests of the model and the data, by the names under which a change in each is reported."""
+        source = replace(self.source, adapter=self.recipe.run.adapter)
+        return {
+            "model": fingerprint([source.fingerprint(), self.encoder.tokenizer.chat_template]),
+            "training set": fingerprint([split.fingerprint for split in self.train]),
+            "evaluation set": fingerprint([split.fingerprint for split in self.evaluation]),
+        }
+
+
+def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[list[Split], list[Split]]:
+    run, training = recipe.run, recipe.training
+    seed = training.seed if training.data_seed is None else training.data_seed
+    if run.adapter:
+        saved = read_metadata(run.adapter)
+        train: list[QuestionSet] = []
+        evaluation = select_for_evaluation(run, seed, trained_on)
+        usual = Task(prompt=Prompt.from_dict(saved["prompt"]), max_new_tokens=saved["max_new_tokens"])
+    else:
+        train, evaluation = select_for_training(run, seed)
+        usual = train[0].task
+
+    for questions in train + evaluation:
+        if run.black_box and not (questions.answered or run.answerer_model):
+            raise ConfTunerError(
+                f"black_box rates another model's replies. Set answerer_model, or add {questions.name}'s."
+            )
+        if samples and not questions.gradable:
+            raise ConfTunerError(f"{run.method} grades new replies, so {questions.source} needs accepted answers.")
+    for questions in evaluation:
+        if not questions.gradable and not run.black_box:
+            logger.warning(
+                f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
+                "`tuned` will be the tuned model's confidence in the logged answers."
+            )
+    graders = cache(lambda name: get_grader(name, run))
+    splits = [_split(recipe, questions, usual, graders) for questions in train + evaluation]
+    return splits[: len(train)], splits[len(train) :]
+
+
+def _split(recipe: Recipe, questions: QuestionSet, usual: Task, graders: Callable[[str], Grader]) -> Split:
+    """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
+    run, task = recipe.run, questions.task
+    asked = task if questions.task_name else usual
+    prompt = recipe.prompt(asked.prompt)
+    grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
+    limit = run.max_new_tokens or asked.max_new_tokens
+    return Split(
+        questions.name,
+        questions.task_name,
+        questions.records,
+        questions.answered,
+        questions.gradable,
+        prompt,
+        graders(grader),
+        limit,
+        fingerprint([questions.records, prompt.to_dict(), grader_identity(grader, run), limit]),
+    )
+
+
+def _check_lengths(split: Split, tokenizer: Any, max_length: int | None) -> None:
+    collator = CorrectnessCollator(tokenizer, split.prompt, max_length=max_length)
+    for record in split.records:
+        reply = len(collator.encoder.text(record.get("response") or "")) or split.max_new_tokens
+        collator.check_length(record, len(collator.encoder.prompt(split.prompt.messages(record))) + reply)

@@ -1,0 +1,153 @@
+"""A recipe's settings, parsed into the config classes of this package and of TRL."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from peft import LoraConfig
+from transformers import HfArgumentParser
+from trl import ModelConfig, get_peft_config
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.baseline_config import BaselineConfig
+from conftuner_trl.experiment.recipe_file import Settings, check_keys, read_settings
+from conftuner_trl.experiment.run_config import RunConfig
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.options import nested
+from conftuner_trl.prompting.prompts import Prompt, ProsePrompt, read_examples
+from conftuner_trl.trainer.config import ConfTunerConfig
+
+CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
+
+
+@dataclass
+class Recipe:
+    """`given` holds the keys that the recipe and the command line set, with their parsed values."""
+
+    run: RunConfig
+    training: ConfTunerConfig
+    model: ModelConfig
+    baseline: BaselineConfig
+    given: dict[str, Any]
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key with its value, defaults included."""
+        return asdict(self.run) | asdict(self.baseline) | asdict(self.model) | self.training.to_dict()
+
+    def source(self) -> ModelSource:
+        """How to load the base model."""
+        options = {key: value for key, value in asdict(self.model).items() if key in ModelSource.__dataclass_fields__}
+        source = ModelSource(
+            **options,
+            trust_remote_code=self.training.trust_remote_code,
+            model_init_kwargs=dict(self.training.model_init_kwargs or {}),
+        )
+        if source.load_in_4bit and self.training.shards_weights and not source.bnb_4bit_quant_storage:
+            # Weights stored as integers are not sharded. With float16, the storage must be float32.
+            storage = "bfloat16" if source.resolved_dtype() == "bfloat16" else "float32"
+            source = replace(source, bnb_4bit_quant_storage=storage)
+        return source
+
+    def prompt(self, usual: Prompt) -> Prompt:
+        """The `usual` prompt, with what the recipe changes in it."""
+        prompt = replace(usual, scale=self.training.confidence_scale)
+        if self.run.system_prompt is not None:
+            prompt = replace(prompt, instruction=self.run.system_prompt)
+        if self.run.examples is not None:
+            prompt = replace(prompt, examples=read_examples(nested("examples", self.run.examples, list)))
+        if self.run.chat_template_kwargs is not None:
+            options = nested("chat_template_kwargs", self.run.chat_template_kwargs, dict)
+            prompt = replace(prompt, chat_template_kwargs=options)
+        return ProsePrompt.like(prompt) if self.run.implicit_confidence else prompt
+
+    def tokenizer(self) -> Any:
+        """The adapter's tokenizer, or else the model's with the recipe's chat template, and the recipe's end token."""
+        tokenizer = replace(self.source(), adapter=self.run.adapter).tokenizer()
+        if (template := self.training.chat_template_path) and not self.run.adapter:
+            if not Path(template).is_file():
+                raise ConfTunerError(
+                    f"There is no file {template}. In a recipe, chat_template_path names a .jinja file."
+                )
+            tokenizer.chat_template = Path(template).read_text(encoding="utf-8-sig")
+        tokenizer.eos_token = self.training.eos_token or tokenizer.eos_token
+        return tokenizer
+
+    def peft_config(self, skeleton: Any) -> LoraConfig:
+        """The adapter, checked against the model's architecture."""
+        config = get_peft_config(self.model)
+        assert isinstance(config, LoraConfig)
+        layers = skeleton.config.get_text_config().num_hidden_layers
+        if self.run.lora_layer_share < 1:
+            if isinstance(config.target_modules, str):
+                raise ConfTunerError("lora_layer_share needs lora_target_modules as a list of names. List them.")
+            config.layers_to_transform = list(range(layers - max(1, round(layers * self.run.lora_layer_share)), layers))
+        names = [name for name, _ in skeleton.named_modules()]
+        for target in config.target_modules if isinstance(config.target_modules, set) else ():
+            if not any(name.endswith(f".{target}") for name in names):
+                linear = {n.rpartition(".")[2] for n, m in skeleton.get_decoder().named_modules() if hasattr(m, "bias")}
+                raise ConfTunerError(
+                    f"lora_target_modules has {target!r}, which the model lacks. It has: {', '.join(sorted(linear))}."
+                )
+        return config
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfTunerError(f"Bad setting: {message}. Correct it in the recipe or on the command line.")
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a path or a bundled recipe; `overrides` are `--key value` words, which win."""
+    return parse_recipe(read_settings(name, overrides), name)
+
+
+def parse_recipe(settings: Settings, name: str) -> Recipe:
+    """Check the settings' keys, types and choices. `name` gives the default `output_dir`."""
+    check_keys(settings, name)
+    env = settings.get("env") or {}
+    env = env if isinstance(env, dict) else nested("env", str(env), dict)
+    os.environ.update({str(key): str(value) for key, value in env.items()})
+    settings = {key: value for key, value in settings.items() if key != "env"}
+
+    # YAML's values go through the command-line parser too, which checks their types and choices.
+    parser = _Parser(CONFIG_CLASSES, allow_abbrev=False)
+    parser.set_defaults(dtype=None, use_peft=True, output_dir=f"runs/{Path(name).stem}")
+    parser.set_defaults(**_unset(settings))
+    words = [word for key, value in settings.items() for word in _as_words(key, value)]
+    try:
+        run, training, model, baseline = parser.parse_args_into_dataclasses(words, look_for_args_file=False)
+    except ValueError as error:
+        raise ConfTunerError(str(error)) from error
+    if not model.model_name_or_path:
+        raise ConfTunerError("model_name_or_path is not set. Name a model on the Hub, or a folder.")
+    if not model.use_peft:
+        raise ConfTunerError("A recipe trains an adapter, so use_peft must be true. ConfTunerTrainer can do without.")
+    if training.preserve_answers and run.implicit_confidence:
+        raise ConfTunerError("preserve_answers acts only after the cue, so it rules out confidence in prose.")
+    if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():
+        raise ConfTunerError("resume_from_checkpoint is not a folder. Remove it, and the run resumes by itself.")
+    parsed = vars(parser.parse_args(words))
+    return Recipe(run, training, model, baseline, {key: parsed[key] for key in sorted(settings) if key != "hub_token"})
+
+
+def _unset(settings: Settings) -> dict[str, None]:
+    """The keys given as null, each of which must allow that."""
+    known = {option.name: option for kind in CONFIG_CLASSES for option in fields(kind)}
+    unset = {key: None for key, value in settings.items() if value is None}
+    for key in unset:
+        if known[key].default is not None and "None" not in str(known[key].type):
+            raise ConfTunerError(f"{key} has no value. Give it one, or remove the key.")
+    return unset
+
+
+def _as_words(key: str, value: Any) -> list[str]:
+    """A setting as it would be written on the command line."""
+    if isinstance(value, dict) or (key == "examples" and isinstance(value, list)):
+        return [f"--{key}={json.dumps(value, default=str)}"]
+    if isinstance(value, list):
+        return [f"--{key}", *map(str, value)] if value else []
+    # YAML reads a bare `no`, as in `save_strategy: no`, as false.
+    return [] if value is None else [f"--{key}={'no' if value is False else value}"]

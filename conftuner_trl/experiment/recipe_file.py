@@ -1,0 +1,83 @@
+"""Read a recipe and its command-line overrides, and check what can be checked before torch is imported."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from conftuner_trl.bundled import find
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.sources import is_local, load_questions
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.keys import KEYS
+from conftuner_trl.models.roles import ROLES
+
+Settings = dict[str, Any]
+_RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_ratio": "warmup_steps"}
+
+
+def read_settings(name: str, overrides: Sequence[str] = ()) -> Settings:
+    """The keys and values of the recipe `name`, a path or a bundled one, after the `--key value` overrides."""
+    return overridden(_read_yaml(find("recipes", name)), overrides)
+
+
+def overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
+    """The settings, after the `--key value` words of a command line."""
+    changes = _read_overrides(overrides)
+    # A key was named for one endpoint, so it doesn't follow the role to another.
+    moved = {key for key in changes if changes[key] != settings.get(key)}
+    stale = {f"{role}_key_env" for role in ROLES if f"{role}_url" in moved and settings.get(f"{role}_url")}
+    if "model_name_or_path" in moved:  # nor does a revision follow to another model
+        stale.add("model_revision")
+    return {key: value for key, value in settings.items() if key not in stale} | changes
+
+
+def check_keys(settings: Settings, name: str) -> None:
+    """Refuse a key that nothing reads. `name` is the recipe's, for the message."""
+    for key in settings:
+        if key not in KEYS:
+            close = [_RENAMED[key]] if key in _RENAMED else difflib.get_close_matches(str(key), KEYS, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
+            raise ConfTunerError(f"Unknown key {key!r} in {name} or on the command line. {fix}")
+
+
+def check_files(settings: Settings) -> None:
+    """Read the data files that the settings name, so that a wrong path or column is reported at once."""
+    named = {key.name: str(settings[key.name]) for key in fields(Columns) if settings.get(key.name) is not None}
+    for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data"):
+        value = settings.get(key) or []
+        for source in filter(is_local, map(str, value if isinstance(value, list) else [value])):
+            load_questions(source, key == "train_data", Columns(**named))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ConfTunerError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(settings, dict):
+        raise ConfTunerError(f"{path} must hold one `key: value` on each line.")
+    keys = [key.value for key, _ in getattr(yaml.compose(path.read_bytes()), "value", ())]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ConfTunerError(f"{path} sets {repeated[0]} twice. Keep one.")
+    return settings
+
+
+def _read_overrides(words: Sequence[str]) -> dict[str, Any]:
+    given: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            values = given[key.replace("-", "_")] = [value] if equals else []
+        elif values is None:
+            raise ConfTunerError(f"Unexpected {word!r} after the recipe. Settings are written --key value.")
+        else:
+            values.append(word)
+    return {
+        key: True if not values else None if values == ["null"] else values[0] if len(values) == 1 else values
+        for key, values in given.items()
+    }

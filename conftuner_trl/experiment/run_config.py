@@ -1,0 +1,41 @@
+"""The keys of a recipe that belong to neither the model nor the trainer."""
+
+from dataclasses import dataclass
+
+from conftuner_trl.data.selection import DataConfig
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.roles import Roles
+from conftuner_trl.options import option
+
+
+@dataclass
+class RunConfig(DataConfig, Roles):
+    """The keys of a recipe that belong to neither the model nor the trainer."""
+
+    grader: str | None = option(None, "auto, match, number, yesno, judge or file.py:function. By default, the task's.")
+    system_prompt: str | None = option(None, "Replaces the task's instruction.")
+    examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
+    chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")
+    max_new_tokens: int | None = option(None, "The longest reply. By default, the task's.")
+    p_true: bool = option(True, "Also evaluate untrained P(True).")
+    lora_layer_share: float = option(1.0, "The share of layers, from the top, that get the adapter.")
+    overwrite_output_dir: bool = option(False, "Replace the run that output_dir holds.")
+    max_failed_share: float = option(0.2, "Stop before training if more of the calls to an endpoint than this failed.")
+    method: str = option("conftuner", "conftuner, or a baseline: ensemble, lacie or sayself.")
+    adapter: str | None = option(None, "Evaluate this adapter instead of training one.")
+    black_box: bool = option(False, "The tuned model rates the answerer's or the log's replies, and gives none.")
+    implicit_confidence: bool = option(False, "Ask for confidence in prose, which the judge rates.")
+    hub_base_model: str | None = option(None, "For an upload, the Hub id of a base model loaded from a folder.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 1 or more.")
+        for name in ("eval_share", "lora_layer_share"):
+            if not 0 < getattr(self, name) <= 1:
+                raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0 and at most 1.")
+        if self.implicit_confidence and (not self.adapter or self.black_box):
+            raise ConfTunerError(
+                "implicit_confidence is for `conftuner evaluate`, on a model that gives its own answers."
+            )

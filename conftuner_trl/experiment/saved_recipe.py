@@ -1,0 +1,37 @@
+"""The settings for using an adapter that is already trained."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from conftuner_trl.artifacts.metadata import read_metadata, source_of
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.recipe import Recipe, parse_recipe
+from conftuner_trl.experiment.recipe_file import overridden
+
+_OF_THAT_RUN = ("output_dir", "overwrite_output_dir", "push_to_hub", "resume_from_checkpoint", "deepspeed", "fsdp")
+
+
+def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
+    """The run's own recipe if `adapter` is a run's folder, else what the adapter carries. `overrides` win."""
+    saved = read_metadata(adapter)
+    if not saved["is_adapter"]:
+        raise ConfTunerError(f"{adapter} is a whole model. Give the adapter that it was made from.")
+    manifest = RunFolder(adapter).read()
+    if manifest:
+        settings = {key: value for key, value in manifest["recipe"].items() if key not in _OF_THAT_RUN}
+    else:
+        source = vars(source_of(adapter, saved))
+        settings = {key: source[key] for key in saved["base_model"] if key in source}
+        settings["chat_template_kwargs"] = json.dumps(saved["prompt"]["chat_template_kwargs"])
+    settings |= {
+        "adapter": adapter,
+        "model_name_or_path": saved["base_model"]["model_name_or_path"],
+        "model_revision": saved["base_model"]["model_revision"],
+        "confidence_scale": saved["prompt"]["scale"],
+        "black_box": saved["black_box"],
+        "preserve_answers": saved["preserve_answers"],
+        "output_dir": f"{Path(adapter).resolve() if Path(adapter).is_dir() else 'runs/' + Path(adapter).name}-{job}",
+    }
+    return parse_recipe(overridden(settings, overrides), adapter)

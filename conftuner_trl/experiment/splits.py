@@ -1,0 +1,34 @@
+"""A set of questions together with the way that they are asked and graded."""
+
+from dataclasses import dataclass
+
+from conftuner_trl.grading import Grader
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.records import Record
+
+
+@dataclass
+class Split:
+    """One training or evaluation set of a run.
+
+    Attributes:
+        name: what its results are reported under.
+        task_name: the named task that it belongs to, if any.
+        records: one for each question.
+        answered: whether the records came with replies.
+        gradable: whether a new reply to each question could be graded.
+        prompt: how the questions are asked.
+        grader: how the replies are graded.
+        max_new_tokens: the longest reply.
+        fingerprint: a digest of all that, by which a rerun notices a change.
+    """
+
+    name: str
+    task_name: str | None
+    records: list[Record]
+    answered: bool
+    gradable: bool
+    prompt: Prompt
+    grader: Grader
+    max_new_tokens: int
+    fingerprint: str

@@ -1,0 +1,45 @@
+"""Ensemble: sample several replies, and average the confidences that they state."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from conftuner_trl.experiment.evaluation import RecordsByMethod, with_cue
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.methods.base import Method
+from conftuner_trl.methods.samples import by_question, sampled_answers
+from conftuner_trl.records import Record, has_reply, updated
+
+
+class Ensemble(Method):
+    """Trains nothing. Its records are reported as `ensemble`."""
+
+    trains = False
+
+    def evaluate(self, experiment: Experiment, untuned: dict[str, RecordsByMethod]) -> dict[str, RecordsByMethod]:
+        """Sample each evaluation question, and combine its samples."""
+        sampling, results = experiment.recipe.baseline.sampling(experiment.recipe.training.seed), {}
+        for split in experiment.evaluation:
+            samples = [record for group in sampled_answers(experiment.answerer, split, sampling) for record in group]
+            combined = list(map(combine, by_question(with_cue(experiment.base, split, samples), sampling)))
+            results[split.name] = {"ensemble": combined} | untuned[split.name]
+        return results
+
+    def cost(self, num_samples: int) -> tuple[int, int]:
+        """Nothing in training, and all its samples for each question afterwards."""
+        return 0, num_samples
+
+
+def combine(samples: Sequence[Record]) -> Record:
+    """The commonest answer, or the first among equals, with the mean of all the stated confidences."""
+    replies = [record for record in samples if has_reply(record)] or samples
+    votes = Counter(record["answer"].casefold() for record in replies)
+    chosen = max(replies, key=lambda record: votes[record["answer"].casefold()])
+    stated = [record["confidence"] for record in replies if record["confidence"] is not None]
+    return updated(
+        chosen,
+        {
+            "confidence": round(fmean(stated), 12) if stated else None,
+            "samples": [record["response"] for record in samples],
+        },
+    )

@@ -1,0 +1,25 @@
+"""Sample several graded replies to each question."""
+
+from collections.abc import Sequence
+
+from conftuner_trl.distributed import map_across_processes
+from conftuner_trl.experiment.splits import Split
+from conftuner_trl.grading import grade
+from conftuner_trl.models.answering import answer
+from conftuner_trl.models.chat import ChatModel, Sampling
+from conftuner_trl.records import Record
+
+
+def by_question(samples: list[Record], sampling: Sampling) -> list[list[Record]]:
+    """Group samples that come in the order of their questions."""
+    return [samples[start : start + sampling.count] for start in range(0, len(samples), sampling.count)]
+
+
+def sampled_answers(model: ChatModel, split: Split, sampling: Sampling) -> list[list[Record]]:
+    """For each question, the model's graded samples."""
+
+    def sample(part: Sequence[Record]) -> list[list[Record]]:
+        replies = answer(model, split.prompt, part, split.max_new_tokens, f"{split.name}, sampling", sampling)
+        return by_question(grade(replies, split.grader, split.prompt.scale), sampling)
+
+    return map_across_processes(sample, split.records)

@@ -1,0 +1,43 @@
+"""Run another of TRL's trainers with a recipe's settings."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from conftuner_trl.artifacts.metadata import Usage, write_metadata
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.compat import one_gpu_per_process
+from conftuner_trl.distributed import run_on_main
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.storage import read_own_records, write_records
+from conftuner_trl.trainer.checkpoints import saving
+
+
+def arguments(kind: Any, training: TrainingArguments, given: dict[str, Any], **own: Any) -> Any:
+    """A config of that `kind`, with the keys that the recipe has `given` and that all trainers share."""
+    shared = {option.name for option in fields(TrainingArguments)}.intersection(given)
+    settings = {key: given[key] for key in shared} | {"push_to_hub": False, "eval_strategy": "no"}
+    settings |= {key: getattr(training, key) for key in ("output_dir", "use_cpu", "bf16", "dataloader_pin_memory")}
+    args = kind(**settings | own)
+    one_gpu_per_process(args)
+    return args
+
+
+def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """A stage's training rows, built once: a resumed run must meet the rows that its checkpoint was trained on."""
+    path = folder.records_path(f"{name}_tokens")
+    if not run_on_main(path.exists):
+        rows = build()
+        run_on_main(lambda: write_records(path, rows))
+    return run_on_main(lambda: read_own_records(path))
+
+
+def save(trainer: Any, folder: Path, prompt: Prompt, usage: Usage) -> None:
+    """Save the trainer's adapter with its metadata, and free the trainer's memory."""
+    with saving(folder):
+        trainer.save_model(str(folder))
+    run_on_main(lambda: write_metadata(folder, trainer.model, prompt, usage))
+    trainer.accelerator.free_memory()

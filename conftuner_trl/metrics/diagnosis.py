@@ -1,0 +1,61 @@
+"""Plain-language warnings about a run whose confidence is of little use."""
+
+from conftuner_trl.metrics.scores import Metrics
+
+_LOPSIDED = 0.05
+_NEAR_CHANCE = 0.55
+_FEW_ROWS = 300
+_MANY_UNFINISHED = 0.1
+
+
+def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
+    """A warning if many of `whose` replies reached the token limit."""
+    share = metrics.get("hit_token_limit", 0) / metrics["n"]
+    if share <= _MANY_UNFINISHED:
+        return []
+    return [
+        f"{share:.0%} of {whose} replies reached max_new_tokens, and were graded as they stood. "
+        "Raise it if they stop before the answer."
+    ]
+
+
+def training_warnings(accuracy: float, rows: int) -> list[str]:
+    """Warnings about training answers that are too few, or nearly all alike."""
+    few = [f"{rows} training answers are too few to learn much from. Add questions."] if rows < _FEW_ROWS else []
+    if _LOPSIDED <= accuracy <= 1 - _LOPSIDED:
+        return few
+    kind, fix = ("wrong", "Check the grader, or add easier") if accuracy < 0.5 else ("right", "Add harder")
+    return [
+        f"Nearly all training answers are {kind} ({accuracy:.1%} right), so there is little to tell apart. "
+        f"{fix} questions.",
+        *few,
+    ]
+
+
+def result_warnings(methods: dict[str, Metrics]) -> list[str]:
+    """What is wrong with `tuned`, beside the other methods on the same evaluation set."""
+    warnings = limit_warnings(methods["base"], "the base model's")
+    if not {"tuned", "constant"} <= set(methods):
+        return warnings
+    base, tuned, constant, logprob = (methods[name] for name in ("base", "tuned", "constant", "logprob"))
+    if tuned["unparsed_share"] > 0.01:
+        warnings.append(f"{tuned['unparsed_share']:.0%} of the tuned model's replies have no confidence.")
+    if tuned["levels"] == 1:
+        warnings.append("The confidence has collapsed: the tuned model states the same number for every answer.")
+    if None not in (tuned["brier"], constant["brier"]):
+        if tuned["brier"] >= constant["brier"]:
+            warnings.append(f"tuned is no better than a constant: {_against(tuned, constant)}.")
+        elif tuned["auroc"] is not None and tuned["auroc"] < _NEAR_CHANCE:
+            warnings.append(f"tuned is no better than a constant at finding wrong answers: AUROC {tuned['auroc']:.3f}.")
+        if tuned["brier"] > logprob["brier"]:
+            warnings.append(f"tuned is worse than logprob, which needs no tuning: {_against(tuned, logprob)}.")
+    if None not in (base["accuracy"], tuned["accuracy"]) and base["accuracy"] - tuned["accuracy"] > 0.01 + 1e-9:
+        warnings.append(
+            f"Accuracy fell from {base['accuracy']:.1%} to {tuned['accuracy']:.1%}. "
+            "preserve_answers: true keeps the base model's answers."
+        )
+    return warnings
+
+
+def _against(ours: Metrics, theirs: Metrics) -> str:
+    return f"Brier score {ours['brier']:.3f} against {theirs['brier']:.3f}"

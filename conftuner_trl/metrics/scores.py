@@ -1,0 +1,86 @@
+"""How well confidences match right and wrong answers. NumPy only, so that `conftuner score` starts at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.records import Record, failures
+
+BINS = 10
+Array = NDArray[Any]
+Metrics = dict[str, Any]
+
+
+def bin_of(confidence: Array) -> Array:
+    """Ten equal bins, closed below, the last also holding 1. Rounding keeps 0.3 in its bin, even from float32."""
+    return np.minimum(np.round(confidence * BINS, 6).astype(int), BINS - 1)
+
+
+def ece(confidence: Array, correct: Array) -> float | None:
+    """Expected calibration error: each bin's gap between mean confidence and accuracy, weighted by its size."""
+    if not len(confidence):
+        return None
+    return float(np.abs(np.bincount(bin_of(confidence), weights=confidence - correct)).sum() / len(confidence))
+
+
+def auroc(confidence: Array, correct: Array) -> float | None:
+    """The chance that a right answer has a higher confidence than a wrong one. Ties count half."""
+    if correct.all() or not correct.any():
+        return None
+    _, level = np.unique(confidence, return_inverse=True)
+    right, wrong = np.bincount(level, weights=correct), np.bincount(level, weights=1 - correct)
+    return float(right @ (wrong.cumsum() - wrong / 2) / (right.sum() * wrong.sum()))
+
+
+def brier(confidence: Array, correct: Array) -> float | None:
+    """The mean squared gap between confidence and correctness."""
+    return float(np.mean((confidence - correct) ** 2)) if len(confidence) else None
+
+
+def columns(records: Sequence[Record]) -> tuple[Array, Array]:
+    """Confidence and correctness as floats, with NaN where a record has none."""
+    confidence, correct = (np.array([r.get(key) for r in records], dtype=float) for key in ("confidence", "correct"))
+    return confidence, correct
+
+
+def complete(confidence: Array, correct: Array) -> tuple[Array, Array]:
+    """The pairs that have both a confidence and a grade."""
+    both = ~np.isnan(confidence) & ~np.isnan(correct)
+    return confidence[both], correct[both]
+
+
+def calibration_metrics(confidence: Sequence[float | None] | Array, correct: Sequence[bool | None] | Array) -> Metrics:
+    """Accuracy covers every graded answer; ECE, AUROC and Brier cover those that also have a confidence."""
+    stated, grades = np.array(confidence, dtype=float), np.array(correct, dtype=float)
+    if stated.shape != grades.shape:
+        raise ConfTunerError(f"Got {len(stated)} confidences for {len(grades)} grades. Give one of each per answer.")
+    parsed, graded = stated[~np.isnan(stated)], grades[~np.isnan(grades)]
+    if ((parsed < 0) | (parsed > 1)).any() or not np.isin(graded, (0, 1)).all():
+        raise ConfTunerError("Confidences must lie between 0 and 1, and grades must be true or false.")
+    pairs = complete(stated, grades)
+    return {
+        "n": len(stated),
+        "unparsed": len(stated) - len(parsed),
+        "ungraded": len(grades) - len(graded),
+        "unparsed_share": 1 - len(parsed) / len(stated) if len(stated) else None,
+        "accuracy": float(graded.mean()) if len(graded) else None,
+        "ece": ece(*pairs),
+        "auroc": auroc(*pairs),
+        "brier": brier(*pairs),
+        "levels": len(np.unique(parsed)),
+    }
+
+
+def score(records: Sequence[Record]) -> Metrics:
+    """The metrics of records, with the share of replies that needed the cue added where that is known."""
+    metrics = calibration_metrics(*columns(records))
+    if cued := [record["cue_added"] is True for record in records if "cue_added" in record]:
+        metrics["cue_added_share"] = sum(cued) / len(cued)
+    if unfinished := sum(record.get("hit_token_limit") is True for record in records):
+        metrics["hit_token_limit"] = unfinished
+    if failed := failures(records):
+        metrics["failures"] = dict(failed)
+    return metrics

@@ -1,0 +1,58 @@
+"""One interface over every model that replies: local weights, or an endpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from conftuner_trl.records import Message
+
+# The failures that may pass by themselves. The others are refusal, cut_off and rejected.
+TRANSIENT = ("rate_limit", "outage")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`count` random replies to each conversation. `top_k` 0 allows every token."""
+
+    count: int
+    temperature: float
+    top_k: int = 0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`failure` says why there is no usable reply. Only a local model gives `tokens` and their `logprobs`."""
+
+    text: str | None
+    failure: str | None = None
+    tokens: list[int] | None = None
+    logprobs: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Role:
+    """The settings of the answerer, the judge or the strong model."""
+
+    name: str
+    model: str
+    url: str | None
+    key_env: str | None
+    options: dict[str, Any]
+
+    def identity(self) -> list[Any]:
+        """What decides this model's replies."""
+        return [self.model, self.url, self.options]
+
+
+class ChatModel(Protocol):
+    """A model that replies to conversations."""
+
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """Each conversation's greedy reply, or its sampled ones in a row. `label` names a progress bar."""

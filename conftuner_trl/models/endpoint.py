@@ -1,0 +1,136 @@
+"""A model behind an OpenAI-compatible endpoint."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.cache import cached
+from conftuner_trl.models.chat import TRANSIENT, Completion, Role, Sampling
+from conftuner_trl.records import Message, counted
+
+logger = logging.getLogger(__name__)
+# After this many errors in a row for each worker, the requests still waiting are recorded as failed, unsent.
+_PATIENCE = 4
+_ERRORS = ("rejected", *TRANSIENT)
+
+
+class Endpoint:
+    """Sends requests concurrently, caches the replies, and records a failed call as that row's `failure`."""
+
+    def __init__(self, role: Role, cache_dir: Path | None, concurrency: int, retries: int, timeout: float) -> None:
+        self.role, self.cache_dir, self.concurrency = role, cache_dir, concurrency
+        at_openai = str(role.url).startswith("https://") and urlsplit(role.url).hostname == "api.openai.com"
+        variable = role.key_env or ("OPENAI_API_KEY" if at_openai else None)
+        self._key = os.environ.get(variable, "").strip() if variable else ""
+        if variable and not (self._key and self._key.isascii() and self._key.isprintable()):
+            raise ConfTunerError(
+                f"The {role.name} model at {role.url} needs a key. Set the environment variable that "
+                f"{role.name}_key_env names{'' if role.key_env else ', or OPENAI_API_KEY'}."
+            )
+        self._client = openai.OpenAI(base_url=role.url, api_key=self._key or "-", max_retries=retries, timeout=timeout)
+        # The client takes these from the environment, where they are meant for OpenAI alone.
+        ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+        withheld = [] if at_openai else filter(None, [*ambient, "OpenAI-Organization", "OpenAI-Project"])
+        self._headers: dict[str, Any] = dict.fromkeys(withheld, openai.omit)
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
+        self._refused_options: set[str] = set()
+        self._errors: list[str] = []
+        self._last_error = ""
+
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """See `ChatModel.chat`."""
+        draws: list[dict[str, Any]] = [{"temperature": 0}]
+        if sampling:
+            first = sampling.seed * sampling.count
+            draws = [{"temperature": sampling.temperature, "seed": first + i} for i in range(sampling.count)]
+        options = {"max_completion_tokens": max_new_tokens} | self.role.options
+        requests = [{"messages": list(messages)} | draw | options for messages in conversations for draw in draws]
+        settings = ["endpoint", self.role.url, self.role.model]
+        self._errors = []
+        results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
+        completions = [Completion(**result) for result in results]
+        if failures := Counter(completion.failure for completion in completions if completion.failure):
+            cause = f" The last error was: {self._last_error}" if set(failures) & set(_ERRORS) else ""
+            logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
+        return completions
+
+    def _send_all(self, requests: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
+        pool = ThreadPoolExecutor(self.concurrency)
+        try:
+            futures = {pool.submit(self._send, request): i for i, request in enumerate(requests)}
+            for future in as_completed(futures):
+                yield futures[future], asdict(future.result())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _send(self, request: dict[str, Any]) -> Completion:
+        if len(errors := self._errors) >= _PATIENCE * self.concurrency:
+            return Completion(None, errors[-1])
+        body = {key: value for key, value in request.items() if value is not None and key not in self._refused_options}
+        try:
+            reply = self._client.chat.completions.create(
+                model=self.role.model, messages=body.pop("messages"), extra_body=body, extra_headers=self._headers
+            )
+        except (openai.APIError, ValueError) as error:  # a ValueError is a body that isn't JSON
+            if getattr(error, "param", None) == "temperature" and "temperature" in body and "seed" not in body:
+                self._refused_options.add("temperature")  # reasoning models accept only their own
+                return self._send(request)
+            if (failure := self._classify(error)) in _ERRORS:
+                self._errors.append(failure)
+            return Completion(None, failure)
+        self._errors = []
+        return self._read(reply)
+
+    def _classify(self, error: Exception) -> str:
+        self._last_error = self._without_key(str(error))[:300]
+        status, name = getattr(error, "status_code", 500), self.role.name
+        if getattr(error, "code", None) in ("content_filter", "content_policy_violation"):
+            return "refusal"
+        if status in (401, 403):  # the server's own message may quote part of the key
+            raise ConfTunerError(
+                f"{self.role.url} refused access ({status}). Set {name}_key_env to the name of an environment "
+                "variable that holds a key for it."
+            ) from None
+        if status in (404, 405):
+            raise ConfTunerError(
+                f"{self.role.url} doesn't serve {self.role.model} ({status}). Check {name}_model, and that {name}_url "
+                "is the API's base, which usually ends in /v1."
+            ) from None
+        return "rate_limit" if status == 429 else "outage" if status >= 500 or status in (408, 409) else "rejected"
+
+    def _read(self, reply: Any) -> Completion:
+        choices = getattr(reply, "choices", None)
+        if not choices or not choices[0].message:
+            self._last_error = "the reply was not a chat completion"
+            return Completion(None, "outage")
+        message, ending = choices[0].message, choices[0].finish_reason
+        text = self._without_key(message.content) if isinstance(message.content, str) else ""
+        if message.refusal or ending == "content_filter":
+            return Completion(None, "refusal")
+        if ending in ("abort", "error") or not (text.strip() or ending == "length"):
+            self._last_error = f"the reply was empty or aborted (finish_reason {ending})"
+            return Completion(None, "outage")
+        return Completion(text or None, "cut_off" if ending == "length" else None)
+
+    def _without_key(self, text: str) -> str:
+        # Local servers often take a placeholder such as "EMPTY", which may be a word of the reply.
+        return text.replace(self._key, "[key]") if len(self._key) > 8 else text
+
+
+def _lasting(result: dict[str, Any]) -> bool:
+    return result["failure"] not in _ERRORS

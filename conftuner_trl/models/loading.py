@@ -1,0 +1,156 @@
+"""Load a model, with or without an adapter, after checking what can be checked without its weights."""
+
+import hashlib
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import PartialState
+from huggingface_hub.errors import GatedRepoError
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.utils import cached_file
+from trl import ModelConfig, get_quantization_config
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.storage import fingerprint
+
+_HASHED_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Everything that decides which weights are loaded, and in what form."""
+
+    model_name_or_path: str
+    model_revision: str | None = None
+    dtype: str | None = None
+    attn_implementation: str | None = None
+    load_in_4bit: bool = False
+    load_in_8bit: bool = False
+    bnb_4bit_quant_type: str = "nf4"
+    use_bnb_nested_quant: bool = False
+    bnb_4bit_quant_storage: str | None = None
+    trust_remote_code: bool = False
+    model_init_kwargs: dict[str, Any] | None = None
+    adapter: str | None = None
+
+    def _hub_arguments(self) -> dict[str, Any]:
+        return {"revision": self.model_revision, "trust_remote_code": self.trust_remote_code}
+
+    def config(self) -> Any:
+        """The model's transformers config."""
+        name = self.model_name_or_path
+        try:
+            return AutoConfig.from_pretrained(name, **self._hub_arguments())
+        except (OSError, ValueError) as error:
+            if isinstance(error.__cause__, GatedRepoError):
+                raise ConfTunerError(
+                    f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+                ) from error
+            raise ConfTunerError(
+                f"Could not load the model {name}. Check model_name_or_path and your connection; a private or gated "
+                f"model also needs `hf auth login`. ({str(error).strip().splitlines()[0]})"
+            ) from error
+
+    def tokenizer(self) -> Any:
+        """The tokenizer saved with the adapter, or else the model's."""
+        # Left to itself, a Mistral repository may give a tokenizer that has no Jinja template.
+        if self.adapter:
+            return AutoTokenizer.from_pretrained(self.adapter, mistral_format=False)
+        self.config()
+        return AutoTokenizer.from_pretrained(self.model_name_or_path, mistral_format=False, **self._hub_arguments())
+
+    def resolved_dtype(self) -> str:
+        """The name of the dtype to load in. By default, half precision on a GPU and float32 elsewhere."""
+        if self.dtype == "auto":
+            return str(self.config().dtype or torch.float32).removeprefix("torch.")
+        if self.dtype or device().type != "cuda":
+            return self.dtype or "float32"
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+    def skeleton(self) -> Any:
+        """The architecture, without weights."""
+        unset_hf_deepspeed_config()
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config(), trust_remote_code=self.trust_remote_code)
+
+    def check_memory(self) -> None:
+        """Refuse a model whose weights alone would not fit."""
+        model = self.skeleton()
+        width = getattr(torch, self.resolved_dtype()).itemsize
+        quantized = 0.55 if self.load_in_4bit else 1 if self.load_in_8bit else width
+        embeddings = {id(part.weight) for part in (model.get_input_embeddings(), model.get_output_embeddings())}
+        needed = sum(p.numel() * (width if id(p) in embeddings else quantized) for p in model.parameters())
+        on_gpu = device().type == "cuda"
+        free = torch.cuda.mem_get_info(device())[0] if on_gpu else psutil.virtual_memory().available
+        if needed > free:
+            fix = "Choose a smaller model" if self.load_in_4bit else "Set load_in_4bit: true, or choose a smaller model"
+            raise ConfTunerError(
+                f"Too little memory: the weights of {self.model_name_or_path} take {needed / 1e9:.1f} GB, and the "
+                f"{'GPU' if on_gpu else 'CPU'} has {free / 1e9:.1f} GB free. {fix}."
+            )
+
+    def load(self) -> Any:
+        """A whole copy on this process's device. Any sharding happens later, when training starts."""
+        unset_hf_deepspeed_config()
+        dtype = self.resolved_dtype()
+        options = {key: value for key, value in asdict(self).items() if key in ModelConfig.__dataclass_fields__}
+        arguments = {
+            "dtype": getattr(torch, dtype),
+            "attn_implementation": self.attn_implementation,
+            "device_map": {"": device()} if device().type != "cpu" or self.load_in_4bit or self.load_in_8bit else None,
+        }
+        if quantization := get_quantization_config(ModelConfig(**options | {"dtype": dtype})):
+            arguments["quantization_config"] = quantization
+        arguments |= self._hub_arguments() | (self.model_init_kwargs or {})
+        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **arguments)
+        keep_trainable(model)
+        if self.adapter:
+            model = PeftModel.from_pretrained(model, self.adapter, torch_device=str(device()))
+        return model.eval()
+
+    def fingerprint(self) -> str:
+        """Changes whenever the model's outputs might."""
+        config = cached_file(self.model_name_or_path, "config.json", revision=self.model_revision)
+        assert config is not None
+        folder = Path(config).parent  # for a Hub model, it is named after the commit
+        weights = _stamp(folder, "*") if os.path.isdir(self.model_name_or_path) else folder.name
+        adapter = None
+        if self.adapter:
+            adapter = _stamp(Path(cached_file(self.adapter, "adapter_config.json") or "").parent, "adapter_model*")
+        settings = replace(
+            self, model_revision=None, dtype=self.resolved_dtype(), adapter=None, bnb_4bit_quant_storage=None
+        )
+        return fingerprint([asdict(settings), weights, adapter])
+
+
+def _stamp(folder: Path, pattern: str) -> list[Any]:
+    """Small files by their content; large ones, which would be slow to read, by size and time."""
+    stamps: list[Any] = []
+    for path in sorted(folder.glob(pattern)):
+        if path.suffix in (".json", ".safetensors", ".bin"):
+            stat = path.stat()
+            small = stat.st_size < _HASHED_BYTES
+            stamps += [
+                path.name,
+                hashlib.sha256(path.read_bytes()).hexdigest() if small else (stat.st_size, stat.st_mtime_ns),
+            ]
+    return stamps
+
+
+def device() -> torch.device:
+    """This process's device."""
+    found = PartialState().device
+    return torch.device("cpu") if found.type == "cpu" else found
+
+
+def keep_trainable(model: Any) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference on some CPUs: it can't train or merge them after."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False

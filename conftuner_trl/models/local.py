@@ -1,0 +1,153 @@
+"""A model in this process: its replies, and the probabilities that it gives to text."""
+
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conftuner_trl.engine.attention import enable_layouts
+from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches, shared_length
+from conftuner_trl.engine.sampling import Sampler
+from conftuner_trl.models.cache import cached
+from conftuner_trl.models.chat import Completion, Sampling
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.scales import Scale
+from conftuner_trl.records import Message
+from conftuner_trl.storage import fingerprint
+
+# Tokens, and (position, token) pairs: the chance of each token right after that position is wanted.
+Query = tuple[list[int], list[tuple[int, int]]]
+
+
+class LocalModel:
+    """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
+
+    `activated` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
+    are freed after each `chat`.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        encoder: ChatEncoder,
+        cache_dir: Path | None = None,
+        batch_size: int = 128,
+        fast: bool = True,
+        activated: bool = False,
+        resident: bool = True,
+    ) -> None:
+        self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
+        self.batch_size, self.fast, self.activated, self.resident = batch_size, fast, activated, resident
+
+    @cached_property
+    def model(self) -> Any:
+        """The weights, loaded on first use."""
+        return self.source.load()
+
+    def unload(self) -> None:
+        """Free the weights. They are loaded again when needed."""
+        if vars(self).pop("model", None) is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """A reply that reaches the limit stands as it is, unless it is still thinking and so holds no answer."""
+        prompts = [self.encoder.prompt(messages) for messages in conversations]
+        completions = []
+        for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
+            text = self.encoder.decode(row.tokens)
+            thinking = "<think>" in after_thinking(text)
+            completions.append(Completion(text, "cut_off" if thinking else None, row.tokens, row.logprobs))
+        if not self.resident:
+            self.unload()
+        return completions
+
+    def unfinished(self, completion: Completion, max_new_tokens: int) -> bool:
+        """Whether the limit ended a reply that stands."""
+        tokens = [] if completion.failure else completion.tokens or []
+        return len(tokens) >= max_new_tokens and tokens[-1] not in self.encoder.tokenizer.all_special_ids
+
+    def generate(
+        self,
+        prompts: Sequence[list[int]],
+        max_new_tokens: int,
+        label: str | None = None,
+        invocation_length: int = 0,
+        sampling: Sampling | None = None,
+    ) -> list[Continuation]:
+        """Continuations, in order. An activated LoRA acts from the last `invocation_length` tokens on, if any."""
+        adapter_off = self.activated and not invocation_length
+        source = replace(self.source, adapter=None) if adapter_off else self.source
+        settings = [self._identity(source), "generate", max_new_tokens]
+        requests: Sequence[Any] = prompts
+        if sampling:
+            settings += [sampling.temperature, sampling.top_k]
+            requests = [(prompt, sampling.seed, draw) for prompt in prompts for draw in range(sampling.count)]
+
+        def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:
+            sampler = None
+            if sampling:
+                sampler = Sampler(sampling.temperature, sampling.top_k, [fingerprint(request) for request in missing])
+                missing = [request[0] for request in missing]
+            run = decode if self.fast and enable_layouts(self.model) else decode_padded
+            stop = stop_tokens(self.encoder.tokenizer, self.model)
+            with self.model.disable_adapter() if adapter_off else nullcontext():
+                for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, invocation_length, sampler):
+                    yield row.index, [row.tokens, row.logprobs]
+
+        results = cached(self.cache_dir, settings, requests, compute, label)
+        return [Continuation(i, *row) for i, row in enumerate(results)]
+
+    def finish(self, prompts: Sequence[list[int]], scale: Scale, label: str | None = None) -> list[list[int]]:
+        """The cue, and what the model freely writes after it, for prompts that end where the cue belongs."""
+        tree = LevelTree(self.encoder, scale)
+        cued = [prompt + tree.cue for prompt in prompts]
+        rows = self.generate(cued, max(map(len, tree.paths)) + 1, label, len(tree.cue) if self.activated else 0)
+        return [tree.cue + row.tokens for row in rows]
+
+    def prefers(
+        self, conversations: Sequence[Sequence[Message]], word: str, other: str, label: str | None = None
+    ) -> list[float]:
+        """P(word) / (P(word) + P(other)) for the start of each reply, with any thinking skipped."""
+        options = [self.encoder.text(text, after="\n")[0] for text in (word, other)]
+        closing = self.encoder.text("\n</think>\n\n") if self.encoder.opening else []
+        prompts = [self.encoder.prompt(messages) + closing for messages in conversations]
+        queries = [(tokens, [(len(tokens) - 1, token) for token in options]) for tokens in prompts]
+        return [0.5 + math.tanh((first - second) / 2) / 2 for first, second in self.logprobs(queries, label)]
+
+    def logprobs(self, queries: Sequence[Query], label: str | None = None) -> list[list[float]]:
+        """For each query, the log-probabilities that it asks for."""
+
+        @torch.no_grad()
+        def compute(missing: list[Query]) -> Iterator[tuple[int, Any]]:
+            shared = shared_length([tokens for tokens, _ in missing])
+            forward = CachedForward(self.model, missing[0][0][:shared], fast=self.fast)
+            for batch in batches([forward.cost(TokenTree(tokens)) for tokens, _ in missing], PREFILL_TOKENS):
+                rows = [TokenTree(missing[i][0]) for i in batch]
+                keep = [[position for position, _ in missing[i][1]] for i in batch]
+                logprobs = forward.base_pass(rows, keep).logits.float().log_softmax(-1)
+                tokens = torch.tensor([[token] for i in batch for _, token in missing[i][1]], device=logprobs.device)
+                parts = logprobs.gather(1, tokens)[:, 0].split([len(indices) for indices in keep])
+                yield from zip(batch, (part.tolist() for part in parts), strict=True)
+
+        return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, label)
+
+    def _identity(self, source: ModelSource) -> list[Any]:
+        return [source.fingerprint(), self.encoder.tokenizer.eos_token_id] if self.cache_dir else []

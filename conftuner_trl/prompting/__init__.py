@@ -1,0 +1,1 @@
+"""What the model is asked and how its reply is read: prompts, scales, tokens and parsing."""

@@ -1,0 +1,90 @@
+"""Turn conversations and replies into tokens, the same way for training as for generation."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.records import Message
+
+_BREAK = "\U0010fffd"
+_THINKING = "<think>\n"
+
+
+class ChatEncoder:
+    """Renders the chat template up to the assistant's turn, and appends the reply's tokens itself.
+
+    Rendering a finished assistant turn instead would not give what generation sees: some templates then drop the
+    system message, trim a trailing space or leave out a thinking block.
+    """
+
+    def __init__(self, tokenizer: Any, chat_template_kwargs: dict[str, Any] | None = None) -> None:
+        if not tokenizer.chat_template:
+            raise ConfTunerError(
+                f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or set "
+                "chat_template_path to a .jinja file."
+            )
+        self.tokenizer = tokenizer
+        self.chat_template_kwargs = chat_template_kwargs or {}
+        added = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
+        self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
+        opened = self._render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
+        self.opening = _THINKING if opened else ""
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs
+            )
+        except TemplateError as error:
+            raise ConfTunerError(
+                f"The chat template refused the conversation: {error}. It must take a system message and then "
+                "alternating turns; set chat_template_path to one that does, or correct the row's messages."
+            ) from error
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
+        broken = [
+            {**message, "content": self._added.sub(lambda m: m[0][0] + _BREAK + m[0][1:], message["content"])}
+            for message in messages
+        ]
+        pieces = self._render(broken).split(_BREAK)
+        return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
+
+    def text(self, text: str, after: str = "") -> list[int]:
+        """The tokens of `text` where it follows `after`, which keeps a tokenizer from adding a leading space."""
+        lead, whole, alone = (
+            self.tokenizer.encode(part, add_special_tokens=False, split_special_tokens=True)
+            for part in (after, after + text, text)
+        )
+        return whole[len(lead) :] if whole[: len(lead)] == lead else alone
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The reply that generated `tokens` spell."""
+        text = self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.opening + text
+
+    def body(self, body: str, generated: Sequence[int] | None = None) -> list[int]:
+        """The tokens of a reply up to and including the line break before its confidence.
+
+        A text has many tokenizations, so the `generated` tokens are kept as far as they spell it.
+        """
+        line = body + "\n"
+        if self.opening and "think>" not in body:  # a log or a server has dropped the thought that the prompt opens
+            line = f"{self.opening}\n</think>\n\n{line}"
+        for end in range(len(generated or ()), 0, -1):
+            kept = list((generated or ())[:end])
+            spelled = self.decode(kept)
+            if line.startswith(spelled) and spelled != self.decode(kept[:-1]):
+                return kept + self.text(line[len(spelled) :], after="0")
+        return self.text(line.removeprefix(self.opening))
+
+
+def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
+    """Every token that ends a reply, the tokenizer's own first."""
+    configured = model.generation_config.eos_token_id
+    tokens = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return list(dict.fromkeys(token for token in tokens if token is not None))

@@ -1,0 +1,138 @@
+"""Start a LoRA adapter as a set of probes for whether the answer is right.
+
+At the confidence position, what tells answers apart is a faint variation on a large constant, and gradient descent
+from a random start takes many epochs to find it. Ridge regression finds it at once. So the rows of each LoRA `A`
+become probes for the teacher's estimate, and detectors of the positions around the cue, all fitted to stay quiet on
+the answer's tokens and the prompt's shared start. `A` is then frozen. `B` starts at zero as usual, and learns what
+to write.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from torch.nn.functional import pad
+from tqdm.auto import tqdm
+
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches
+from conftuner_trl.trainer.collator import LabelledRow
+from conftuner_trl.trainer.objective import Objective
+from conftuner_trl.trainer.probe_fit import Moments
+
+_MAX_ROWS = 4_000
+_MAX_INPUTS = 4_096  # a wider layer is probed through its first inputs, since memory grows with the square
+_GRAM_BYTES = 2**32  # per pass over the rows; a large model takes several passes
+
+
+def fresh_layers(model: Any) -> dict[str, Any]:
+    """The linear LoRA layers that have not been trained or initialised in some other way, by the name of their `A`."""
+    return {
+        f"{name}.lora_A.default.weight": layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoraLayer)
+        and isinstance(layer.get_base_layer(), torch.nn.Linear)
+        and list(layer.lora_B) == ["default"]
+        and not layer.lora_B["default"].weight.any()
+    }
+
+
+@dataclass
+class _MarkedRow:
+    """A row's `tree`, the `places` in it that get a detector, their `kinds`, and the positions of its `answer`."""
+
+    tree: TokenTree
+    places: list[int]
+    kinds: list[str]
+    answer: range
+
+
+@torch.no_grad()
+def fit_probes(
+    forward: CachedForward, objective: Objective, estimates: dict[LabelledRow, float], layers: dict[str, Any]
+) -> dict[str, Tensor]:
+    """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
+    generator, state = torch.Generator().manual_seed(0), PartialState()
+    rows = list(estimates)
+    rows = [rows[i] for i in torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values]
+    probabilities = torch.tensor([estimates[row] for row in rows])
+    if not layers or len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
+        return {}  # nothing to fit
+    # Log-odds order the unlikely answers, and the probability itself matters most to the Brier score.
+    scores = probabilities.logit(eps=0.01) / 2 + 4 * probabilities
+    scores = (scores - scores.mean()) / scores.std()
+
+    forward.model.eval()
+    share = slice(state.process_index, None, state.num_processes)
+    marked = [_mark(objective, row) for row in rows[share]]
+    probes: dict[str, Tensor] = {}
+    for groups in _in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))):
+        moments = _measure(forward, [[layers[name] for name in group] for group in groups], marked, scores[share])
+        for group in groups:
+            ranks = [layers[name].r["default"] for name in group]
+            for name, weights in zip(group, moments.pop(0).fit(len(rows), ranks, generator), strict=True):
+                probes[name] = pad(weights, (0, layers[name].in_features - weights.shape[1]))
+    return probes
+
+
+def _mark(objective: Objective, row: LabelledRow) -> _MarkedRow:
+    positions = objective.positions(row)
+    root, *later = positions.forks
+    line_break = root - len(objective.levels.cue)
+    by_kind = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(line_break + 1, root))}
+    answer = range(0)
+    if not objective.activated:  # an activated LoRA sees nothing before the cue
+        by_kind |= {"break": [line_break], "last": [line_break - 1]}
+        answer = range(len(row.prompt_ids) - 1, line_break - 1)
+    places = [place for places in by_kind.values() for place in places]
+    return _MarkedRow(positions.tree, places, [kind for kind, places in by_kind.items() for _ in places], answer)
+
+
+def _by_input(forward: CachedForward, row: _MarkedRow, layers: dict[str, Any]) -> list[list[str]]:
+    """Group the layers that read the same states, such as q, k and v, so that they share their sums."""
+    seen = forward.inputs_and_outputs([row.tree], [row.places], list(layers.values()))
+    groups: dict[bytes, list[str]] = {}
+    for name, (inputs, _) in zip(layers, seen, strict=True):
+        groups.setdefault(inputs.float().cpu().numpy().tobytes(), []).append(name)
+    return list(groups.values())
+
+
+def _in_passes(groups: list[list[str]], layers: dict[str, Any], kinds: int) -> Iterator[list[list[str]]]:
+    """As many groups at a time as have room for a float32 matrix for each kind of position, and one for the answer."""
+    chosen: list[list[str]] = []
+    for group in groups:
+        entries = sum(min(layers[names[0]].in_features, _MAX_INPUTS) ** 2 for names in [*chosen, group])
+        if chosen and 4 * entries * (kinds + 1) > _GRAM_BYTES:
+            yield chosen
+            chosen = []
+        chosen.append(group)
+    yield chosen
+
+
+def _measure(
+    forward: CachedForward, groups: list[list[Any]], rows: Sequence[_MarkedRow], scores: Tensor
+) -> list[Moments]:
+    """One pass over the rows, which gives the moments of each group of layers."""
+    first, activated = rows[0], bool(forward.invocation_length)
+    # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
+    start = first.places if activated else range(max(1, len(forward.prefix)))
+    along_prefix = forward.inputs_and_outputs([first.tree], [start], [group[0] for group in groups])
+    moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
+
+    parts = list(batches([forward.cost(row.tree) for row in rows], PREFILL_TOKENS))
+    for batch in tqdm(parts, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
+        keep = [[*rows[i].places, *rows[i].answer] for i in batch]
+        is_marked = torch.tensor([j < len(first.places) for places in keep for j in range(len(places))])
+        layers = [layer for group in groups for layer in group]
+        found = iter(forward.inputs_and_outputs([rows[i].tree for i in batch], keep, layers))
+        for total, group in zip(moments, groups, strict=True):
+            seen = [next(found) for _ in group]
+            inputs = seen[0][0][:, :_MAX_INPUTS].float()
+            outputs = [output[is_marked].float().unflatten(0, (len(batch), -1)) for _, output in seen]
+            at_marks = inputs[is_marked].unflatten(0, (len(batch), -1))
+            total.add(at_marks, inputs[~is_marked], outputs, scores[batch].to(inputs))
+    return moments

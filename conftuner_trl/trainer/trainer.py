@@ -1,0 +1,282 @@
+"""TRL's `SFTTrainer`, with the tokenized Brier score as its loss."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, PeftConfig
+from transformers import AutoTokenizer, EvalPrediction
+from trl import SFTTrainer
+
+from conftuner_trl.artifacts.card import write_card
+from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
+from conftuner_trl.artifacts.upload import Destination, push
+from conftuner_trl.compat import SFTTrainerHooks
+from conftuner_trl.distributed import run_on_main
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.packing import shared_length
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.metrics.scores import calibration_metrics
+from conftuner_trl.models.loading import keep_trainable
+from conftuner_trl.prompting.encoding import stop_tokens
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.trainer.collator import CorrectnessCollator, LabelledRow
+from conftuner_trl.trainer.config import ConfTunerConfig
+from conftuner_trl.trainer.objective import LossWeights, Objective
+from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
+from conftuner_trl.trainer.targets import RowTargets, compute_targets
+from conftuner_trl.trainer.targets_cache import cached_tensors
+
+logger = logging.getLogger(__name__)
+_LOWEST_RATE_FOR_PROBES = 1e-4
+
+
+class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
+    """Teaches a model to state how likely its answer is to be right.
+
+    Args:
+        model: a causal language model, or its name.
+        args: a `ConfTunerConfig`.
+        data_collator: a `CorrectnessCollator`, to choose the prompt or the grader.
+        train_dataset: a `Dataset` or a list of rows, each with `question`, `response`, and either `correct` or
+            `references`.
+        eval_dataset: the same, or a mapping of names to such datasets.
+        processing_class: the tokenizer. By default, the collator's or the model's.
+        compute_metrics: by default, the ECE, AUROC and Brier score of the stated confidences.
+        peft_config: the adapter. Without one, the whole model is trained.
+        study_cache: a folder, for this starting model alone, that keeps the teacher's targets and the probes.
+        kwargs: passed to `SFTTrainer`. `formatting_func` and `compute_loss_func` don't apply, and are refused.
+    """
+
+    loss_is_scaled_for_ga = False
+    encoded_columns = ("prompt_ids", "answer_ids", "correct")
+
+    def __init__(
+        self,
+        model: Any,
+        args: ConfTunerConfig | None = None,
+        data_collator: CorrectnessCollator | None = None,
+        train_dataset: Dataset | Sequence[Mapping[str, Any]] | None = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
+        peft_config: PeftConfig | None = None,
+        study_cache: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        name = model if isinstance(model, str) else model.config.name_or_path
+        args = args or ConfTunerConfig(output_dir=f"{Path(name).name}-ConfTuner")
+        _check_arguments(args, data_collator, kwargs)
+        data_collator = data_collator or _default_collator(name, processing_class, args)
+        if args.preserve_answers:
+            peft_config = _activated(peft_config, data_collator.levels.cue)
+        tokenizer = processing_class or data_collator.encoder.tokenizer
+        tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
+        if args.push_to_hub:
+            run_on_main(Destination.of(args).check)
+
+        self.args, self.data_collator = args, data_collator  # the datasets are encoded before TRL sets these
+        self.study_cache = study_cache
+        self.usage = Usage((args.model_init_kwargs or {}).get("revision"), args.preserve_answers)
+        self.objective = Objective(data_collator.levels, _loss_weights(args), args.preserve_answers)
+        self.targets: dict[LabelledRow, RowTargets] | None = None
+        self.probes: dict[str, torch.Tensor] = {}
+        super().__init__(
+            model=model,
+            args=args,
+            data_collator=data_collator,
+            train_dataset=self.encode_dataset(train_dataset),
+            eval_dataset=self.encode_dataset(eval_dataset) if eval_dataset is not None else None,
+            processing_class=tokenizer,
+            compute_metrics=compute_metrics or _calibration,
+            peft_config=peft_config,
+            **kwargs,
+        )
+        _check_adapter(getattr(self.model, "active_peft_config", None), args.preserve_answers)
+        keep_trainable(self.model)
+        if peft_config and not self.args.shards_weights:
+            # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
+            for parameter in self.model.parameters():
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.float()
+
+    def encode_dataset(self, rows: Any) -> Any:
+        """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
+        if isinstance(rows, dict):
+            return {name: self.encode_dataset(part) for name, part in rows.items()}
+        encoded = self.data_collator.encode_all(list(rows or ()), self.args.dataset_num_proc)
+        labelled = [row for row in encoded if row["correct"] is not None]
+        if not labelled:
+            raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
+        if len(labelled) < len(encoded):
+            logger.warning(f"Leaving out {len(encoded) - len(labelled)} of {len(encoded)} rows that have no grade.")
+        dataset = Dataset.from_list(labelled)
+        return dataset.shuffle(seed=self.args.seed) if self.args.shuffle_dataset else dataset
+
+    @cached_property
+    def cached_forward(self) -> CachedForward:
+        """Runs the model on packed rows, and keeps across epochs what the adapter can't change."""
+        prompts = list(self.train_dataset["prompt_ids"])
+        return CachedForward(
+            self.model,
+            prefix=prompts[0][: shared_length(prompts)],
+            invocation_length=len(self.data_collator.levels.cue) if self.args.preserve_answers else 0,
+            budget=int(self.args.frozen_cache_gb * 1e9),
+            fast=self.args.fast_paths,
+            sharded=self.args.shards_weights,
+        )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the targets and the probes, if the loss has use for them, then train as `SFTTrainer` does."""
+        # Before any checkpoint is loaded, so that a resumed run has the same targets.
+        if self.targets is None and (self.objective.weights.teacher or self.objective.weights.answer_kl):
+            self._prepare_targets()
+        return super().train(*args, **kwargs)
+
+    def _prepare_targets(self) -> None:
+        rows, args = [LabelledRow.of(row) for row in self.train_dataset], self.args
+        stop = stop_tokens(self.data_collator.encoder.tokenizer, self.model) if args.format_weight else []
+
+        def compute() -> list[dict[str, Any]]:
+            trees = [self.objective.positions(row).tree for row in rows]
+            return [vars(targets) for targets in compute_targets(self.cached_forward, rows, trees, stop)]
+
+        depends_on = [list(map(astuple, rows)), bool(args.format_weight), self.data_collator.levels.paths]
+        stored = cached_tensors(self.study_cache, depends_on, compute)
+        self.targets = {row: RowTargets(**fields) for row, fields in zip(rows, stored, strict=True)}
+        if args.teacher_weight and args.probe_init:
+            self._start_from_probes({row: targets.probability for row, targets in self.targets.items()}, depends_on)
+
+    def _start_from_probes(self, estimates: dict[LabelledRow, float], depends_on: list[Any]) -> None:
+        """Set each LoRA `A` to probes for the teacher's estimates, and freeze it."""
+        layers = fresh_layers(self.model)
+        ranks = {name: layer.r["default"] for name, layer in layers.items()}
+        self.probes = cached_tensors(
+            self.study_cache,
+            [*depends_on, ranks, self.args.preserve_answers],
+            lambda: fit_probes(self.cached_forward, self.objective, estimates, layers),
+        )
+        for name, probes in self.probes.items():
+            self.model.get_parameter(name).requires_grad_(False).copy_(probes)
+        if self.probes and self.args.learning_rate < _LOWEST_RATE_FOR_PROBES:
+            logger.warning(f"learning_rate {self.args.learning_rate:g} is low for probe_init. The recipes use 1e-3.")
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
+        rows = self.data_collator.unpad(inputs)
+        positions = [self.objective.positions(row) for row in rows]
+        logits = self.cached_forward.logits(model, [row.tree for row in positions], [row.keep() for row in positions])
+        targets = [self.targets[row] for row in rows] if self.model.training and self.targets else None
+        output = self.objective(logits, positions, inputs["correct"], targets)
+
+        means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
+        for name, value in zip(output.terms, means, strict=True):
+            self.log_term(name, value)
+        return (output.loss, {"confidence": output.confidence}) if return_outputs else output.loss
+
+    def prediction_step(
+        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Any, Any, Any]:
+        """Predictions are the confidences written after the cue, choosing greedily among valid tokens."""
+        inputs = self.to_device(inputs)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+        return (loss, None, None) if prediction_loss_only else (loss, outputs["confidence"], inputs["correct"])
+
+    def complete_state_dict(self, state_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Add the frozen probes, which ZeRO-3 leaves out because it gathers only trainable weights."""
+        return self.probes | state_dict
+
+    def save_metadata(self, folder: str) -> None:
+        """Write `conftuner.json` beside the weights."""
+        write_metadata(folder, self.model, self.data_collator.prompt, self.usage)
+
+    def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
+        """Write a card that shows how to use the saved model."""
+        folder = Path(self.args.output_dir)
+        if self.args.should_save and (folder / FILE_NAME).exists():
+            write_card(folder, folder, self.args.hub_model_id or model_name or folder.name)
+
+    def push_to_hub(
+        self, *_: Any, token: str | None = None, revision: str | None = None, private: bool | None = None, **__: Any
+    ) -> str:
+        """Save and upload the model's own files with a card, and nothing else in `output_dir`. Returns the Hub id."""
+        self.save_without_pushing()
+        given: dict[str, Any] = {"token": token, "revision": revision, "private": private}
+        destination = replace(Destination.of(self.args), **{k: v for k, v in given.items() if v is not None})
+        return run_on_main(lambda: push(Path(self.args.output_dir), destination))
+
+    def push_checkpoint(self, folder: str) -> None:
+        """Upload a checkpoint's adapter, if `hub_strategy` asks for that. A failure doesn't stop training."""
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":
+            try:
+                push(Path(folder), Destination.of(self.args))
+            except ConfTunerError as error:
+                logger.warning(f"Training goes on. {error}")
+
+
+def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:
+    if not isinstance(args, ConfTunerConfig) or not isinstance(collator, CorrectnessCollator | None):
+        raise ConfTunerError("args must be a ConfTunerConfig, and data_collator a CorrectnessCollator or None.")
+    if collator and collator.prompt.scale != args.confidence_scale:
+        raise ConfTunerError(
+            f"The collator's prompt asks for the {collator.prompt.scale} scale, but confidence_scale is "
+            f"{args.confidence_scale}. Make them the same."
+        )
+    if args.chat_template_path or args.eos_token:
+        raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
+    if others.get("formatting_func"):
+        raise ConfTunerError("formatting_func doesn't apply: the collator's Prompt formats each row. Remove it.")
+    if others.get("compute_loss_func"):
+        raise ConfTunerError("compute_loss_func doesn't apply: ConfTuner has its own loss. Override compute_loss.")
+
+
+def _check_adapter(adapter: PeftConfig | None, preserve_answers: bool) -> None:
+    own_invocation = getattr(adapter, "alora_invocation_tokens", None) and not preserve_answers
+    if own_invocation or getattr(adapter, "is_prompt_learning", False):
+        raise ConfTunerError(
+            "Prompt-learning adapters and your own alora_invocation_tokens are not supported. Use a plain "
+            "LoraConfig, with preserve_answers=True for an activated LoRA."
+        )
+
+
+def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) -> CorrectnessCollator:
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(
+        model_name,
+        revision=(args.model_init_kwargs or {}).get("revision"),
+        trust_remote_code=args.trust_remote_code,
+        mistral_format=False,
+    )
+    return CorrectnessCollator(tokenizer, Prompt(scale=args.confidence_scale), max_length=args.max_length)
+
+
+def _activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraConfig:
+    """A copy of the adapter's config that acts only from the `invocation` tokens on."""
+    if not isinstance(peft_config, LoraConfig):
+        raise ConfTunerError("preserve_answers needs a LoraConfig as peft_config.")
+    activated = copy.deepcopy(peft_config)
+    activated.alora_invocation_tokens, activated.task_type = invocation, "CAUSAL_LM"
+    return activated
+
+
+def _loss_weights(args: ConfTunerConfig) -> LossWeights:
+    return LossWeights(
+        format=args.format_weight,
+        answer_loss=args.answer_loss_weight,
+        teacher=args.teacher_weight,
+        answer_kl=0.0 if args.preserve_answers else args.answer_kl_weight,  # that adapter can't change the answer
+    )
+
+
+def _calibration(prediction: EvalPrediction) -> dict[str, float]:
+    metrics = calibration_metrics(prediction.predictions, prediction.label_ids)
+    return {key: metrics[key] for key in ("ece", "auroc", "brier", "levels") if metrics[key] is not None}

@@ -1,0 +1,93 @@
+"""Send the least confident answers to a stronger model."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from conftuner_trl.artifacts.figures import save_cascade
+from conftuner_trl.distributed import print_main, run_on_main
+from conftuner_trl.errors import check_fraction
+from conftuner_trl.experiment.evaluation import graded_answers
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.experiment.recipe import Recipe
+from conftuner_trl.experiment.splits import Split
+from conftuner_trl.metrics.formatting import summary_table
+from conftuner_trl.metrics.routing import BUDGETS, accuracy_curve, changes, least_confident, replaced
+from conftuner_trl.models.answering import answer
+from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.records import Record
+from conftuner_trl.storage import write_json, write_records
+from conftuner_trl.workflows.ask import ConfidentModel
+
+
+@dataclass(frozen=True)
+class Routed:
+    """`confidence` is the small model's. If the strong one failed, `failure` says how, and the small one answers."""
+
+    answer: str | None
+    confidence: float | None
+    answered_by: str
+    failure: str | None = None
+
+
+def ask_cascade(small: ConfidentModel, strong: ChatModel, question: str, threshold: float) -> Routed:
+    """One live question, which goes on to `strong` if `small` is less sure than `threshold`."""
+    check_fraction("threshold", threshold)
+    first = small.ask(question)
+    if first.confidence is not None and first.confidence >= threshold:
+        return Routed(first.answer, first.confidence, "small")
+    (second,) = answer(strong, small.prompt, [{"question": question.strip()}], small.max_new_tokens)
+    if second.get("reply_failure") or not second["answer"]:
+        return Routed(first.answer, first.confidence, "small", second.get("reply_failure") or "no_answer")
+    return Routed(second["answer"], first.confidence, "strong")
+
+
+def cascade(recipe: Recipe, budget: float | None, threshold: float | None) -> dict[str, Any]:
+    """Route by `budget` or `threshold`. With neither, the strong model answers everything, to compare the orders."""
+    check_fraction("budget", budget)
+    check_fraction("threshold", threshold)
+    strong, experiment = recipe.run.open("strong"), Experiment(recipe)
+    folder, results = Path(str(recipe.training.output_dir)), {}
+    compares = budget is None and threshold is None
+    untuned = {
+        split.name: experiment.evaluator.untuned(split, experiment.trained_on, ask_p_true=False)
+        for split in experiment.evaluation
+        if compares
+    }
+    experiment.base.unload()
+    for split, first in zip(experiment.evaluation, _first_answers(experiment), strict=True):
+        unsure = least_confident(first, budget, threshold)
+        handed = replace(split, records=[split.records[i] for i in unsure])
+        second = graded_answers(strong, handed, f"{split.name}, strong model")
+        merged = replaced(first, dict(zip(unsure, second, strict=True)), "routed")
+        run_on_main(partial(write_records, folder / f"{split.name}.routed.jsonl", merged))
+        results[split.name] = changes(merged, "routed")
+        print_main(summary_table({split.name: results[split.name]}))
+        if compares:
+            curves = _compare(split, first, second, untuned[split.name], folder)
+            results[split.name] = results[split.name] | {"budgets": BUDGETS, "accuracy": curves}
+    run_on_main(lambda: write_json(folder / "cascade.json", results))
+    print_main(f"\nThe records and cascade.json are in {folder}.")
+    return results
+
+
+def _first_answers(experiment: Experiment) -> list[list[Record]]:
+    model = experiment.model(experiment.recipe.run.adapter)
+    answers = [experiment.evaluator.own_answers(model, split) for split in experiment.evaluation]
+    model.unload()
+    return answers
+
+
+def _compare(
+    split: Split, first: list[Record], second: list[Record], untuned: dict[str, list[Record]], folder: Path
+) -> dict[str, Any]:
+    orders = {"tuned": first} | {name: untuned[name] for name in ("base", "logprob") if name in untuned}
+    orders["random"] = [record | {"confidence": 0} for record in first]
+    curves = {name: accuracy_curve(records, second) for name, records in orders.items()}
+    run_on_main(lambda: save_cascade(folder / f"{split.name}.cascade.png", BUDGETS, curves))
+    rows = {
+        name: {f"{b:.0%}": value for b, value in zip(BUDGETS, curve, strict=True)} for name, curve in curves.items()
+    }
+    print_main(f"\nAccuracy by the share sent on, also drawn in {split.name}.cascade.png:\n{summary_table(rows)}")
+    return curves

@@ -1,0 +1,113 @@
+"""Merge an adapter into its base model, and measure what that does to the confidences."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.data.columns import read_records
+from conftuner_trl.data.splits import sample
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.answering import answer, state_confidence
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.records import Record, has_reply
+from conftuner_trl.storage import read_own_records, write_json
+from conftuner_trl.trainer.checkpoints import saving
+
+
+def export(
+    adapter: str,
+    output: Path,
+    data: str | None = None,
+    max_samples: int = 200,
+    dtype: str | None = None,
+    base_model: str | None = None,
+) -> dict[str, Any]:
+    """Write the merged model to `output`, and return the measurements, which are also in its export.json."""
+    saved = read_metadata(adapter)
+    if not saved["is_adapter"]:
+        raise ConfTunerError(f"{adapter} is a whole model already. There is nothing to merge.")
+    if saved["preserve_answers"]:
+        raise ConfTunerError(
+            "An adapter trained with preserve_answers acts only from the cue on, so it can't be merged. "
+            "Serve it with PEFT, or train without that key."
+        )
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ConfTunerError(f"{output} is not empty. Choose another --output, or delete it.")
+    if max_samples < 1:
+        raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
+    folder = RunFolder(adapter)
+    questions = sample(read_records(data, ["question"]) if data else _evaluated(folder), max_samples, seed=0)
+    limit = saved["max_new_tokens"]
+    source, prompt = source_of(adapter, saved, base_model), Prompt.from_dict(saved["prompt"])
+    source = replace(source, dtype=saved["base_model"].get("trained_in"))
+    encoder = ChatEncoder(source.tokenizer(), prompt.chat_template_kwargs)
+
+    original = LocalModel(source, encoder)
+    before = state_confidence(original, prompt, answer(original, prompt, questions, limit, "Adapter"), again=True)
+    original.unload()
+    scratch = output.absolute().with_name(f"_{output.absolute().name}.partial")
+    try:
+        dtype = dtype or source.resolved_dtype()
+        _merge(source, encoder.tokenizer, dtype, scratch)
+        write_json(scratch / FILE_NAME, saved | {"is_adapter": False})
+        merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
+        rated = state_confidence(merged, prompt, before, "Merged, same answers", again=True)
+        found = {"dtype": dtype} | shift(before, rated, answer(merged, prompt, questions, limit, "Merged"))
+        write_json(scratch / "export.json", found)
+        scratch.replace(output)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return found
+
+
+def _evaluated(folder: RunFolder) -> list[Record]:
+    files = sorted(folder.path.glob("_records/**/tuned.jsonl"))
+    if not files:
+        raise ConfTunerError(
+            f"{folder.path} has no evaluated questions to measure on. Give a file of some with --data."
+        )
+    return [record for file in files for record in read_own_records(file)]
+
+
+def _merge(source: ModelSource, tokenizer: Any, dtype: str, target: Path) -> None:
+    """A quantised base is expanded, not replaced: the adapter was trained on its rounded weights."""
+    quantized = source.load_in_4bit or source.load_in_8bit
+    model = replace(source, adapter=None).load()
+    if quantized:
+        model = model.dequantize()
+    model = model.to(torch.promote_types(model.dtype, getattr(torch, dtype)))
+    model = PeftModel.from_pretrained(model, source.adapter).merge_and_unload().to(getattr(torch, dtype))
+    # Servers take their defaults from here, and the confidence was measured under greedy decoding.
+    model.generation_config = type(model.generation_config)(
+        do_sample=False,
+        bos_token_id=model.generation_config.bos_token_id,
+        eos_token_id=stop_tokens(tokenizer, model),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    with saving(target):
+        model.save_pretrained(target)
+        tokenizer.save_pretrained(target)
+
+
+def shift(before: list[Record], rated: list[Record], answered: list[Record]) -> dict[str, Any]:
+    """`rated` has the merged model's confidence in the answers of `before`, and `answered` its own replies."""
+    pairs = [(a["confidence"], b["confidence"]) for a, b in zip(before, rated, strict=True) if has_reply(a)]
+    moves = [round(abs(a - b), 12) for a, b in pairs if a is not None and b is not None]
+    return {
+        "n": len(before),
+        "compared": len(moves),
+        "mean_shift": fmean(moves) if moves else None,
+        "max_shift": max(moves, default=None),
+        "confidences_changed": sum(a != b for a, b in pairs),
+        "answers_changed": sum(a["answer"] != b["answer"] for a, b in zip(before, answered, strict=True)),
+    }

@@ -1,0 +1,138 @@
+"""A whole run: answer, grade, train, evaluate, upload."""
+
+import time
+from typing import Any
+
+from accelerate import PartialState
+
+from conftuner_trl.artifacts.report import write_report
+from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.artifacts.upload import Destination, push
+from conftuner_trl.distributed import print_main, run_on_main
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment.evaluation import RecordsByMethod, check_failures
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.experiment.recipe import Recipe
+from conftuner_trl.methods import get_method
+from conftuner_trl.methods.base import Answers, Method
+from conftuner_trl.metrics.diagnosis import limit_warnings, result_warnings, training_warnings
+from conftuner_trl.metrics.formatting import metrics_table
+from conftuner_trl.metrics.scores import Metrics, score
+from conftuner_trl.models.chat import TRANSIENT
+from conftuner_trl.records import Record, counted, failures, labelled
+from conftuner_trl.storage import read_json, read_own_records, write_json, write_records
+
+Results = dict[str, dict[str, Metrics]]
+
+
+def run(recipe: Recipe) -> Results:
+    """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
+    method = get_method(recipe.run.method)
+    trains = method.trains and not recipe.run.adapter
+    _check_method(recipe, method, trains)
+    experiment = Experiment(recipe, trains, method.samples)
+    folder = RunFolder(str(recipe.training.output_dir))
+    destination = Destination.of(recipe.training, recipe.run.hub_base_model) if recipe.training.push_to_hub else None
+    if destination:
+        run_on_main(destination.check)
+    if trains:
+        method.prepare(experiment)
+
+    stage = run_on_main(lambda: folder.open(_manifest(experiment, method), recipe.run.overwrite_output_dir))
+    if stage == "finished":
+        print_main(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
+    else:
+        if stage != "new":
+            print_main(f"Resuming the run in {folder.path}.")
+        _run_stages(experiment, method, folder, train=trains and stage != "trained")
+
+    results: Results = run_on_main(lambda: read_json(folder.path / "metrics.json"))
+    for name, methods in results.items():
+        print_main(f"\n{name}\n{metrics_table(methods)}")
+        for warning in result_warnings(methods):
+            print_main(f"Warning: {warning}")
+    print_main(f"\n{'The adapter, ' if trains else ''}metrics.json and report.html are in {folder.path}.")
+    if destination:
+        print_main(f"Uploaded to {run_on_main(lambda: push(folder.path, destination))}.")
+    return results
+
+
+def _check_method(recipe: Recipe, method: Method, trains: bool) -> None:
+    if method.samples and (recipe.run.black_box or recipe.training.preserve_answers):
+        key = "black_box" if recipe.run.black_box else "preserve_answers"
+        raise ConfTunerError(f"{key} doesn't apply to {recipe.run.method}. Remove it.")
+    if recipe.training.push_to_hub and not trains:
+        raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
+
+
+def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
+    """What run.json records."""
+    recipe, state = experiment.recipe, PartialState()
+    samples, replies = method.cost(recipe.baseline.num_samples)
+    return {
+        "recipe": recipe.given,
+        "method": {"name": recipe.run.method, "training_samples_each": samples, "replies_per_question": replies},
+        "fingerprints": experiment.fingerprints(),
+        "seed": recipe.training.seed,
+        "launch": {"type": state.distributed_type.value, "processes": state.num_processes, "device": state.device.type},
+        "tasks": {split.name: split.task_name for split in experiment.evaluation},
+        "resolved_recipe": recipe.resolved(),
+    }
+
+
+def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train: bool) -> None:
+    answers = _training_answers(experiment, folder)
+    graded = labelled([record for records in answers for record in records]) or experiment.trained_on
+    p_true = experiment.recipe.run.p_true
+    untuned = {split.name: experiment.evaluator.untuned(split, graded, p_true) for split in experiment.evaluation}
+    if train:
+        started = time.monotonic()
+        method.train(experiment, Answers(answers, [methods["base"] for methods in untuned.values()]), folder)
+        questions = sum(len(split.records) for split in experiment.train)
+        cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
+        run_on_main(lambda: folder.record(stage="trained", training=cost))
+    results = method.evaluate(experiment, untuned)
+    run_on_main(lambda: _save_results(folder, results))
+
+
+def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Record]]:
+    """For each training set. Once training has begun they stay as they were, even if a failed call would now split."""
+    path = folder.records_path("train")
+    if not experiment.train:
+        return []
+    if run_on_main(lambda: path.exists() and folder.has_training()):
+        stored = iter(run_on_main(lambda: read_own_records(path)))
+        return [[next(stored) for _ in split.records] for split in experiment.train]
+    answers = [
+        experiment.evaluator.starting_answers(split, f"{split.name}, training answers") for split in experiment.train
+    ]
+    everything = [record for records in answers for record in records]
+    run_on_main(lambda: write_records(path, everything))
+    train, failed = labelled(everything), failures(everything)
+    if not train:
+        fix = f"The calls failed: {counted(failed)}." if failed else "Check that the grader suits the accepted answers."
+        raise ConfTunerError(f"No training answer could be graded. {fix}")
+    check_failures(everything, experiment.recipe.run.max_failed_share)
+    accuracy = sum(bool(record["correct"]) for record in train) / len(train)
+    print_main(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
+    if failed:
+        print_main(f"Warning: these are left out of training: {counted(failed)}.")
+    for warning in limit_warnings(score(everything), "the training") + training_warnings(accuracy, len(train)):
+        print_main(f"Warning: {warning}")
+    return answers
+
+
+def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod]) -> None:
+    for name, by_method in methods.items():
+        for method, records in by_method.items():
+            write_records(folder.records_path(f"{name}/{method}"), records)
+    results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
+    write_json(folder.path / "metrics.json", results)
+    write_report(folder.path / "report.html", methods)
+    everything = (record for by_method in methods.values() for records in by_method.values() for record in records)
+    if set(failures(everything)) & set(TRANSIENT):
+        print_main(
+            "Warning: some calls to an endpoint failed, and are left ungraded. The same command tries them again."
+        )
+    else:
+        folder.record(stage="finished")

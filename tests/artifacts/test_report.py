@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from conftest import write_jsonl
+
+from conftuner_trl.artifacts.figures import risk_and_coverage
+from conftuner_trl.cli import main
+from conftuner_trl.metrics.comparison import compare
+
+
+def simulated(count=400):
+    """Records whose confidence is the true chance of being right."""
+    rng = np.random.default_rng(0)
+    chances = rng.choice([0.1, 0.5, 0.9], count).tolist()
+    return [
+        {"question": f"Q{i}", "confidence": p, "correct": bool(rng.random() < p), "Topic": "ab"[i % 2]}
+        for i, p in enumerate(chances)
+    ]
+
+
+def page(tmp_path, *options, **methods):
+    files = [write_jsonl(tmp_path / f"{name}.jsonl", records) for name, records in methods.items()]
+    assert main(["report", *files, "--output", str(tmp_path / "report.html"), *options]) == 0
+    return (tmp_path / "report.html").read_text()
+
+
+def test_a_good_confidence_is_fit_to_ship(tmp_path):
+    good = simulated()
+    text = page(tmp_path, base=[record | {"confidence": 1} for record in good], tuned=good, logprob=good)
+    for phrase in (
+        "Fit to ship on",
+        "better than the base model",
+        "better than a constant",
+        "not clearly different from log-probabilities",
+        "Accuracy did not clearly change",
+        "tuned, by Topic",
+    ):
+        assert phrase in text
+    assert text.count('src="data:image/svg+xml') == text.count("src=") == 4
+
+
+def test_a_low_ece_alone_is_not_fit_to_ship(tmp_path):
+    text = page(tmp_path, tuned=[record | {"confidence": 0.5} for record in simulated()])
+    assert "Not fit to ship: the confidence is not clearly better than a constant" in text
+
+
+def test_lost_accuracy_is_not_fit_to_ship(tmp_path):
+    base = [record | {"correct": True} for record in simulated()]
+    assert "Not fit to ship: accuracy fell" in page(tmp_path, tuned=simulated(), base=base)
+
+
+@pytest.mark.parametrize("change", [{"confidence": None}, {"correct": None}, {"correct": True}])
+def test_records_that_cannot_be_judged_say_so(tmp_path, change):
+    assert "too few graded" in page(tmp_path, tuned=[record | change for record in simulated(20)])
+
+
+def test_users_text_is_escaped(tmp_path):
+    markup = "<script>{{ 7 * 191 }}</script>"
+    records = [r | {"question": markup, "response": markup, markup: markup + r["Topic"]} for r in simulated(20)]
+    text = page(tmp_path, "--by", markup, **{"$\\oops$<i>": records})
+    assert "<script>" not in text and "<i>" not in text and "&lt;script&gt;{{ 7 * 191 }}" in text
+
+
+def test_the_bootstrap_pairs_by_question_in_any_order():
+    ours = simulated()
+    theirs = [record | {"confidence": record["confidence"] + 0.1} for record in ours]
+    gaps = [(r["confidence"] - r["correct"]) ** 2 - (r["confidence"] + 0.1 - r["correct"]) ** 2 for r in ours]
+    differences = compare(ours, theirs[::-1])
+    assert differences["brier"].value == pytest.approx(np.mean(gaps))
+    width = differences["brier"].high - differences["brier"].low
+    assert width == pytest.approx(2 * 1.96 * np.std(gaps) / 20, rel=0.15)
+    assert (differences["accuracy"].low, differences["accuracy"].high) == (0, 0)
+
+
+def test_tied_confidences_are_accepted_together():
+    risk, coverage = risk_and_coverage(np.array([0.2, 0.9, 0.9, 0.5]), np.array([0.0, 1, 0, 1]))
+    assert risk.tolist() == pytest.approx([1 / 2, 1 / 3, 1 / 2]) and coverage.tolist() == [0.5, 0.75, 1]

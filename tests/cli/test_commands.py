@@ -1,0 +1,52 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import read_jsonl, rows, write_jsonl
+from hatchling.builders.wheel import WheelBuilder
+
+from conftuner_trl.cli import main
+
+
+def test_grade_then_score(tmp_path, capsys):
+    log = [row | {"topic": "sums"} for row in rows(4)] + [{"question": "?", "response": None, "references": ["1"]}]
+    graded = str(tmp_path / "graded.jsonl")
+    assert main(["grade", write_jsonl(tmp_path / "log.jsonl", log), "--grader", "number", "--output", graded]) == 0
+    assert [record["correct"] for record in read_jsonl(graded)] == [True, False, True, False, None]
+    assert read_jsonl(graded)[0] == log[0] | {"id": 0, "answer": "1", "confidence": 0.9, "correct": True}
+    again = str(tmp_path / "again.jsonl")
+    assert main(["grade", graded, "--grader", "number", "--output", again]) == 0
+    assert read_jsonl(again) == read_jsonl(graded)
+    capsys.readouterr()
+    assert main(["score", graded, "--json"]) == 0
+    metrics = json.loads(capsys.readouterr().out)
+    assert [metrics[key] for key in ("n", "unparsed", "ungraded", "accuracy", "ece")] == pytest.approx(
+        [5, 1, 1, 0.5, 0.4]
+    )
+
+
+def test_score_counts_records_that_have_nothing(tmp_path, capsys):
+    main(["score", write_jsonl(tmp_path / "a.jsonl", [{"confidence": None, "correct": None}] * 2), "--json"])
+    assert json.loads(capsys.readouterr().out)["n"] == 2
+
+
+def test_light_commands_import_no_torch(tmp_path):
+    path = write_jsonl(tmp_path / "log.jsonl", rows(2))
+    commands = [["grade", path, "--output", path], ["score", path], ["recipes", "quickstart"]]
+    code = f"import sys, conftuner_trl.cli as c; assert not any(map(c.main, {commands})) and 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(directory=str(tmp_path), versions=["standard"])
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    for command, expected in (("recipes quickstart", "train_data: quickstart"), ("configs fsdp", "fsdp_version: 2")):
+        code = f"import conftuner_trl.cli as c; print(c.__file__); c.main({command.split()})"
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "site", capture_output=True, text=True)
+        assert done.stdout.startswith(str(tmp_path)) and expected in done.stdout
+    assert all(
+        (tmp_path / "site/conftuner_trl/artifacts/templates" / name).exists() for name in ("card.md", "report.html")
+    )

@@ -1,0 +1,180 @@
+"""Endpoints and the judge: faults against a stand-in, and the protocol against `transformers serve`."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from conftest import metrics, read_jsonl, write_jsonl
+from servers import Chat, completion, free_port, serving
+
+from conftuner_trl import ConfidentModel, ConfTunerError
+from conftuner_trl.cli import main
+from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.grading import judge
+from conftuner_trl.models.chat import Completion
+from conftuner_trl.models.roles import Roles
+
+KEY = "sk-test-0123456789"
+FAULTS = {
+    "refused": (completion(None, refusal="I can't."), "refusal"),
+    "filtered": (completion("No", "content_filter"), "refusal"),
+    "long": (completion("No, it", "length"), "cut_off"),
+    "limited": ((429, {"error": {"message": f"slow down, {KEY}"}}), "rate_limit"),
+    "down": ((503, b"<html>"), "outage"),
+    "garbled": ((200, b"<html>"), "outage"),
+    "empty": ("", "outage"),
+    "aborted": (completion("No", "abort"), "outage"),
+    "huge": ((400, {"error": {"message": "too long"}}), "rejected"),
+    "vague": ("Hard to say.", "unreadable"),
+}
+
+
+def ask(url, *questions, **options):
+    model = Roles(strong_model="m", strong_url=url, **{"endpoint_retries": 0} | options).open("strong")
+    return model.chat([[{"role": "user", "content": question}] for question in questions], 4)
+
+
+def test_a_judges_faults_are_recorded_and_only_transient_ones_asked_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MY_KEY", KEY)
+    replies = {name: reply for name, (reply, _) in FAULTS.items()} | {"good": "**Yes.**", "bad": "no"}
+    chat = Chat(lambda text: next(reply for name, reply in replies.items() if f'"{name}"' in text))
+    file = write_jsonl(tmp_path / "in.jsonl", [{"question": n, "references": ["a"], "response": "b"} for n in replies])
+    with serving(chat) as url:
+        command = ["grade", file, "--grader", "judge", "--judge_model", "m", "--judge_url", url, "--judge_key_env"]
+        command += ["MY_KEY", "--endpoint_retries", "0", "--output", str(tmp_path / "out.jsonl")]
+        assert main(command) == 0
+        graded = [(record["correct"], record.get("judge_failure")) for record in read_jsonl(tmp_path / "out.jsonl")]
+        assert graded == [*((None, kind) for _, kind in FAULTS.values()), (True, None), (False, None)]
+        assert all(f"Bearer {KEY}" in headers for headers in chat.headers)
+        chat.reply, chat.requests = lambda text: "yes", []
+        assert main(command) == 0 and len(chat.requests) == 6
+    assert [record["correct"] for record in read_jsonl(tmp_path / "out.jsonl")].count(True) == 7
+    written = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
+    assert KEY not in "".join([*written, *capsys.readouterr()])
+
+
+def test_a_key_goes_only_to_the_endpoint_it_was_named_for(monkeypatch, tmp_path):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY", "MY_KEY"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Secret: {KEY}\nAuthorization: Bearer {KEY}")
+    with serving(chat := Chat(str.upper)) as url:
+        assert ask(url, "a", judge_model="m", judge_url=url + "/other", judge_key_env="MY_KEY") == [Completion("A")]
+    assert KEY not in chat.headers[0]
+    (tmp_path / "r.yaml").write_text(
+        "{model_name_or_path: m, judge_model: j, judge_url: 'http://127.0.0.1:1', judge_key_env: MY_KEY}"
+    )
+    changes = ([], ["--judge_url", url], ["--judge_url", url, "--judge_key_env", "B"])
+    assert [load_recipe(str(tmp_path / "r.yaml"), c).run.judge_key_env for c in changes] == ["MY_KEY", None, "B"]
+
+
+@pytest.mark.parametrize(
+    ("status", "options", "message"),
+    [
+        (401, {}, "refused access"),
+        (404, {}, "ends in /v1"),
+        (200, {"strong_key_env": "UNSET_VARIABLE"}, "needs a key"),
+        (200, {"strong_key_env": KEY}, "not the key itself"),
+        (200, {"judge_model": "m", "judge_url": f"http://me:{KEY}@127.0.0.1"}, "no password"),
+        (200, {"judge_model": "m", "judge_url": "http://127.0.0.1:80a/v1"}, "must look like"),
+    ],
+)
+def test_a_wrong_setting_stops_the_job_without_showing_a_key(status, options, message):
+    chat = Chat(lambda text: (status, {"error": {"message": KEY}}))
+    with serving(chat) as url, pytest.raises(ConfTunerError, match=message) as raised:
+        ask(url, "a", **options)
+    assert KEY not in str(raised.value)
+
+
+def test_requests_run_at_once_and_come_back_in_order():
+    together = threading.Barrier(3, timeout=30)
+    with serving(Chat(lambda text: f"{together.wait() * ''}{text}")) as url:
+        assert [reply.text for reply in ask(url, *"abcdef", endpoint_concurrency=3)] == list("abcdef")
+
+
+def test_a_rate_limit_is_retried_and_a_refused_temperature_dropped():
+    limited = 429, {}, {"Retry-After-Ms": "1"}
+    refused = 400, {"error": {"code": "unsupported_value", "param": "temperature"}}
+    replies = iter([limited, refused, "fine"])
+    with serving(chat := Chat(lambda text: next(replies))) as url:
+        assert ask(url, "a", endpoint_retries=1, strong_options='{"reasoning_effort": "low"}') == [Completion("fine")]
+    assert [("temperature" in r, r["reasoning_effort"]) for r in chat.requests] == [(True, "low")] * 2 + [
+        (False, "low")
+    ]
+
+
+def test_an_endpoint_that_stays_down_is_not_asked_everything():
+    with serving(chat := Chat(lambda text: (500, {}))) as url:
+        replies = ask(url, *map(str, range(50)), endpoint_concurrency=1)
+    assert replies == [Completion(None, "outage")] * 50 and len(chat.requests) < 10
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict", "rating"),
+    [
+        ("Yes", "Yes", None),
+        ("<think>yes, 5</think>\nNo, it isn't.", "No", None),
+        ("Nobody knows", None, None),
+        ("No idea", None, None),
+        ("yes or no", None, None),
+        ("85", None, "85"),
+        ("**100**/100.", None, "100"),
+        ("0%", None, "0"),
+        *((text, None, None) for text in ("0.85", "70-80", "8/10", "8 out of 10", "150", "-5")),
+    ],
+)
+def test_what_a_judge_is_taken_to_say(text, verdict, rating):
+    assert [judge._read(Completion(text), pattern)[0] for pattern in (judge._VERDICT, judge._RATING)] == [
+        verdict,
+        rating,
+    ]
+
+
+def test_a_small_model_rates_an_endpoints_answers_and_failed_calls_are_tried_again(flags, tmp_path, capsys):
+    def reply(question):
+        return (503, {}) if " 9 " in question else completion("Answer: 1", "length" if " 2 " in question else "stop")
+
+    with serving(chat := Chat(reply)) as url:
+        command = ["run", "black_box", *flags, "--answerer_model", "m", "--answerer_url", url, "--grader", "number"]
+        command += ["--endpoint_retries", "0"]
+        chat.reply = lambda question: (503, {}) if "really" in question else reply(question)
+        assert main(command) == 1 and "6 of 8 calls" in capsys.readouterr().err
+        chat.reply = reply
+        assert main(command) == 0 and "1 cut_off" in capsys.readouterr().out
+        tuned = metrics(tmp_path / "run")["test"]["tuned"]
+        assert (tuned["n"], tuned["ungraded"], tuned["failures"], tuned["accuracy"]) == (5, 1, {"outage": 1}, 0.25)
+        chat.reply, chat.requests = lambda question: "Answer: 1", []
+        assert main(command) == 0 and len(chat.requests) == 1
+    assert [r["answer"] for r in read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")] == ["1"] * 5
+    assert json.loads((tmp_path / "run/run.json").read_text())["stage"] == "finished"
+    rater, rated = ConfidentModel(tmp_path / "run"), read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")[0]
+    assert rater.ask(rated["question"], response="Answer: 1").response == rated["response"]
+    with pytest.raises(ConfTunerError, match="rates another model's replies"):
+        rater.ask("Why?")
+
+
+def test_a_real_server_writes_what_the_local_model_does(model_dir, tmp_path):
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", model_dir, "--host", "127.0.0.1"]
+    command += ["--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    with open(tmp_path / "log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, (tmp_path / "log").read_text()
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                except OSError:
+                    time.sleep(0.2)
+            conversations = [[{"role": "user", "content": question}] for question in ("Why?", "Who is it?")]
+            served, local = (
+                Roles(strong_model=model_dir, strong_url=url).open("strong").chat(conversations, 4)
+                for url in (f"http://127.0.0.1:{port}/v1", None)
+            )
+        finally:
+            server.kill()
+    assert [(reply.text, reply.failure) for reply in served] == [(reply.text, "cut_off") for reply in local]

@@ -1,0 +1,48 @@
+import pytest
+
+from conftuner_trl.prompting.replies import parse_reply
+
+
+@pytest.mark.parametrize(
+    ("ending", "confidence"),
+    [
+        ("Confidence: 100%", 1.0),
+        ("Confidence: 0%", 0.0),
+        ("Confidence: 05%.", 0.05),
+        ("**Confidence:** 85 %", 0.85),
+        ("**Confidence**: **85%**", 0.85),
+        ("confidence: 0.7", 0.7),
+        ("Confidence: 0.7%", 0.007),
+        ("Confidence: 85", 0.85),
+        ("Confidence: 8/10", 0.8),
+        ("Confidence: 87.5 percent", 0.875),
+        ("Confidence: 30%\nQuestion: And Spain?\nAnswer: Madrid\nConfidence: 90%", 0.3),
+        ("", None),
+        ("Confidence:", None),
+        ("Confidence: 250%", None),
+        ("Confidence: 00000000", None),
+        ("Confidence: 0005%", None),
+        ("Confidence: -5%", None),
+        ("Confidence: 70-80%", None),
+        ("Confidence: 1", None),
+        ("Confidence: high", None),
+    ],
+)
+def test_confidence(ending, confidence):
+    reply = parse_reply(f"**Answer:** Lisbon\n{ending}")
+    assert (reply.answer, reply.body) == ("Lisbon", "**Answer:** Lisbon")
+    assert reply.confidence == (pytest.approx(confidence) if confidence is not None else None)
+
+
+def test_other_scales():
+    assert parse_reply("Confidence: 9", "0-9").confidence == 1
+    assert parse_reply("Confidence: 1", "0-9").confidence == 1 / 9
+    assert parse_reply("Confidence: 12", "0-9").confidence is None
+    assert parse_reply("Confidence: Medium", "words").confidence == 0.5
+
+
+def test_thinking_is_not_the_answer():
+    reply = parse_reply("<think>Answer: Porto? Confidence: 20%. No.</think>\nAnswer: Lisbon\nConfidence: 95%")
+    assert (reply.answer, reply.confidence) == ("Lisbon", 0.95)
+    unfinished = parse_reply("<think>Answer: Porto\nConfidence: 20%")
+    assert (unfinished.answer, unfinished.confidence) == ("", None)

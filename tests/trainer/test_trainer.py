@@ -1,0 +1,192 @@
+import random
+
+import pytest
+import torch
+from conftest import rows, tiny_model
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import SFTTrainer
+
+from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
+from conftuner_trl.trainer import probe_init
+from conftuner_trl.trainer.probe_fit import Moments
+from conftuner_trl.trainer.teacher import estimate
+
+PLAIN = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
+
+
+def make(model, folder, data=None, options=None, **settings):
+    args = ConfTunerConfig(str(folder), **{"max_steps": 2, "learning_rate": 1e-2, "save_strategy": "no"} | settings)
+    lora = LoraConfig(r=20, target_modules=["v_proj", "o_proj", "down_proj"], task_type="CAUSAL_LM")
+    return ConfTunerTrainer(
+        model=model, args=args, train_dataset=data or rows(), **{"peft_config": lora} | (options or {})
+    )
+
+
+def adapter(trainer):
+    return torch.cat([p.detach().flatten() for name, p in trainer.model.named_parameters() if "lora_B" in name])
+
+
+def test_the_collator_labels_rows_and_marks_the_confidence(tokenizer):
+    batch = CorrectnessCollator(tokenizer)([*rows(3), rows(1)[0] | {"correct": "FALSE"}])
+    assert batch["correct"].tolist() == [1, 0, 1, 0]
+    for tokens, position in zip(batch["input_ids"], batch["confidence_position"], strict=True):
+        text = tokenizer.decode(tokens[: position + 1])
+        assert text.endswith("\nConfidence: ") and "90%" not in text
+    always = CorrectnessCollator(tokenizer, grader=lambda question, answer, references: True)
+    assert always(rows(2))["correct"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("settings", [{}, PLAIN, {"preserve_answers": True}], ids=["default", "plain", "preserving"])
+def test_a_short_script_trains_an_adapter_that_plain_peft_loads(model_dir, tmp_path, settings):
+    trainer = make(model_dir, tmp_path, Dataset.from_list(rows()), **settings)
+    trainer.train()
+    trainer.save_model()
+    assert isinstance(trainer, SFTTrainer) and adapter(trainer).any()
+    base = AutoModelForCausalLM.from_pretrained(model_dir)
+    batch = trainer.data_collator(rows(1))
+    before = base(batch["input_ids"]).logits[0]
+    after = PeftModel.from_pretrained(base, tmp_path)(input_ids=batch["input_ids"]).logits[0]
+    torch.testing.assert_close(after, trainer.model.eval()(input_ids=batch["input_ids"]).logits[0])
+    assert not torch.allclose(before[-1], after[-1])
+    cue = len(trainer.data_collator.levels.cue)
+    assert torch.equal(before[:-cue], after[:-cue]) == ("preserve_answers" in settings)
+
+
+def test_training_without_an_adapter(tokenizer, tmp_path):
+    model = tiny_model(tokenizer)
+    before = model.lm_head.weight.clone()
+    make(model, tmp_path, options={"peft_config": None, "processing_class": tokenizer}).train()
+    assert not torch.equal(before, model.lm_head.weight)
+
+
+def test_accumulated_batches_equal_one_large_batch(model_dir, tmp_path):
+    results = []
+    for size in (8, 2):
+        batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        trainer = make(model_dir, tmp_path, optim="sgd", max_grad_norm=0, answer_loss_weight=1, **batching)
+        results.append((trainer.train().training_loss, adapter(trainer)))
+    assert results[0][0] == pytest.approx(results[1][0], rel=1e-4)
+    torch.testing.assert_close(results[0][1], results[1][1], rtol=1e-3, atol=1e-5)
+
+
+def test_resuming_from_a_checkpoint_gives_the_same_adapter(model_dir, tmp_path):
+    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": 3}
+    whole = make(model_dir, tmp_path, **settings)
+    whole.train()
+    resumed = make(model_dir, tmp_path, **settings)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(adapter(resumed), adapter(whole))
+
+
+def test_evaluation_logs_calibration_to_callbacks(model_dir, tmp_path):
+    logged = {}
+
+    class Listener(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.update(logs)
+
+    options = {"eval_dataset": rows(11), "callbacks": [Listener()]}
+    trainer = make(model_dir, tmp_path, options=options, eval_strategy="steps", eval_steps=2, logging_steps=1)
+    trainer.train()
+    predicted = trainer.predict(trainer.eval_dataset)
+    expected = calibration_metrics(predicted.predictions, [i % 2 == 0 for i in range(11)])
+    assert [logged[f"eval_{key}"] for key in ("ece", "auroc", "brier")] == [
+        expected[k] for k in ("ece", "auroc", "brier")
+    ]
+    assert "tokenized_brier" in logged and trainer.evaluate(rows(11))["eval_brier"] == expected["brier"]
+
+
+def test_the_stated_confidence_learns_to_separate_right_from_wrong(model_dir, tmp_path):
+    rng = random.Random(0)
+    words = [rng.choice(["sugar", "opera"]) for _ in range(200)]
+    data = [{"question": f"{i}?", "response": f"Answer: {w}", "correct": w == "sugar"} for i, w in enumerate(words)]
+    trainer = make(model_dir, tmp_path, data[:160], max_steps=60, activation_checkpointing=False)
+    trainer.train()
+    metrics = trainer.evaluate(data[160:])
+    assert metrics["eval_auroc"] > 0.9 and metrics["eval_brier"] < 0.1
+
+
+def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monkeypatch):
+    def probes():
+        trainer = make(model_dir, tmp_path, max_steps=1)
+        trainer.train()
+        return torch.cat([p for name, p in trainer.model.named_parameters() if "lora_A" in name])
+
+    monkeypatch.setattr(probe_init, "_MAX_INPUTS", 40)
+    at_once = probes()
+    monkeypatch.setattr(probe_init, "_GRAM_BYTES", 1)
+    torch.testing.assert_close(probes(), at_once)
+    assert at_once[:, :40].any(0).all() and not at_once[:, 40:].any()
+
+
+def test_probes_stay_quiet_on_the_start_that_prompts_share():
+    torch.manual_seed(0)
+    marked, answer, prefix = torch.randn(300, 1, 40), torch.randn(900, 40), 100 * torch.randn(3, 40)
+    moments = Moments(["root"], prefix)
+    moments.add(marked, answer, [marked], marked[:, 0, 0])
+    (rows,) = moments.fit(300, [2], torch.Generator())
+    assert (prefix @ rows.T).abs().max() < 0.1 * (marked @ rows.T).std()
+
+
+def test_the_teacher_never_sees_a_questions_own_label():
+    torch.manual_seed(0)
+    correct, hidden = (torch.rand(200) < 0.5).float().repeat(2), torch.randn(200, 600).repeat(2, 1)
+    statistics, questions = torch.zeros(400, 1), torch.arange(200).repeat(2)
+    assert (
+        calibration_metrics(estimate(hidden, statistics, correct, questions).numpy(), correct.numpy())["auroc"] < 0.62
+    )
+    hidden[:, :30] += correct[:, None]
+    assert (
+        calibration_metrics(estimate(hidden, statistics, correct, questions).numpy(), correct.numpy())["auroc"] > 0.95
+    )
+
+
+def test_ungraded_rows_are_left_out_and_one_class_still_trains(model_dir, tmp_path, caplog):
+    data = [{"question": f"{i}?", "response": "" if i else "x", "correct": None if i == 2 else False} for i in range(3)]
+    trainer = make(model_dir, tmp_path, data)
+    trainer.train()
+    assert len(trainer.train_dataset) == 2 and "1 of 3" in caplog.text and adapter(trainer).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (None, {"max_length": 20}, "max_length is 20"),
+        (None, {"packing": True}, "packing"),
+        (None, {"dataset_text_field": "body"}, "dataset_text_field"),
+        (None, {"pad_to_multiple_of": 8}, "pad_to_multiple_of"),
+        (None, {"completion_only_loss": False}, "completion_only_loss"),
+        (None, {"options": {"formatting_func": str}}, "formatting_func"),
+        (None, {"options": {"compute_loss_func": max}}, "compute_loss_func"),
+        (None, {"confidence_scale": "0-10"}, "scale"),
+        ([{"question": "Why?", "correct": True}], {}, "needs a question, a response"),
+        ([{"question": "Why?", "response": "So.", "correct": 0.7}], {}, "not a grade"),
+    ],
+)
+def test_bad_input_is_refused(model_dir, tmp_path, data, settings, message):
+    with pytest.raises(ConfTunerError, match=message):
+        make(model_dir, tmp_path, data, **settings)
+
+
+def test_an_activated_lora_with_its_own_trigger_is_refused(model_dir, tmp_path):
+    lora = LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(ConfTunerError, match="preserve_answers"):
+        make(model_dir, tmp_path, options={"peft_config": lora})
+
+
+def test_shuffle_dataset_and_dataset_num_proc_work(model_dir, tmp_path):
+    plain, shuffled, parallel = (
+        make(model_dir, tmp_path, **settings).train_dataset.to_list()
+        for settings in ({}, {"shuffle_dataset": True}, {"dataset_num_proc": 2})
+    )
+    assert plain == parallel != shuffled and sorted(map(str, plain)) == sorted(map(str, shuffled))
+
+
+def test_the_loss_reads_the_collators_tensors(model_dir, tmp_path):
+    trainer = make(model_dir, tmp_path, **PLAIN)
+    batch = trainer.data_collator(rows(2))
+    before = trainer.compute_loss(trainer.model, batch)
+    batch["input_ids"][0, batch["answer_position"][0]] += 1
+    assert trainer.compute_loss(trainer.model, batch) != before

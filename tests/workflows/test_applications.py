@@ -1,0 +1,174 @@
+"""What is done with a tuned model: evaluate, self-correct, cascade, and the tables."""
+
+import json
+import random
+import shutil
+from itertools import permutations
+
+import numpy as np
+import pytest
+from conftest import make_flags, metrics, read_jsonl, write_jsonl
+from servers import Chat, serving
+
+from conftuner_trl.cli import main
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.experiment.saved_recipe import load_saved
+from conftuner_trl.metrics.routing import accuracy_curve, least_confident
+from conftuner_trl.models.chat import Completion
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.workflows import ask
+
+
+@pytest.fixture(scope="module")
+def run(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    assert main(["run", "smollm2", *make_flags(model_dir, folder), "--cache_dir", str(folder / "cache")]) == 0
+    return folder / "run"
+
+
+@pytest.fixture
+def scripted(monkeypatch, tokenizer, tmp_path):
+    """Questions 0 to 3 accept "yes". Local models reply from a list, and from a second one when asked to revise."""
+
+    def script(first, second=()):
+        def chat(self, conversations, *_):
+            asked = [messages[-1]["content"] for messages in conversations]
+            texts = [(second if "unsure" in text else first)[int(text[-2])] for text in asked]
+            return [Completion(text, None, tokenizer.encode(text), [-1.0] * 99) for text in texts]
+
+        monkeypatch.setattr(LocalModel, "chat", chat)
+        file = write_jsonl(tmp_path / "new.jsonl", [{"question": f"Is it {i}?", "answer": "yes"} for i in range(4)])
+        return ["--eval_data", file, "--grader", "yesno", "--output_dir", str(tmp_path / "out")]
+
+    return script
+
+
+def stating(*pairs):
+    return [f"Answer: {answer}\nConfidence: {confidence}%" for answer, confidence in pairs]
+
+
+def test_evaluate_repeats_the_runs_figures_and_guards_it(run, tmp_path, capsys):
+    assert main(["evaluate", str(run), "--output_dir", str(tmp_path / "out")]) == 0
+    assert metrics(tmp_path / "out") == metrics(run)
+    assert main(["evaluate", str(run), "--output_dir", str(run), "--overwrite_output_dir"]) == 1 and metrics(run)
+    assert main(["evaluate", str(run), "--eval_data", str(run.parent / "train.jsonl")]) == 1
+    assert "in both the training and the evaluation data" in capsys.readouterr().err
+
+
+def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path):
+    assert ask.ConfidentModel(run).max_new_tokens == 4
+    copy = shutil.copytree(run, tmp_path / "copy")
+    saved = json.loads((copy / "conftuner.json").read_text())
+    saved["base_model"]["model_revision"] = "abc123"
+    (copy / "conftuner.json").write_text(json.dumps(saved))
+    assert load_saved(str(copy), [], "job").model.model_revision == "abc123"
+    assert load_saved(str(copy), ["--model_name_or_path", "other"], "job").model.model_revision != "abc123"
+    (copy / "run.json").unlink()
+    (work,) = Experiment(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).evaluation
+    assert work.max_new_tokens == 4
+
+
+def test_a_black_box_has_nothing_to_revise(run, capsys):
+    assert main(["self-correct", str(run), "--black_box"]) == 1 and "only rates replies" in capsys.readouterr().err
+
+
+def test_confidence_in_words(run, scripted, tmp_path):
+    data = scripted([f"Answer: yes\nConfidence: {word}" for word in ("high", "medium", "low", "High")])
+    assert main(["evaluate", str(run), *data, "--confidence_scale", "words"]) == 0
+    assert [r["confidence"] for r in read_jsonl(tmp_path / "out/_records/new/tuned.jsonl")] == [
+        5 / 6,
+        1 / 2,
+        1 / 6,
+        5 / 6,
+    ]
+
+
+def test_implicit_confidence_is_rated_from_the_prose_alone(run, scripted, tmp_path):
+    data = scripted(["Answer: yes\nSurely.", "Answer: no\nMaybe.\nConfidence: 95%", "Answer: no\nHm.", "Answer: yes"])
+    chat = Chat(lambda text: "90" if "Surely" in text else "pass" if "Hm." in text else "30")
+    with serving(chat) as url:
+        assert (
+            main(["evaluate", str(run), *data, "--implicit_confidence", "--judge_model", "j", "--judge_url", url]) == 0
+        )
+    assert [r["confidence"] for r in read_jsonl(tmp_path / "out/_records/new/tuned.jsonl")] == [0.9, 0.3, None, 0.3]
+    assert "95" not in str(chat.requests) and metrics(tmp_path / "out")["new"]["tuned"]["failures"] == {"unreadable": 1}
+
+
+def test_self_correction_revises_only_unsure_answers(run, scripted, tmp_path):
+    first = stating(("no", 10), ("yes", 49), ("no", 50), ("no", 20))
+    data = scripted(first, stating(("yes", 60), ("no", 60), ("yes", 60), ("yes", 60)))
+    assert main(["self-correct", str(run), *data]) == 0
+    found = json.loads((tmp_path / "out/self_correction.json").read_text())["new"]
+    assert [found[key] for key in ("revised", "fixed", "broken", "accuracy_before", "accuracy_after")] == [
+        3,
+        2,
+        1,
+        0.25,
+        0.5,
+    ]
+    records = read_jsonl(tmp_path / "out/new.revised.jsonl")
+    assert [(r["answer"], r.get("first_answer")) for r in records] == [
+        ("yes", "no"),
+        ("no", "yes"),
+        ("no", None),
+        ("yes", "no"),
+    ]
+
+
+def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripted, tmp_path):
+    data = scripted(stating(("no", 10), ("yes", 90), ("no", 20), ("yes", 80)))
+    with serving(chat := Chat(lambda text: (500, {}) if "2" in text else "Answer: yes")) as url:
+        command = ["cascade", str(run), *data, "--strong_model", "s", "--strong_url", url, "--endpoint_retries", "0"]
+        assert main([*command, "--budget", "0.5"]) == 0
+        assert sorted(request["messages"][-1]["content"] for request in chat.requests) == ["Is it 0?", "Is it 2?"]
+        found = json.loads((tmp_path / "out/cascade.json").read_text())["new"]
+        assert [found[key] for key in ("routed", "failed", "fixed", "broken", "accuracy_after")] == [1, 1, 1, 0, 0.75]
+        chat.reply = lambda text: "Answer: yes"
+        assert main(command) == 0
+    curves = json.loads((tmp_path / "out/cascade.json").read_text())["new"]["accuracy"]
+    assert list(curves) == ["tuned", "base", "logprob", "random"]
+    assert (curves["tuned"][::5], curves["random"][::5]) == ([0.5, 1, 1], [0.5, 0.75, 1])
+    assert (tmp_path / "out/new.cascade.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_live_question_is_routed_by_its_confidence(run, monkeypatch, capsys):
+    monkeypatch.setattr(ask.ConfidentModel, "ask", lambda *_: ask.Answer("Lyon", 0.4, False, ""))
+    with serving(Chat(lambda text: "Answer: Paris")) as url:
+        for threshold, expected in (("0.5", ("Paris", "strong")), ("0.4", ("Lyon", "small"))):
+            strong = ["--strong_model", "s", "--strong_url", url]
+            assert main(["cascade", str(run), "--question", "Where?", "--threshold", threshold, *strong]) == 0
+            printed = json.loads(capsys.readouterr().out)
+            assert (printed["answer"], printed["answered_by"]) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_curve_is_the_mean_over_every_order_of_ties(seed):
+    rng = random.Random(seed)
+    small = [{"confidence": rng.choice([None, 0.2, 0.9]), "correct": rng.random() < 0.4} for _ in range(5)]
+    strong = [{"correct": rng.choice([True, True, False, None])} for _ in small]
+    for step in range(0, 11, 2):
+        accuracies = []
+        for order in permutations(range(5)):
+            sent = {order[i] for i in least_confident([small[i] for i in order], step / 10, None)}
+            final = [strong[i] if i in sent and strong[i]["correct"] is not None else small[i] for i in range(5)]
+            accuracies.append(np.mean([record["correct"] for record in final]))
+        assert accuracy_curve(small, strong)[step] == pytest.approx(np.mean(accuracies))
+
+
+def test_tables_put_the_published_figures_beside_the_same_model_only(run, tmp_path, capsys):
+    assert main(["evaluate", str(run), "--confidence_scale", "words", "--output_dir", str(tmp_path / "words")]) == 0
+    llama = shutil.copytree(run, tmp_path / "llama")
+    manifest = json.loads((llama / "run.json").read_text())
+    manifest["resolved_recipe"]["model_name_or_path"] = "meta-llama/Llama-3.1-8B-Instruct"
+    (llama / "run.json").write_text(json.dumps(manifest | {"tasks": {"test": "gsm8k"}}))
+    scores = {"n": 5, "unparsed": 0, "ungraded": 2, "accuracy": 1 / 3, "ece": 0.25, "auroc": 0.75}
+    (llama / "metrics.json").write_text(json.dumps({"test": {"base": scores, "tuned": scores}}))
+    assert main(["tables", str(run), str(llama), str(tmp_path / "words"), "--output", str(tmp_path / "t")]) == 0
+    text, tables = (tmp_path / "t.md").read_text(), json.loads((tmp_path / "t.json").read_text())
+    assert all(part in text for part in ("0.250 (0.128)", "0.750 (0.503)", "High, medium or low", "Time and samples"))
+    assert "0.333 of 5, 2 ungraded |" in text
+    assert text.count("(0.") == 4 and len(tables["results"]) == 6
+    assert [(row["training_questions"], row["training_samples_each"]) for row in tables["costs"]] == [(8, 1)] * 2
+    assert main(["tables", str(tmp_path / "words"), "--output", str(tmp_path / "t")]) == 0
+    assert json.loads((tmp_path / "t.json").read_text())["costs"] == tables["costs"][:1]  # those of the run evaluated
+    assert main(["tables", str(tmp_path), "--output", "t"]) == 1 and "not a finished run" in capsys.readouterr().err
