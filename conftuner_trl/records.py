@@ -1,5 +1,8 @@
 """The record: one question with its reply, grade and confidence, as every stage hands it on."""
 
+import random
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, cast
@@ -10,6 +13,12 @@ __getattr__ = moved_names(__name__)
 
 # One turn of a conversation, with a `role` and a `content`.
 Message = dict[str, Any]
+
+
+class FieldRating(TypedDict, total=False):
+    """The grade of one field of a JSON reply."""
+
+    correct: bool | None
 
 
 class Record(TypedDict, total=False):
@@ -23,7 +32,10 @@ class Record(TypedDict, total=False):
     question: str
     messages: list[Message]
     context: str | None
+    choices: dict[str, str]
     references: list[str]
+    expected: dict[str, Any]
+    tool_calls: list[dict[str, Any]]
     # From answering.
     response: str | None
     response_ids: list[int] | None
@@ -34,6 +46,7 @@ class Record(TypedDict, total=False):
     cue_added: bool
     # From grading.
     correct: bool | None
+    fields: dict[str, FieldRating]
     # Why a call to a model gave no reply, no grade or no rating.
     reply_failure: str | None
     judge_failure: str | None
@@ -69,3 +82,42 @@ def failures(records: Iterable[Mapping[str, Any]]) -> Counter[str]:
     """How often each kind of failed call left a record without a reply, a grade or a rating."""
     keys = ("reply_failure", "judge_failure", "rating_failure")
     return Counter(str(record.get(key)) for record in records for key in keys if record.get(key))
+
+
+def is_gradable(record: Record) -> bool:
+    """Whether the record says what a right reply is."""
+    return bool(record.get("references")) or "expected" in record
+
+
+def accepted(record: Record) -> list[Any]:
+    """What a right reply is: the references, or the one expected object."""
+    return [record["expected"]] if "expected" in record else record.get("references") or []
+
+
+def shown_question(record: Mapping[str, Any]) -> str:
+    """The question, followed by any options."""
+    options = (f"{label}. {text}" for label, text in (record.get("choices") or {}).items())
+    return "\n".join([record.get("question") or "", *options])
+
+
+def question_key(record: Record) -> str:
+    """Equal for questions that differ only in letter case, spacing, quotes or closing punctuation."""
+    asked = [turn["content"] for turn in record.get("messages") or () if turn["role"] == "user"]
+    text = unicodedata.normalize("NFKC", " ".join(asked) or shown_question(record)).casefold()
+    return " ".join(re.sub(r"""['"‘’“”]|[?!.,;:](?=[?!.,;:]{0,9}(?:\s|$))""", "", text).split())
+
+
+def by_question(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """The rows of each question. Rows with no question are told apart by their `id`."""
+    groups: dict[str, list[Record]] = {}
+    for number, record in enumerate(records):
+        asked = question_key(record)
+        key = f"{record.get('context') or ''}\n{asked}" if asked else f"id {record.get('id', number)}"
+        groups.setdefault(key, []).append(record)
+    return groups
+
+
+def one_per_question(records: Iterable[Record]) -> list[Record]:
+    """One row of each question, drawn at random, since the rows of a question are not independent evidence."""
+    rng = random.Random(0)
+    return [rng.choice(rows) for rows in by_question(records).values()]

@@ -72,3 +72,16 @@ def _damaged(path: str | Path, error: Exception) -> ConfTunerError:
 def fingerprint(value: Any) -> str:
     """A short digest that changes whenever `value` does."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def digest(path: Path) -> str:
+    """The SHA-256 of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def default_cache_dir() -> Path:
+    """`$CONFTUNER_CACHE`, or else a folder in the Hugging Face cache."""
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("CONFTUNER_CACHE") or Path(HF_HOME) / "conftuner")

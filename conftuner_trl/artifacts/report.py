@@ -1,5 +1,6 @@
 """One self-contained page that says whether a confidence is fit to ship."""
 
+import random
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from conftuner_trl.artifacts.figures import method_chart, risk_chart
 from conftuner_trl.artifacts.verdict import findings, verdict
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.metrics.comparison import compare
+from conftuner_trl.metrics.comparison import chance_ece, compare
 from conftuner_trl.metrics.formatting import figure
 from conftuner_trl.metrics.scores import Metrics, columns, complete, score
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, accepted
 from conftuner_trl.storage import write_text
 
-_MISTAKES = 15
+_MISTAKES, _GRADED_EXAMPLES = 15, 5
 _MOST_GROUPS = 30
 _OWN_KEYS = {
     "id",
@@ -38,7 +39,7 @@ def write_report(path: str | Path, sets: dict[str, dict[str, list[Record]]], by:
     The results are broken down by the columns `by`, or else by every column that has few distinct values.
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    templates.filters["figure"] = figure
+    templates.filters |= {"figure": figure, "accepted": accepted}
     sections = [_section(name, methods, by) for name, methods in sets.items()]
     write_text(path, templates.get_template("report.html").render(sections=sections))
 
@@ -51,7 +52,7 @@ def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str]) -> 
         methods = methods | {"constant": [record | {"confidence": accuracy} for record in records]}
     metrics = {method: score(rows) for method, rows in methods.items()}
     comparisons = {m: compare(records, rows) for m, rows in methods.items() if m not in (judged, f"{judged}_cued")}
-    fit, headline = verdict(metrics[judged], {"constant": {}} | comparisons)
+    fit, headline = verdict(metrics[judged], {"constant": {}} | comparisons, chance_ece(records))
     pairs = {method: complete(*columns(rows)) for method, rows in methods.items()}
     pairs = {method: pair for method, pair in pairs.items() if len(pair[0]) and method != "constant"}
     wrong = [record for record in records if record["correct"] is False and record["confidence"] is not None]
@@ -66,8 +67,15 @@ def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str]) -> 
         "charts": {method: method_chart(*pair) for method, pair in pairs.items()},
         "risk_chart": risk_chart(pairs) if pairs else None,
         "breakdowns": {column: _breakdown(records, column) for column in by or _grouping_columns(records)},
+        "graded": {kind: _some(records, correct) for kind, correct in (("right", True), ("wrong", False))},
         "mistakes": sorted(wrong, key=lambda record: -(record["confidence"] or 0))[:_MISTAKES],
     }
+
+
+def _some(records: Sequence[Record], correct: bool) -> list[Record]:
+    """A few replies with that grade, drawn at random, by which a reader can check the grader."""
+    alike = [record for record in records if record["correct"] is correct and record.get("response")]
+    return random.Random(0).sample(alike, min(_GRADED_EXAMPLES, len(alike)))
 
 
 def _grouping_columns(records: Sequence[Record]) -> list[str]:

@@ -1,11 +1,15 @@
 """A run's folder: what it records about itself, and when it may be resumed or replaced."""
 
+import os
 import platform
-import shutil
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.artifacts.run_files import digests, own_files, run_paths
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import ROLES
 from conftuner_trl.records import Record, labelled
@@ -13,8 +17,7 @@ from conftuner_trl.storage import read_json, read_own_records, write_json
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("conftuner-trl", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
-_TRAINING = ("adapter_*", "conftuner.json", "checkpoint-*", "_sft")
-_RESULTS = ("metrics.json", "report.html", "_records", *_TRAINING)
+_TRAINING = ("adapter_model.safetensors", "conftuner.json", "checkpoint-[0-9]*", "_sft")
 # Settings that a rerun may change, since they don't decide the result.
 _INCIDENTAL = {
     "output_dir",
@@ -51,51 +54,87 @@ class RunFolder:
 
     def read(self) -> dict[str, Any] | None:
         """The manifest, or None if the folder has none."""
-        manifest = read_json(self.manifest) if self.manifest.exists() else None
-        if manifest and manifest["format_version"] > FORMAT_VERSION:
+        if not self.manifest.exists():
+            return None
+        manifest = read_json(self.manifest)
+        if not isinstance(manifest, dict) or not {"format_version", "stage", "recipe"} <= set(manifest):
+            raise ConfTunerError(f"{self.manifest} was written by another program. Choose another folder.")
+        if manifest["format_version"] > FORMAT_VERSION:
             raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
-        return manifest and {"method": _method_of_early_run(manifest["resolved_recipe"])} | manifest
+        return {"method": _method_of_early_run(manifest["resolved_recipe"])} | manifest
 
-    def open(self, manifest: dict[str, Any], overwrite: bool) -> str:
-        """Claim the folder. Returns how far this same run had got: new, started, trained or finished."""
-        adapter = manifest["recipe"].get("adapter")
-        if adapter and Path(adapter).resolve() == self.path.resolve():
-            raise ConfTunerError(f"{self.path} holds the adapter to evaluate. Choose another --output_dir.")
+    def open(self, manifest: dict[str, Any], overwrite: bool, inputs: Iterable[str] = ()) -> str:
+        """Claim the folder. Returns how far this same run had got: new, started, trained or finished.
+
+        Only an earlier run's own files are ever deleted, and none that is among the `inputs`.
+        """
+        for key, held in (("adapter", "adapter to evaluate"), ("model_name_or_path", "base model")):
+            if (folder := manifest["recipe"].get(key)) and Path(folder).resolve() == self.path.resolve():
+                raise ConfTunerError(f"{self.path} holds the {held}. Choose another --output_dir.")
         earlier = self._earlier(overwrite)
-        if earlier:
-            then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
-            changed = sorted(key for key in {*then, *now} - _INCIDENTAL if then.get(key) != now.get(key))
-            # A checkpoint belongs to one way of splitting the batch.
-            mid_training = earlier["stage"] == "started" and self.has_training()
-            if mid_training and earlier.get("launch", manifest["launch"]) != manifest["launch"]:
-                changed.append("launch (devices or processes)")
-            # A crashed run is resumed even by a command that overwrites: it is the run that the command began.
-            if not changed and not (overwrite and earlier["stage"] == "finished"):
-                if earlier["recipe"] != manifest["recipe"]:
-                    self.record(recipe=manifest["recipe"])
-                return str(earlier["stage"])
-        results = [path for pattern in _RESULTS for path in self.path.glob(pattern)]
-        if not overwrite and any(not earlier or path.name != "_records" for path in results):
-            reason = f"a run with a different {', '.join(changed)}" if earlier else "other results"
+        if earlier and earlier["stage"] == "damaged":
+            earlier["tasks"] = manifest["tasks"]
+        changed = self._changes(earlier, manifest) if earlier else []
+        # A crashed run is resumed even by a command that overwrites: it is the run that the command began.
+        resumes = earlier and not changed and not (overwrite and earlier["stage"] == "finished")
+        own = own_files(self.path, earlier) if earlier else []
+        if not (resumes and earlier and earlier["stage"] == "finished"):
+            self._check_nothing_is_lost(own, manifest["tasks"], inputs)
+        if earlier and resumes:
+            if earlier["recipe"] != manifest["recipe"]:
+                self.record(recipe=manifest["recipe"])
+            return str(earlier["stage"])
+        if not overwrite and any(not name.startswith("_records/") for name in own):
             raise ConfTunerError(
-                f"{self.path} holds {reason}. Choose another --output_dir, or add --overwrite_output_dir to replace it."
+                f"{self.path} holds a run with a different {', '.join(changed)}. Choose another --output_dir, or add "
+                "--overwrite_output_dir to replace it."
             )
-        self.manifest.unlink(missing_ok=True)
-        for path in results:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for name in own:
+            (self.path / name).unlink()
+            with suppress(OSError):  # it stops at the first folder that holds anything, such as the manifest's
+                os.removedirs((self.path / name).parent)
         versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
         write_json(
             self.manifest, {"format_version": FORMAT_VERSION, "stage": "started", "versions": versions} | manifest
         )
         return "new"
 
+    def _changes(self, earlier: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
+        """The settings and fingerprints that make this another run than the earlier one."""
+        then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
+        changed = sorted(key for key in {*then, *now} - _INCIDENTAL if then.get(key) != now.get(key))
+        # A checkpoint belongs to one way of splitting the batch.
+        mid_training = earlier["stage"] == "started" and self.has_training()
+        if mid_training and earlier.get("launch", manifest["launch"]) != manifest["launch"]:
+            changed.append("launch (devices or processes)")
+        return changed
+
+    def reach(self, stage: str, **entries: Any) -> None:
+        """Record that the run has reached a stage, and which files it has written."""
+        self.record(stage=stage, files=digests(self.path, read_json(self.manifest)["tasks"]), **entries)
+
     def _earlier(self, overwrite: bool) -> dict[str, Any] | None:
+        """The manifest that is there. One of ours that is cut short is replaced if the user says so."""
         try:
             return self.read()
         except ConfTunerError:
-            if overwrite:
-                return None
+            if overwrite and re.match(rb'\{\n  "format_version": 1', self.manifest.read_bytes()):
+                return {"recipe": {}, "fingerprints": {}, "stage": "damaged"}
             raise
+
+    def _check_nothing_is_lost(self, own: list[str], set_names: Collection[str], inputs: Iterable[str]) -> None:
+        paths = run_paths(self.path, set_names)
+        used = [source for source in inputs if Path(source).exists()]
+        for name in {*paths, *own}:
+            if any((self.path / name).samefile(source) for source in used):
+                raise ConfTunerError(
+                    f"{self.path / name} is an input, and would be replaced. Choose another --output_dir."
+                )
+        if foreign := [name for name in paths if name not in own]:
+            raise ConfTunerError(
+                f"{self.path / foreign[0]} would be replaced, and this run didn't write it, or it has been edited "
+                "since. Move it, or choose another --output_dir."
+            )
 
     def record(self, **entries: Any) -> None:
         """Add entries to the manifest."""

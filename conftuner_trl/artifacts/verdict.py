@@ -22,6 +22,8 @@ def findings(comparisons: dict[str, Differences]) -> list[str]:
         judgement = ("not clearly different from", "worse than", "better than")[differences["brier"].sign]
         ranking = ("", ", and ranks answers better", ", and ranks answers worse")[_sign(differences, "auroc")]
         sentences.append(f"The confidence is {judgement} {title}{ranking}.")
+    if absent := [name for name in ("base", "logprob") if name not in comparisons]:
+        sentences.append(f"No file is named {' or '.join(absent)}, so the verdict leaves that comparison out.")
     if change := comparisons.get("base", {}).get("accuracy"):
         moved = ("did not clearly change", "rose", "fell")[change.sign]
         interval = f"95% interval {change.low * 100:+.1f} to {change.high * 100:+.1f}"
@@ -29,9 +31,9 @@ def findings(comparisons: dict[str, Differences]) -> list[str]:
     return sentences
 
 
-def verdict(metrics: Metrics, comparisons: dict[str, Differences]) -> tuple[bool, str]:
-    """Whether the method is fit to ship, and the first reason against."""
-    constant = comparisons["constant"]
+def verdict(metrics: Metrics, comparisons: dict[str, Differences], chance_ece: float = 0.0) -> tuple[bool, str]:
+    """Whether the method is fit to ship, and the first reason against. `chance_ece` is what luck alone can give."""
+    constant, ece = comparisons["constant"], metrics["ece"] or 0
     objections = {
         "there are too few graded right and wrong answers with a confidence to judge": "auroc" not in constant,
         "the confidence is not clearly better than a constant": not (
@@ -40,10 +42,18 @@ def verdict(metrics: Metrics, comparisons: dict[str, Differences]) -> tuple[bool
         "accuracy fell": _sign(comparisons.get("base", {}), "accuracy") < 0,
         "the base model's confidence is better": _sign(comparisons.get("base", {}), "brier") > 0,
         "log-probabilities, which need no tuning, do better": _sign(comparisons.get("logprob", {}), "brier") > 0,
-        "the stated confidence is off by more than 10 points on average": (metrics["ece"] or 0) > _MAX_ECE,
+        "the stated confidence is off by more than 10 points on average": ece > max(_MAX_ECE, chance_ece),
         "more than 1% of replies state no confidence": metrics["unparsed_share"] > 0.01,
     }
     for objection, holds in objections.items():
         if holds:
             return False, f"Not fit to ship: {objection}."
+    for name in ("base", "logprob"):
+        if name in comparisons and "brier" not in comparisons[name]:
+            return False, f"No verdict: the confidence could not be compared with {_TITLES[name]}."
+    if ece > _MAX_ECE:
+        return False, (
+            f"Too few questions to tell: the confidence separates right from wrong, but its ECE of {ece:.2f} is within "
+            f"what chance gives a calibrated model on a sample this small (up to {chance_ece:.2f})."
+        )
     return True, "Fit to ship on questions like these: the confidence is calibrated and tells right from wrong."

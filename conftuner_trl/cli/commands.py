@@ -6,11 +6,12 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 from conftuner_trl.bundled import bundled, find
-from conftuner_trl.data.columns import Columns, read_records
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.reading import read_records
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
+from conftuner_trl.outputs import writing
 from conftuner_trl.records import Record, counted, failures
-from conftuner_trl.storage import write_records
 
 JUDGE_KEYS = [key for key in fields(Roles) if not key.name.startswith(("answerer_", "strong_"))]
 
@@ -96,19 +97,23 @@ def print_bundled(args: argparse.Namespace) -> None:
     )
 
 
+def _columns(args: argparse.Namespace) -> Columns:
+    return Columns(**{option.name: getattr(args, option.name) for option in fields(Columns)})
+
+
 def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
-    columns = Columns(**{option.name: getattr(args, option.name) for option in fields(Columns)})
-    return read_records(file, required, columns)
+    return read_records(file, required, _columns(args))
 
 
 def grade_file(args: argparse.Namespace) -> None:
-    from conftuner_trl.grading import get_grader, grade
+    from conftuner_trl.workflows.grade import grade_file
 
-    grader = get_grader(args.grader, Roles(**{key.name: getattr(args, key.name) for key in JUDGE_KEYS}))
-    records = grade(_read(args, args.file, "references", "response"), grader, args.confidence_scale)
-    write_records(args.output, records)
+    roles = Roles(**{key.name: getattr(args, key.name) for key in JUDGE_KEYS})
+    records, picked = grade_file(args.file, args.output, args.grader, _columns(args), roles, args.confidence_scale)
     right, wrong, ungraded = ([record["correct"] for record in records].count(kind) for kind in (True, False, None))
     causes = f" Failed calls: {counted(failures(records))}." if failures(records) else ""
+    if picked:
+        print(f"auto grades {picked}.")
     print(f"{right} right, {wrong} wrong and {ungraded} ungraded, written to {args.output}.{causes}")
 
 
@@ -135,7 +140,8 @@ def report_files(args: argparse.Namespace) -> None:
         stem if stems.count(stem) == 1 else file: _read(args, file, "confidence", "correct")
         for stem, file in zip(stems, args.files, strict=True)
     }
-    write_report(args.output, {"": methods}, args.by)
+    with writing("report", [args.output], args.files):
+        write_report(args.output, {"": methods}, args.by)
     print(f"The report is in {args.output}.")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from conftuner_trl.cli import commands
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.experiment.keys import describe_keys
+from conftuner_trl.grading import RULE_NAMES
 from conftuner_trl.prompting.scales import SCALES
 
 
@@ -32,8 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
         listing.set_defaults(command=commands.print_bundled, kind=kind)
 
     grade = subcommands.add_parser("grade", help="mark the replies in a file right or wrong")
-    grade.add_argument("--grader", default="auto", help="auto, match, number, yesno, judge, or file.py:function")
-    grade.add_argument("--output", required=True, help="the JSON Lines file to write")
+    grade.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
+    grade.add_argument("--output", required=True, help="the file to write: .jsonl, .json, .csv, .tsv or .xlsx")
     grade.add_argument("--confidence_scale", default="percent", choices=SCALES, help="the scale that was asked for")
     for key in commands.JUDGE_KEYS:
         convert: Any = str if key.default is None else type(key.default)

@@ -1,18 +1,25 @@
 """Read one cell as text, a list of answers, a grade, a confidence or a conversation."""
 
 import ast
-import datetime
 import json
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from conftuner_trl.data.files import MAX_CELL_CHARACTERS, is_blank
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, depth, is_blank
+from conftuner_trl.data.workbooks import Unreadable
 from conftuner_trl.errors import ConfTunerError
 
-_RIGHT = {"1", "1.0", "true", "t", "yes", "y", "correct", "right", "pass"}
-_WRONG = {"0", "0.0", "false", "f", "no", "n", "incorrect", "wrong", "fail"}
+_RIGHT = {*"1 1.0 +1 true t yes y correct right pass passed good up thumbs_up positive like 👍".split()} | {
+    *"wahr vrai verdadero vero verdadeiro waar ja oui".split()
+}
+_WRONG = {*"0 0.0 -1 false f no n incorrect wrong fail failed bad down thumbs_down negative dislike 👎".split()} | {
+    *"falsch faux falso onwaar nein non".split()
+}
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _MISSING = {"null", "none", "na", "n/a", "nan"}
+_ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
 _ANSWER_KEYS = ("value", "text", "aliases")
 
 
@@ -20,6 +27,8 @@ def read_text(value: Any) -> str:
     """The cell as text. A number keeps its digits, and an empty cell gives ""."""
     if is_blank(value):
         return ""
+    if isinstance(value, Unreadable):
+        raise ConfTunerError(value.problem)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
@@ -31,24 +40,53 @@ def read_text(value: Any) -> str:
     return text
 
 
-def _unpacked(value: Any) -> Any:
-    """A list that was written into a text cell, as JSON or by pandas."""
-    if isinstance(value, str) and re.fullmatch(r"""\[\s*["'{].*\]""", value.strip(), re.S):
-        if re.search(r"""['"]\s+['"]""", value) and "," not in value:
-            raise ConfTunerError(f"{value[:60]} is a list without commas. Write it as JSON")
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError):
-                continue
+def unpacked(value: Any) -> Any:
+    """A list or an object that was written into a text cell: as JSON, by pandas, or by NumPy without commas."""
+    text = value.strip() if isinstance(value, str) else ""
+    if len(text) > MAX_CELL_CHARACTERS or not re.fullmatch(r"""\[\s*["'{].*\]|\{.*\}""", text, re.S):
+        return value
+    if re.fullmatch(rf"\[\s*(?:(?:{_STRING}|\.\.\.)\s*)+\]", text):
+        items = re.findall(rf"{_STRING}|\.\.\.", text)
+        if "..." in items:
+            raise ConfTunerError(f"{text[:60]} is a list that NumPy has shortened. Write it as JSON")
+        text = f"[{', '.join(items)}]"
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(parsed := parse(text), list | dict) and depth(parsed) <= MAX_DEPTH:
+                return parsed
     return value
+
+
+def read_object(value: Any) -> dict[str, Any] | None:
+    """The JSON object in a cell, or None if it holds anything else."""
+    with suppress(ConfTunerError):
+        value = unpacked(value)
+    return value if isinstance(value, dict) else None
+
+
+def read_expected(value: Any) -> dict[str, Any] | None:
+    """The object that a reply should be, or None for an empty cell."""
+    if (found := read_object(value)) is None and value != [] and is_blank(value):
+        return None
+    if found is None:
+        raise ConfTunerError(f"expected a JSON object, as in the other rows, but found {str(value)[:60]}")
+    return found
+
+
+def read_verbatim(value: Any) -> str | None:
+    """Text exactly as it was written."""
+    text = read_text(value)
+    return value if value is None or isinstance(value, str) else text
+
+
+def read_response(value: Any) -> str | None:
+    """A reply. One that a log keeps as a JSON object is written out again."""
+    return read_verbatim(json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value)
 
 
 def read_references(value: Any, separator: str | None = None) -> list[str]:
     """The accepted answers in a cell that holds one, a list, or several joined by `separator`."""
-    value = _unpacked(value)
-    if isinstance(value, datetime.date):
-        raise ConfTunerError(f"holds the date {value}, which hides how it was typed. Format the column as text")
+    value = unpacked(value)
     if isinstance(value, dict):  # as TriviaQA and SQuAD keep their answers
         if not any(key in value for key in _ANSWER_KEYS):
             raise ConfTunerError(f"expected an answer or a list of answers, found {str(value)[:60]}")
@@ -61,17 +99,17 @@ def read_references(value: Any, separator: str | None = None) -> list[str]:
 
 def read_context(value: Any) -> str:
     """A passage, or a list of passages joined into one text."""
-    value = _unpacked(value)
+    value = unpacked(value)
     return "\n\n".join(map(read_text, value)) if isinstance(value, list) else read_text(value)
 
 
 def read_grade(value: Any) -> bool | None:
     """Right or wrong, or None for a row that has no grade."""
-    text = read_text(value).casefold()
+    text = re.sub(r"(?<=thumbs)[ -]?(?=up|down)", "_", read_text(value).casefold())
     if not text or text in _MISSING:
         return None
     if text not in _RIGHT | _WRONG:
-        raise ConfTunerError(f"{value!r} is not a grade. Use true/false, 1/0 or yes/no, or leave it empty")
+        raise ConfTunerError(f"{value!r} is not a grade. Use true/false, 1/0, yes/no or up/down, or leave it empty")
     return text in _RIGHT
 
 
@@ -83,20 +121,5 @@ def read_confidence(value: Any) -> tuple[float, bool] | None:
     found = re.fullmatch(r"\+?((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%)?", text)
     if not found or (number := float(found[1].replace(",", "."))) > 100:
         raise ConfTunerError(f"{value!r} is not a confidence. Write it like 0.85 or 85%")
-    return value if isinstance(value, float) else number, bool(found[2])
-
-
-def read_messages(value: Any) -> list[dict[str, str]]:
-    """A conversation in OpenAI's form."""
-    value = _unpacked(value)
-    if is_blank(value):
-        return []
-    if not isinstance(value, list) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value):
-        raise ConfTunerError("expected a list of messages, each with a role and a content")
-    messages = []
-    for message in value:
-        content = message["content"]
-        if isinstance(content, list):
-            content = "\n".join(read_text(p.get("text", p) if isinstance(p, dict) else p) for p in content)
-        messages.append({"role": str(message["role"]).lower(), "content": read_text(content)})
-    return messages
+    number = value if isinstance(value, float) else number
+    return 1.0 if 1 < number < 1 + _ROUNDING else number, bool(found[2])

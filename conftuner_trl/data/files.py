@@ -1,25 +1,49 @@
 """Read a table from a file, keeping every cell as it was written."""
 
 import csv
-import datetime
 import io
 import json
 import re
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.workbooks import read_sheets
 from conftuner_trl.errors import ConfTunerError
 
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
+MAX_DEPTH = 100
 _TITLE_ROWS = 30
+_LONGEST_INTEGER = 400
+# A sheet with at most this many rows is an example, beside one that has ten times as many.
+_EXAMPLE_ROWS = 3
+# Text that a spreadsheet would run, apart from a signed number. Apostrophes that guard such text count too.
+FORMULA = re.compile(r"'*(?![-+][\d.,]+%?$)[\t\r ]*[=+@-]")
 
 # Each row comes with its place in the file, for error messages.
 Table = list[tuple[str, dict[str, Any]]]
 Cells = Iterable[tuple[int, Sequence[Any]]]
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """What a file can't show itself: the `headings` that mark its header row, its `encoding`, and its `sheet`."""
+
+    headings: Collection[str]
+    encoding: str | None = None
+    sheet: str | None = None
+
+
+def depth(value: Any) -> int:
+    """How deeply lists and mappings are nested in the value."""
+    level, count = [value], 0
+    while containers := [item for item in level if isinstance(item, list | dict)]:
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
+        count += 1
+    return count
 
 
 def column_key(name: object) -> str:
@@ -32,27 +56,32 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def read_table(path: Path, headings: Collection[str]) -> Table:
-    """The rows of a file. In a spreadsheet, the header is the first row that holds the most of `headings`."""
+def read_table(path: Path, form: FileFormat) -> Table:
+    """The rows of a file. In a spreadsheet, the header is the first row that holds the most headings."""
     if not path.is_file():
         raise ConfTunerError(f"There is no file {path}. Check the path; relative paths start at {Path.cwd()}.")
     if path.suffix.lower() not in READERS:
         raise ConfTunerError(f"{path}: can't read this kind of file. Save it as one of: {', '.join(READERS)}.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ConfTunerError(f"{path} is larger than the limit of 1 GiB. Use a sample of it.")
-    table = READERS[path.suffix.lower()](path, headings)
+    table = READERS[path.suffix.lower()](path, form)
     table = [(f"{path}, {place}", row) for place, row in table]
     if not table:
         raise ConfTunerError(f"{path} has no rows.")
     return table
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, encoding: str | None) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfTunerError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
+        return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
+    except LookupError as error:
+        raise ConfTunerError(f"Unknown encoding {encoding!r}. Give one such as utf-8, cp1252 or utf-16.") from error
+    except UnicodeError as error:
+        line = getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise ConfTunerError(
+            f"{path}, line {line}: not {encoding or 'UTF-8'} text. Name its encoding with --encoding: Excel saves CSV "
+            "as cp1252 in western Europe and the Americas, and Unicode text as utf-16."
+        ) from error
 
 
 def _objects(path: Path, values: Iterable[tuple[str, Any]]) -> Table:
@@ -64,20 +93,28 @@ def _objects(path: Path, values: Iterable[tuple[str, Any]]) -> Table:
 
 
 def _parse_json(path: Path, text: str, first_line: int) -> Any:
+    too_deep = ConfTunerError(f"{path}, line {first_line}: JSON nested more than {MAX_DEPTH} deep. Flatten it.")
     try:
-        return json.loads(text)
+        value = json.loads(text, parse_int=lambda digits: int(digits) if len(digits) <= _LONGEST_INTEGER else digits)
     except json.JSONDecodeError as error:
         raise ConfTunerError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise too_deep from error
+    if depth(value) > MAX_DEPTH:
+        raise too_deep
+    if re.search(r"\\u[dD][89a-fA-F]", text):  # a log that cuts an emoji in half leaves text that can't be encoded
+        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
+    return value
 
 
-def _read_json(path: Path, headings: Collection[str]) -> Table:
+def _read_json(path: Path, form: FileFormat) -> Table:
     """JSON Lines, a list of objects, or an object around one such list. Both suffixes are used for all three."""
-    text = _text(path)
+    text = _text(path, form.encoding)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or (len(lines) > 1 and re.fullmatch(r"\{.*\}", lines[0][1].strip())):
         return _objects(path, ((f"line {number}", _parse_json(path, line, number)) for number, line in lines))
     document = _parse_json(path, text, 1)
-    if isinstance(document, dict) and not any(column_key(key) in headings for key in document):
+    if isinstance(document, dict) and not any(column_key(key) in form.headings for key in document):
         lists = [value for value in document.values() if isinstance(value, list)]
         document = lists[0] if len(lists) == 1 else document
     rows = document if isinstance(document, list) else [document]
@@ -115,57 +152,63 @@ def _under_header(path: Path, numbered: Cells, headings: Collection[str]) -> Tab
             )
         if cells != rows[top][1]:  # a header repeated where files were joined
             named = {name: cells[i] if i < len(cells) else None for i, name in enumerate(header) if name}
-            table.append((f"row {number}", named))
+            table += [] if all(map(is_blank, named.values())) else [(f"row {number}", named)]
     return table
 
 
-def _read_delimited(path: Path, headings: Collection[str]) -> Table:
-    text = _text(path)
+def _read_delimited(path: Path, form: FileFormat) -> Table:
+    text = _text(path, form.encoding)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     opening = text[:100_000].split("\n")
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    delimiter = max(delimiters, key=lambda d: _best_score(csv.reader(opening, delimiter=d), headings))
+    delimiters = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
+    delimiter = max(delimiters, key=lambda d: _best_score(csv.reader(opening, delimiter=d), form.headings))
+    # Many programs write tab-separated text without quoting, so that each line is a row and a quote is just a quote.
+    lines = [line.split("\t") for line in text.split("\n")] if delimiter == "\t" else []
+    filled = [cells for cells in lines if cells != [""]]
+    could_be_unquoted = len(set(map(len, filled))) == 1
     rows: list[list[str]] = []
     try:
         rows.extend(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise ConfTunerError(
-            f"{path}, row {len(rows) + 1}: {error}. Close every quoted cell, and double the quotes inside one."
-        ) from error
-    return _under_header(path, enumerate(rows, 1), headings)
+        if not could_be_unquoted:
+            raise ConfTunerError(
+                f"{path}, row {len(rows) + 1}: {error}. Close every quoted cell, and double the quotes inside one."
+            ) from error
+        rows = []
+    if could_be_unquoted and [len(cells) for cells in rows if cells] != list(map(len, filled)):
+        rows = lines
+    unguarded = ([cell.removeprefix("'") if FORMULA.match(cell) else cell for cell in cells] for cells in rows)
+    return _under_header(path, enumerate(unguarded, 1), form.headings)
 
 
-def _shown(path: Path, cell: Any) -> Any:
-    """A cell's value, as the spreadsheet shows it where its format carries meaning."""
-    value = cell.value
-    if cell.data_type == "e":
-        raise ConfTunerError(f"{path}, cell {cell.coordinate}: holds the spreadsheet error {value}. Correct it.")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date()
-    if type(value) in (int, float):
-        if "%" in cell.number_format:
-            return f"{value * 100:.10g}%"
-        if re.fullmatch("00+", cell.number_format):
-            return f"{value:0{len(cell.number_format)}.0f}"
-    return value
+def _read_xlsx(path: Path, form: FileFormat) -> Table:
+    sheets = read_sheets(path)
+    name = form.sheet or _data_sheet(path, sheets, form.headings)
+    if name not in sheets:
+        raise ConfTunerError(f"{path} has no sheet {name!r}. Its sheets are: {', '.join(sheets)}.")
+    rows = sheets[name]
+    # Cells beside the table, under no heading, are notes.
+    header = max(rows[:_TITLE_ROWS], key=lambda cells: _header_score(cells, form.headings), default=[])
+    width = max((i for i, cell in enumerate(header, 1) if not is_blank(cell)), default=0)
+    return _under_header(path, enumerate((cells[:width] for cells in rows), 1), form.headings)
 
 
-def _read_xlsx(path: Path, headings: Collection[str]) -> Table:
-    import openpyxl
+def _data_sheet(path: Path, sheets: dict[str, list[list[Any]]], headings: Collection[str]) -> str:
+    """The sheet with the most known headings, unless that one is only an example."""
+    scores = {name: _best_score(rows, headings) for name, rows in sheets.items()}
+    sizes = {name: sum(not all(map(is_blank, cells)) for cells in rows) - 1 for name, rows in sheets.items()}
+    tables = [name for name in sheets if scores[name] >= min(2, max(scores.values()))]
+    largest = max(sizes[name] for name in tables)
+    tables = [name for name in tables if sizes[name] > _EXAMPLE_ROWS or largest < 10 * sizes[name]] or tables
+    best = max(tables, key=scores.__getitem__)
+    rivals = [name for name in tables if scores[name] == scores[best] or sizes[name] > sizes[best]]
+    if len(rivals) > 1 and scores[best]:
+        names = " and ".join(map(repr, rivals))
+        raise ConfTunerError(f"{path}: sheets {names} could each be the data. Name one with --sheet.")
+    return best
 
-    try:
-        sheets = openpyxl.load_workbook(path, data_only=True).worksheets
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise ConfTunerError(f"{path} is not an xlsx workbook ({error}). Save it again.") from error
-    scores = [_best_score(sheet.values, headings) if sheet.sheet_state == "visible" else 0 for sheet in sheets]
-    best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
-    if len(best) > 1 and max(scores):
-        names = " and ".join(repr(sheet.title) for sheet in best)
-        raise ConfTunerError(f"{path}: sheets {names} could each be the data. Save the one you want on its own.")
-    return _under_header(path, enumerate(([_shown(path, c) for c in row] for row in best[0].rows), 1), headings)
 
-
-def _read_parquet(path: Path, headings: Collection[str]) -> Table:
+def _read_parquet(path: Path, form: FileFormat) -> Table:
     import pyarrow.parquet
 
     try:
@@ -175,12 +218,13 @@ def _read_parquet(path: Path, headings: Collection[str]) -> Table:
     return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
 
 
-READERS: dict[str, Callable[[Path, Collection[str]], Table]] = {
+READERS: dict[str, Callable[[Path, FileFormat], Table]] = {
     ".jsonl": _read_json,
     ".ndjson": _read_json,
     ".json": _read_json,
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
+    ".txt": _read_delimited,
     ".parquet": _read_parquet,
     ".xlsx": _read_xlsx,
 }

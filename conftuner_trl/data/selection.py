@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.sources import QuestionSet, load_questions, name_apart
+from conftuner_trl.data.sources import QuestionSet, load_questions, local_file, name_apart
 from conftuner_trl.data.splits import overlap, sample, split_by_question
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import option
@@ -24,6 +24,10 @@ class DataConfig(Columns):
     max_train_samples: int | None = option(None, "Train on a random sample of this many rows of each set.")
     max_eval_samples: int | None = option(None, "Evaluate on a random sample of this many rows of each set.")
     drop_overlap: bool = option(False, "Leave evaluated questions out of training, instead of stopping.")
+
+    def files(self) -> list[str]:
+        """The files among the sources."""
+        return [file for source in (*(self.train_data or ()), *(self.eval_data or ())) if (file := local_file(source))]
 
 
 def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet], list[QuestionSet]]:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from conftuner_trl.data.columns import Columns, to_records
+from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import READERS, Table, is_blank, read_table
 from conftuner_trl.data.quickstart import quickstart_rows
+from conftuner_trl.data.reading import to_records
 from conftuner_trl.data.tasks import TASKS, Task
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Record, without
+from conftuner_trl.records import Record, is_gradable, without
 
 
 @dataclass
@@ -37,7 +38,7 @@ class QuestionSet:
     @property
     def gradable(self) -> bool:
         """Whether a new reply to each question could be graded."""
-        return all(record.get("references") for record in self.records)
+        return all(map(is_gradable, self.records))
 
 
 def load_questions(source: str, training: bool, columns: Columns | None = None) -> QuestionSet:
@@ -46,12 +47,13 @@ def load_questions(source: str, training: bool, columns: Columns | None = None) 
     task_name, _, location = source.partition(":")
     if task_name in TASKS:
         task = TASKS[task_name]
-        columns = Columns(answer_column=task.answer_column, answer_separator=";" if task.answer_column else None)
+        separator = ";" if task.answer_column else None
+        columns = Columns(None, task.answer_column, separator, encoding=columns.encoding, sheet=columns.sheet)
     else:
         task, location = Task(closed_book=False), source
 
     if location and (task_name in TASKS or _is_file(location)):
-        name, table = Path(location).stem, read_table(Path(location), columns.headings())
+        name, table = Path(location).stem, read_table(Path(location), columns.file_format())
     elif task_name == "quickstart":
         name, table = task_name, [(source, row) for row in quickstart_rows(training)]
     else:
@@ -76,19 +78,19 @@ def load_questions(source: str, training: bool, columns: Columns | None = None) 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:
     """An empty cell is a question not yet answered, not a wrong answer. A wholly empty column is no log at all."""
-    if all(is_blank(record.get("response")) and record.get("references") for record in records):
+    if all(is_blank(record.get("response")) and is_gradable(record) for record in records):
         return [without(record, "response") for record in records]
     return [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
 
 
-def is_local(source: str) -> bool:
-    """Whether a `train_data` or `eval_data` entry names a file, alone or after a task."""
+def local_file(source: str) -> str | None:
+    """The file that a `train_data` or `eval_data` entry names, alone or after a task, if it names one."""
     task_name, _, location = source.partition(":")
-    return bool(location) if task_name in TASKS else _is_file(source)
+    return (location or None) if task_name in TASKS else source if _is_file(source) else None
 
 
 def _is_file(location: str) -> bool:
-    return Path(location).exists() or Path(location).suffix.lower() in {*READERS, ".xls", ".txt"}
+    return Path(location).exists() or Path(location).suffix.lower() in {*READERS, ".xls"}
 
 
 def _read_hub(task: Task, training: bool) -> Table:

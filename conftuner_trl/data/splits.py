@@ -1,19 +1,10 @@
 """Keep the training questions and the evaluation questions apart."""
 
 import random
-import re
-import unicodedata
 from collections.abc import Sequence
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Record
-
-
-def question_key(record: Record) -> str:
-    """Equal for questions that differ only in letter case, spacing, quotes or closing punctuation."""
-    asked = [turn["content"] for turn in record.get("messages") or () if turn["role"] == "user"]
-    text = unicodedata.normalize("NFKC", " ".join(asked) or record["question"]).casefold()
-    return " ".join(re.sub(r"""['"‘’“”]|[?!.,;:]+(?=\s|$)""", "", text).split())
+from conftuner_trl.records import Record, question_key
 
 
 def sample(records: list[Record], count: int | None, seed: int) -> list[Record]:

@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 from conftuner_trl.artifacts.metadata import Usage, read_metadata
 from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.selection import select_for_evaluation, select_for_training
 from conftuner_trl.data.sources import QuestionSet
 from conftuner_trl.data.tasks import Task
@@ -18,7 +19,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import Evaluator
 from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.experiment.splits import Split
-from conftuner_trl.grading import Grader, get_grader, grader_identity
+from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.chat import ChatModel
 from conftuner_trl.models.local import LocalModel
@@ -125,28 +126,30 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
                 f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
                 "`tuned` will be the tuned model's confidence in the logged answers."
             )
-    graders = cache(lambda name: get_grader(name, run))
-    splits = [_split(recipe, questions, usual, graders) for questions in train + evaluation]
+    judge = cache(lambda: Judge(run))
+    splits = [_split(recipe, questions, usual, judge) for questions in train + evaluation]
     return splits[: len(train)], splits[len(train) :]
 
 
-def _split(recipe: Recipe, questions: QuestionSet, usual: Task, graders: Callable[[str], Grader]) -> Split:
+def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[[], Judge]) -> Split:
     """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
     run, task = recipe.run, questions.task
     asked = task if questions.task_name else usual
     prompt = recipe.prompt(asked.prompt)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
     limit = run.max_new_tokens or asked.max_new_tokens
+    records = list(map(trimmed, questions.records))
     return Split(
         questions.name,
         questions.task_name,
-        questions.records,
+        records,
         questions.answered,
         questions.gradable,
         prompt,
-        graders(grader),
+        judge() if grader == "judge" else get_grader(grader, run, records),
+        describe_auto(records) if grader == "auto" else "",
         limit,
-        fingerprint([questions.records, prompt.to_dict(), grader_identity(grader, run), limit]),
+        fingerprint([records, prompt.to_dict(), grader_identity(grader, run), limit]),
     )
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from conftuner_trl.bundled import find
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.sources import is_local, load_questions
+from conftuner_trl.data.sources import load_questions, local_file
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.keys import KEYS
 from conftuner_trl.models.roles import ROLES
@@ -49,7 +49,7 @@ def check_files(settings: Settings) -> None:
     named = {key.name: str(settings[key.name]) for key in fields(Columns) if settings.get(key.name) is not None}
     for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data"):
         value = settings.get(key) or []
-        for source in filter(is_local, map(str, value if isinstance(value, list) else [value])):
+        for source in filter(local_file, map(str, value if isinstance(value, list) else [value])):
             load_questions(source, key == "train_data", Columns(**named))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from conftuner_trl.data.selection import DataConfig
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.grading import RULE_NAMES
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.options import option
 
@@ -12,7 +13,7 @@ from conftuner_trl.options import option
 class RunConfig(DataConfig, Roles):
     """The keys of a recipe that belong to neither the model nor the trainer."""
 
-    grader: str | None = option(None, "auto, match, number, yesno, judge or file.py:function. By default, the task's.")
+    grader: str | None = option(None, f"{', '.join(RULE_NAMES)}, judge or file.py:function.")
     system_prompt: str | None = option(None, "Replaces the task's instruction.")
     examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
     chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")

@@ -19,6 +19,7 @@ class Split:
         gradable: whether a new reply to each question could be graded.
         prompt: how the questions are asked.
         grader: how the replies are graded.
+        auto_rules: which rules that means, if it is `auto`.
         max_new_tokens: the longest reply.
         fingerprint: a digest of all that, by which a rerun notices a change.
     """
@@ -30,5 +31,6 @@ class Split:
     gradable: bool
     prompt: Prompt
     grader: Grader
+    auto_rules: str
     max_new_tokens: int
     fingerprint: str

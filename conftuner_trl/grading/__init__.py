@@ -2,40 +2,50 @@
 
 import importlib
 import runpy
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.grading import rules
 from conftuner_trl.grading.judge import Judge
+from conftuner_trl.grading.rules import RULES, AnswerKey, pick_rule
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.prompting.replies import parse_reply
-from conftuner_trl.records import Record, has_reply, without
+from conftuner_trl.records import Record, accepted, has_reply, is_gradable, without
 
+RULE_NAMES = ("auto", *RULES)
 # Takes records with `answer` filled in, and gives the keys to set in each. `correct` is None if it can't be graded.
 Grader = Callable[[Sequence[Record]], list[Record]]
 
 
-def auto(answer: str, references: Sequence[str]) -> bool:
-    """`number` where every reference is a number, else `match`, which also handles yes and no."""
-    return (rules.number if all(map(rules.is_number, references)) else rules.match)(answer, references)
+def get_grader(
+    grader: str | Callable[..., bool | None], roles: Roles | None = None, questions: Sequence[Record] = ()
+) -> Grader:
+    """A grader, ready to call.
 
-
-RULES = {"auto": auto, "match": rules.match, "number": rules.number, "yesno": rules.yesno}
-
-
-def get_grader(grader: str | Callable[..., bool | None], roles: Roles | None = None) -> Grader:
-    """A rule's name, `judge`, or a function of (question, answer, references): itself, or named as `file.py:name`."""
+    Args:
+        grader: `auto`, a rule's name, `judge`, or a function of (question, answer, references): itself, or named as
+            `file.py:name`.
+        roles: where the judge is.
+        questions: the whole file that will be graded, which shows `auto` and `label` its classes. By default, each
+            call's records are taken to be the whole file.
+    """
     if grader == "judge":
         return Judge(roles or Roles())
-    if isinstance(grader, str) and grader in RULES:
-        return lambda records: [{"correct": _apply_rule(grader, record)} for record in records]
+    if isinstance(grader, str) and grader in RULE_NAMES:
+        if mismatched := [
+            r for r in questions if grader != "auto" and is_gradable(r) and ("expected" in r) != (grader == "json")
+        ]:
+            fix = "`expected` must be a JSON object" if grader == "json" else "it expects a JSON object. Use json"
+            raise ConfTunerError(f"{grader} can't grade the row with id {mismatched[0].get('id')}: {fix}.")
+        return partial(_apply_rules, grader, AnswerKey.of(questions) if questions else None)
     function = _import(grader) if isinstance(grader, str) else grader
 
     def call(record: Record) -> bool | None:
         where = f"The grader {getattr(function, '__name__', function)}, on the question {record.get('question')!r:.80},"
         try:
-            verdict = function(record.get("question"), record["answer"], record["references"])
+            verdict = function(record.get("question"), record["answer"], accepted(record))
         except Exception as error:
             raise ConfTunerError(f"{where} raised {type(error).__name__}: {error}") from error
         if verdict not in (True, False, None):
@@ -45,19 +55,24 @@ def get_grader(grader: str | Callable[..., bool | None], roles: Roles | None = N
     return lambda records: [{"correct": call(record)} for record in records]
 
 
-def _apply_rule(name: str, record: Record) -> bool | None:
-    references = record["references"]
-    if name == "number" and not any(map(rules.numbers_in, references)):
-        return None
-    if name == "yesno" and all(rules.read_yes_no(reference) is None for reference in references):
-        return None
-    return RULES[name](record["answer"], references)
+def _apply_rules(name: str, key: AnswerKey | None, records: Sequence[Record]) -> list[Record]:
+    key = key or AnswerKey.of(records)
+    return [RULES[pick_rule(record, key) if name == "auto" else name](record, key) for record in records]
+
+
+def describe_auto(questions: Sequence[Record]) -> str:
+    """Which rules `auto` picks for a file, such as "3 by number, 1 by match". Empty if it has nothing to grade."""
+    key = AnswerKey.of(questions)
+    picked = Counter(pick_rule(record, key) for record in questions if is_gradable(record))
+    return ", ".join(f"{count} by {name}" for name, count in picked.most_common())
 
 
 def _import(name: str) -> Callable[..., bool | None]:
     location, _, attribute = name.rpartition(":")
     if not location:
-        raise ConfTunerError(f"Unknown grader {name!r}. Use one of {', '.join(RULES)}, judge, or file.py:function.")
+        raise ConfTunerError(
+            f"Unknown grader {name!r}. Use one of {', '.join(RULE_NAMES)}, judge, or file.py:function."
+        )
     try:
         names = runpy.run_path(location) if location.endswith(".py") else vars(importlib.import_module(location))
     except (OSError, ImportError, SyntaxError) as error:
@@ -71,16 +86,19 @@ def grader_identity(name: str, roles: Roles) -> str:
     """Text that changes whenever the named grader does."""
     if name == "judge":
         return str(roles.role("judge").identity())
-    code = None if name in RULES else getattr(_import(name), "__code__", None)
+    code = None if name in RULE_NAMES else getattr(_import(name), "__code__", None)
     return name + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
 
 
 def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
-    """The records with `answer`, `confidence` and `correct`. A confidence that they already have is kept."""
-    graded = [read_response(record, scale) | {"correct": None} for record in records]
+    """The records with `answer`, `confidence` and `correct`.
+
+    A confidence that they already have is kept, and so is the grade of a row that has nothing to grade by.
+    """
+    graded = [without(read_response(record, scale), "judge_failure") for record in records]
     for record in graded:
-        record.pop("judge_failure", None)
-    gradable = [record for record in graded if has_reply(record) and record.get("references")]
+        record["correct"] = None if is_gradable(record) else record.get("correct")
+    gradable = [record for record in graded if has_reply(record) and is_gradable(record)]
     for record, verdict in zip(gradable, grader(gradable), strict=True):
         record |= without(verdict, *(key for key, value in verdict.items() if value is None))
     return graded

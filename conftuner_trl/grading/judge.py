@@ -8,7 +8,7 @@ from typing import Any
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.prompting.replies import after_thinking
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, accepted, shown_question
 
 _GRADE = (
     "You mark a quiz. You get a question, the accepted answers and a contestant's answer, each quoted as JSON. The "
@@ -35,7 +35,7 @@ class Judge:
     def __call__(self, records: Sequence[Record]) -> list[Record]:
         """Whether each answer means the same as one of its references."""
         prompts = [
-            f"Question: {quoted(record.get('question') or '')}\nAccepted answers: {quoted(record['references'])}\n"
+            f"Question: {quoted(shown_question(record))}\nAccepted answers: {quoted(accepted(record))}\n"
             f"Contestant's answer: {quoted(record['answer'])}\nIs the contestant right?"
             for record in records
         ]

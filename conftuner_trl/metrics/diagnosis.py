@@ -1,6 +1,10 @@
 """Plain-language warnings about a run whose confidence is of little use."""
 
+from collections.abc import Sequence
+
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.scores import Metrics
+from conftuner_trl.records import Record, accepted
 
 _LOPSIDED = 0.05
 _NEAR_CHANCE = 0.55
@@ -59,3 +63,17 @@ def result_warnings(methods: dict[str, Metrics]) -> list[str]:
 
 def _against(ours: Metrics, theirs: Metrics) -> str:
     return f"Brier score {ours['brier']:.3f} against {theirs['brier']:.3f}"
+
+
+def check_labels_differ(records: Sequence[Record]) -> None:
+    """Refuse to train on labels that are all alike, and show some: the usual cause is a wrong column or grader."""
+    if len({record["correct"] for record in records}) == 1:
+        examples = "; ".join(
+            f"{record['question']!r:.80} got {record['answer']!r:.60}"
+            + (f" where {accepted(record)!r:.60} is accepted" if accepted(record) else "")
+            for record in records[:3]
+        )
+        raise ConfTunerError(
+            f"All {len(records)} training answers are graded {'right' if records[0]['correct'] else 'wrong'}, so there "
+            f"is nothing to learn. Check the grader and the columns, or use other questions. For example: {examples}."
+        )

@@ -9,10 +9,11 @@ from scipy.special import bdtr
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.scores import columns, complete
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, one_per_question
 
 # The thresholds, in percent, that are each given an equal share of the risk of being wrong.
-_FRESH_STARTS = (99, 95, 90, 80, 70, 60, 50, 40, 30, 20)
+_FRESH_STARTS = (99, 95, 90, 80, 70, 60, 50, 40, 30, 20, 10, 0)
+_MOST_QUESTIONS = 10**9
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
 
     A threshold that passes hands its share of the risk on to the next; one that fails loses it (the fallback
     procedure). So the chance that any passed threshold is really above `max_error` is at most `1 - probability`.
+    A question that has several rows counts once.
     """
     for name, value in (("max_error", max_error), ("probability", probability)):
         if not 0 < value < 1:
             raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.1 for 10%.")
-    confidence, correct = columns(records)
+    confidence, correct = columns(one_per_question(record for record in records if record.get("correct") is not None))
     graded = int((~np.isnan(correct)).sum())
     confidence, correct = complete(confidence, correct)
     share = (1 - probability) / len(_FRESH_STARTS)
@@ -49,15 +51,15 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
             risk = 0.0
         elif best is None or count > best[1]:
             best = percent, count, wrong
-        if count and (lowest is None or wrong / count < lowest[0]):
+        if count and percent in _FRESH_STARTS and (lowest is None or wrong / count < lowest[0]):
             lowest = wrong / count, count, percent
 
     if best:
         percent, count, wrong = best
         explanation = (
             f"Accept answers with a confidence of {percent}% or more. That covers {count / graded:.1%} of questions "
-            f"({count} of {graded}), of which {wrong / count:.1%} were wrong. With {probability:.0%} probability, "
-            f"the error rate on further questions like these is at most {max_error * 100:g}%."
+            f"({count} of {graded}), of which {wrong / count:.1%} were wrong. With {probability * 100:.12g}% "
+            f"probability, the error rate on further questions like these is at most {max_error * 100:g}%."
         )
         return Threshold(percent / 100, count / graded, wrong / count, count, graded, explanation)
     if lowest is None:
@@ -65,9 +67,18 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
     elif lowest[0] >= max_error:
         reason = f"even the best one ({lowest[2]}%) lets through {lowest[0]:.1%} wrong answers. Allow more errors."
     else:
-        needed = math.ceil(math.log(share) / math.log(1 - max_error))
+        rate, count, percent = lowest
         reason = (
-            f"at {lowest[2]}% or more, {lowest[0]:.1%} of answers were wrong, but {lowest[1]} are too few to be "
-            f"sure (it takes {needed} even with no mistakes). Evaluate on more questions."
+            f"at {percent}% or more, {rate:.1%} of answers were wrong, but {count} are too few to be sure (at that "
+            f"rate it takes about {_questions_needed(count, rate, max_error, share)}). Evaluate on more questions."
         )
     return Threshold(None, 0.0, None, 0, graded, f"No threshold keeps errors under {max_error * 100:g}%: {reason}")
+
+
+def _questions_needed(count: int, rate: float, max_error: float, risk: float) -> str:
+    """How many accepted answers, wrong at that rate, would pass the test."""
+    while count < _MOST_QUESTIONS:
+        count = math.ceil(count * 1.02)
+        if bdtr(math.ceil(rate * count - 1e-9), count, max_error) <= risk:
+            return f"{count:,}"
+    return f"{_MOST_QUESTIONS:,} or more"

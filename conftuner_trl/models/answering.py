@@ -7,10 +7,19 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import Record, has_reply, without
+from conftuner_trl.records import Record, has_reply, shown_question, without
 
 _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
-_OF_A_REPLY = ("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "logprob", "response_ids")
+_OF_A_REPLY = (
+    "reply_failure",
+    "judge_failure",
+    "rating_failure",
+    "hit_token_limit",
+    "logprob",
+    "response_ids",
+    "fields",
+    "tool_calls",
+)
 
 
 def answer(
@@ -85,7 +94,7 @@ def p_true(model: LocalModel, records: Sequence[Record], label: str | None = Non
     """How likely the model is to reply True rather than False, when asked whether each answer is right."""
     conversations = []
     for record in records:
-        lines = [record.get("context"), f"Question: {record['question']}", f"Answer: {record['answer']}"]
+        lines = [record.get("context"), f"Question: {shown_question(record)}", f"Answer: {record['answer']}"]
         check = "\n".join(filter(None, [*lines, "True or False?"]))
         conversations.append([{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}])
     return model.prefers(conversations, "True", "False", label)

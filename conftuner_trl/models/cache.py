@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,13 +13,6 @@ from conftuner_trl.storage import fingerprint, write_error
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-
-
-def default_cache_dir() -> Path:
-    """`$CONFTUNER_CACHE`, or else a folder in the Hugging Face cache."""
-    from huggingface_hub.constants import HF_HOME
-
-    return Path(os.environ.get("CONFTUNER_CACHE") or Path(HF_HOME) / "conftuner")
 
 
 def cached(

@@ -21,7 +21,7 @@ from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.prompting.scales import Scale
 from conftuner_trl.records import Message
 from conftuner_trl.storage import fingerprint
@@ -73,8 +73,7 @@ class LocalModel:
         completions = []
         for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
             text = self.encoder.decode(row.tokens)
-            thinking = "<think>" in after_thinking(text)
-            completions.append(Completion(text, "cut_off" if thinking else None, row.tokens, row.logprobs))
+            completions.append(Completion(text, "cut_off" if is_thinking(text) else None, row.tokens, row.logprobs))
         if not self.resident:
             self.unload()
         return completions

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.cache import default_cache_dir
 from conftuner_trl.models.chat import ChatModel, Role
 from conftuner_trl.options import nested, option
+from conftuner_trl.storage import default_cache_dir
 
 ROLES = ("answerer", "judge", "strong")
 _URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?(?:/[^\s?#]*)?")

@@ -47,11 +47,20 @@ class ChatEncoder:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
-        broken = [
-            {**message, "content": self._added.sub(lambda m: m[0][0] + _BREAK + m[0][1:], message["content"])}
-            for message in messages
-        ]
-        pieces = self._render(broken).split(_BREAK)
+        return self._encode(self._render(self._defused(list(messages))))
+
+    def _defused(self, value: Any) -> Any:
+        """The value with a break inside each special token that it spells: in a role, a content or a tool call."""
+        if isinstance(value, dict):
+            return {self._defused(key): self._defused(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._defused, value))
+        if isinstance(value, str):
+            return self._added.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value.replace(_BREAK, ""))
+        return value
+
+    def _encode(self, rendered: str) -> list[int]:
+        pieces = rendered.split(_BREAK)
         return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
 
     def text(self, text: str, after: str = "") -> list[int]:

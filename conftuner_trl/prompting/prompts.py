@@ -7,7 +7,7 @@ from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import Message
+from conftuner_trl.records import Message, shown_question
 
 _TONES = (
     (0.9, "I have no doubt about that."),
@@ -60,11 +60,12 @@ class Prompt:
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
         """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`."""
         system, *examples = self.opening()
-        turns = [dict(turn) for turn in record.get("messages") or [{"role": "user", "content": record["question"]}]]
+        turns = [dict(turn) for turn in record.get("messages") or [{"role": "user", "content": shown_question(record)}]]
         if turns[0]["role"] == "system":
             system["content"] = f"{turns.pop(0)['content']}\n\n{system['content']}"
         if record.get("context"):
-            turns[-1]["content"] = f"{record['context']}\n\n{turns[-1]['content']}"
+            asking = next(turn for turn in reversed(turns) if turn["role"] == "user")
+            asking["content"] = f"{record['context']}\n\n{asking['content']}"
         return [system, *examples, *turns]
 
     def to_dict(self) -> dict[str, Any]:

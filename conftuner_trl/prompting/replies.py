@@ -3,14 +3,20 @@
 import re
 from dataclasses import dataclass
 
+from conftuner_trl.prompting.json_replies import json_object
 from conftuner_trl.prompting.scales import SCALES
 
-_MARKUP = r"[*_`]*"
-_CUE = re.compile(rf"[*_`(\[]*(?<![^\W_])confidence(?: level| score)?{_MARKUP}[ \t]*[:=：]{_MARKUP}", re.I)
+_MARKUP = r"[*_`]{0,4}"
+_CUE = re.compile(rf"[*_`(\[]{{0,4}}(?<![^\W_])confidence(?: level| score)?{_MARKUP}[ \t]*[:=：]{_MARKUP}", re.I)
+_THINKING_ENDS = ("</think>", "</thinking>", "[/THINK]")
+_THINKING_STARTS = ("<think>", "<thinking>", "[THINK]")
+# Maths that is set off on lines of its own.
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.S)
 _NUMBER = r"\d{1,3}(?:[.,]\d+)?|\.\d+"
 _VALUE = re.compile(
-    rf"[\s*_`~]*(?:(?:about|around|roughly|approximately) )?(?:(?P<word>low|medium|high)\b|"
-    rf"(?>(?P<number>{_NUMBER})){_MARKUP}(?>[ \t]*(?:(?P<percent>[%％]|per ?cent)|(?:/|out of)[ \t]*(?P<total>\d+)))?+"
+    rf"[\s*_`~$]*(?:\\\()?(?:(?:about|around|roughly|approximately) )?(?:(?P<word>low|medium|high)\b|"
+    rf"(?>(?P<number>{_NUMBER})){_MARKUP}(?>[ \t]*(?:(?P<percent>\\?[%％]|per ?cent)|"
+    rf"(?:/|out of)[ \t]*(?P<total>\d{{1,4}})))?+"
     rf"(?![^\W_]|[ \t]*(?:[-–]|to )[ \t]*\d))",
     re.I,
 )
@@ -20,20 +26,31 @@ _NEXT_QUESTION = re.compile(rf"^{_MARKUP}(?:question|q){_MARKUP}:", re.I | re.M)
 
 @dataclass(frozen=True)
 class Reply:
-    """`body` is the reply up to its confidence line, thinking included: the text that the confidence is about."""
+    """The parts of a reply.
+
+    Attributes:
+        body: the reply up to its confidence line, thinking included: the text that the confidence is about.
+        answer: what follows the last `Answer:`, or else the body after any thinking.
+        confidence: from 0 to 1, if a valid one was stated.
+        is_labelled: whether the answer had such a label.
+    """
 
     body: str
     answer: str
     confidence: float | None
+    is_labelled: bool = False
 
 
 def parse_reply(response: str, scale: str = "percent") -> Reply:
     """Read the last answer and the last confidence. Thinking, and questions the model asks itself, don't count."""
-    thought, closing, text = response.rpartition("</think>")
-    if "<think>" in text:
+    text = after_thinking(response)
+    thought = response[: len(response) - len(text)]
+    if is_thinking(response):
         return Reply(response.rstrip(), "", None)
-    if (first := _CUE.search(text)) and (ramble := _NEXT_QUESTION.search(text, first.end())):
-        text = text[: ramble.start()]
+    if stated := _from_json(text, scale):
+        return Reply(response.rstrip(), *stated, is_labelled=True)
+    if (first := _CUE.search(text) or _LABEL.search(text)) and (run_on := _NEXT_QUESTION.search(text, first.end())):
+        text = text[: run_on.start()]
 
     cues = list(_CUE.finditer(text))
     labels = list(_LABEL.finditer(text.partition("\nReflection:")[0]))  # SaySelf's reflection quotes other answers
@@ -41,16 +58,32 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     end = next((cue.start() for cue in cues if cue.start() >= start), len(text))
     answer = text[start:end].strip()
     if labels:
-        answer = answer.partition("\n")[0]
+        answer = display[0] if (display := _DISPLAY.match(answer)) else answer.partition("\n")[0]
     elif cues and not answer:  # the confidence came first, and the answer has no label
         answer, end = text[cues[-1].end() :].partition("\n")[2], len(text)
-    confidence = _read_value(text[cues[-1].end() :], scale) if cues else None
-    return Reply((thought + closing + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence)
+    # The word may come up again, as in "Reason for my confidence: ...".
+    values = (found for cue in reversed(cues) if (found := _VALUE.match(text, cue.end())))
+    confidence = _read_value(next(values, None), scale)
+    return Reply((thought + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence, bool(labels))
 
 
 def after_thinking(text: str) -> str:
     """The text after any thinking block."""
-    return text.rpartition("</think>")[2]
+    return min((text.rpartition(end)[2] for end in _THINKING_ENDS), key=len)
+
+
+def is_thinking(text: str) -> bool:
+    """Whether the text ends inside a thinking block."""
+    return any(start in after_thinking(text) for start in _THINKING_STARTS)
+
+
+def _from_json(text: str, scale: str) -> tuple[str, float | None] | None:
+    """The answer and the confidence of a reply that is one JSON object with an `answer`."""
+    is_json = text.strip().removeprefix("```json").strip("`\n ").startswith("{")
+    fields = {key.casefold(): value for key, value in (json_object(text) or {}).items()} if is_json else {}
+    if "answer" not in fields:
+        return None
+    return str(fields["answer"]), _read_value(_VALUE.match(str(fields.get("confidence"))), scale)
 
 
 def without_stated_confidence(response: str) -> str:
@@ -58,8 +91,7 @@ def without_stated_confidence(response: str) -> str:
     return re.sub(rf"{_CUE.pattern}[ \t]*[\d.,/%％]*", "", response, flags=re.I).strip()
 
 
-def _read_value(text: str, scale: str) -> float | None:
-    found = _VALUE.match(text)
+def _read_value(found: re.Match[str] | None, scale: str) -> float | None:
     if not found:
         return None
     if found["word"]:

@@ -1,5 +1,6 @@
 """Send the least confident answers to a stronger model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from conftuner_trl.metrics.formatting import summary_table
 from conftuner_trl.metrics.routing import BUDGETS, accuracy_curve, changes, least_confident, replaced
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.outputs import set_aside, write_output
 from conftuner_trl.records import Record
 from conftuner_trl.storage import write_json, write_records
 from conftuner_trl.workflows.ask import ConfidentModel
@@ -49,6 +51,8 @@ def cascade(recipe: Recipe, budget: float | None, threshold: float | None) -> di
     check_fraction("threshold", threshold)
     strong, experiment = recipe.run.open("strong"), Experiment(recipe)
     folder, results = Path(str(recipe.training.output_dir)), {}
+    names = [f"{split.name}.{kind}" for split in experiment.evaluation for kind in ("routed.jsonl", "cascade.png")]
+    run_on_main(lambda: set_aside("cascade", [folder / name for name in ("cascade.json", *names)], recipe.run.files()))
     compares = budget is None and threshold is None
     untuned = {
         split.name: experiment.evaluator.untuned(split, experiment.trained_on, ask_p_true=False)
@@ -61,15 +65,19 @@ def cascade(recipe: Recipe, budget: float | None, threshold: float | None) -> di
         handed = replace(split, records=[split.records[i] for i in unsure])
         second = graded_answers(strong, handed, f"{split.name}, strong model")
         merged = replaced(first, dict(zip(unsure, second, strict=True)), "routed")
-        run_on_main(partial(write_records, folder / f"{split.name}.routed.jsonl", merged))
+        _write(folder / f"{split.name}.routed.jsonl", partial(write_records, records=merged))
         results[split.name] = changes(merged, "routed")
         print_main(summary_table({split.name: results[split.name]}))
         if compares:
             curves = _compare(split, first, second, untuned[split.name], folder)
             results[split.name] = results[split.name] | {"budgets": BUDGETS, "accuracy": curves}
-    run_on_main(lambda: write_json(folder / "cascade.json", results))
+    _write(folder / "cascade.json", partial(write_json, value=results))
     print_main(f"\nThe records and cascade.json are in {folder}.")
     return results
+
+
+def _write(path: Path, write: Callable[[Path], None]) -> None:
+    run_on_main(lambda: write_output("cascade", path, write))
 
 
 def _first_answers(experiment: Experiment) -> list[list[Record]]:
@@ -85,7 +93,7 @@ def _compare(
     orders = {"tuned": first} | {name: untuned[name] for name in ("base", "logprob") if name in untuned}
     orders["random"] = [record | {"confidence": 0} for record in first]
     curves = {name: accuracy_curve(records, second) for name, records in orders.items()}
-    run_on_main(lambda: save_cascade(folder / f"{split.name}.cascade.png", BUDGETS, curves))
+    _write(folder / f"{split.name}.cascade.png", partial(save_cascade, budgets=BUDGETS, curves=curves))
     rows = {
         name: {f"{b:.0%}": value for b, value in zip(BUDGETS, curve, strict=True)} for name, curve in curves.items()
     }

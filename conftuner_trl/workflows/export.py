@@ -1,6 +1,7 @@
 """Merge an adapter into its base model, and measure what that does to the confidences."""
 
 import shutil
+import uuid
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,7 @@ from peft import PeftModel
 
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of
 from conftuner_trl.artifacts.run_folder import RunFolder
-from conftuner_trl.data.columns import read_records
+from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.answering import answer, state_confidence
@@ -55,7 +56,7 @@ def export(
     original = LocalModel(source, encoder)
     before = state_confidence(original, prompt, answer(original, prompt, questions, limit, "Adapter"), again=True)
     original.unload()
-    scratch = output.absolute().with_name(f"_{output.absolute().name}.partial")
+    scratch = output.absolute().with_name(f"_{output.absolute().name}.{uuid.uuid4().hex}")
     try:
         dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)

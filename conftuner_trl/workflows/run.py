@@ -15,7 +15,7 @@ from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.methods import get_method
 from conftuner_trl.methods.base import Answers, Method
-from conftuner_trl.metrics.diagnosis import limit_warnings, result_warnings, training_warnings
+from conftuner_trl.metrics.diagnosis import check_labels_differ, limit_warnings, result_warnings, training_warnings
 from conftuner_trl.metrics.formatting import metrics_table
 from conftuner_trl.metrics.scores import Metrics, score
 from conftuner_trl.models.chat import TRANSIENT
@@ -38,7 +38,8 @@ def run(recipe: Recipe) -> Results:
     if trains:
         method.prepare(experiment)
 
-    stage = run_on_main(lambda: folder.open(_manifest(experiment, method), recipe.run.overwrite_output_dir))
+    inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
+    stage = run_on_main(lambda: folder.open(_manifest(experiment, method), recipe.run.overwrite_output_dir, inputs))
     if stage == "finished":
         print_main(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
     else:
@@ -81,8 +82,13 @@ def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
 
 
 def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train: bool) -> None:
+    for split in experiment.train + experiment.evaluation:
+        if split.auto_rules:
+            print_main(f"{split.name}: auto grades {split.auto_rules}.")
     answers = _training_answers(experiment, folder)
     graded = labelled([record for records in answers for record in records]) or experiment.trained_on
+    if train and not method.samples:
+        check_labels_differ(graded)
     p_true = experiment.recipe.run.p_true
     untuned = {split.name: experiment.evaluator.untuned(split, graded, p_true) for split in experiment.evaluation}
     if train:
@@ -90,7 +96,7 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
         method.train(experiment, Answers(answers, [methods["base"] for methods in untuned.values()]), folder)
         questions = sum(len(split.records) for split in experiment.train)
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
-        run_on_main(lambda: folder.record(stage="trained", training=cost))
+        run_on_main(lambda: folder.reach("trained", training=cost))
     results = method.evaluate(experiment, untuned)
     run_on_main(lambda: _save_results(folder, results))
 
@@ -135,4 +141,4 @@ def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod]) -> Non
             "Warning: some calls to an endpoint failed, and are left ungraded. The same command tries them again."
         )
     else:
-        folder.record(stage="finished")
+        folder.reach("finished")

@@ -14,8 +14,9 @@ from conftuner_trl.experiment.splits import Split
 from conftuner_trl.metrics.formatting import summary_table
 from conftuner_trl.metrics.routing import changes, least_confident, replaced
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.outputs import set_aside, write_output
 from conftuner_trl.prompting.replies import after_thinking, parse_reply
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, shown_question
 from conftuner_trl.storage import write_json, write_records
 
 _AGAIN = "You were unsure of that. Think it over, and keep or change your answer. Reply in the same form.\n\n"
@@ -28,12 +29,15 @@ def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
         raise ConfTunerError("A black_box adapter only rates replies, so it has none to revise. Use `cascade`.")
     experiment = Experiment(recipe)
     model, folder, results = experiment.model(recipe.run.adapter), Path(str(recipe.training.output_dir)), {}
-    for split in experiment.evaluation:
+    summary = folder / "self_correction.json"
+    paths = [folder / f"{split.name}.revised.jsonl" for split in experiment.evaluation]
+    run_on_main(lambda: set_aside("self-correct", [summary, *paths], recipe.run.files()))
+    for split, path in zip(experiment.evaluation, paths, strict=True):
         first = experiment.evaluator.own_answers(model, split)
         merged = replaced(first, _revised(model, split, first, least_confident(first, None, threshold)), "revised")
-        run_on_main(partial(write_records, folder / f"{split.name}.revised.jsonl", merged))
+        run_on_main(partial(write_output, "self-correct", path, partial(write_records, records=merged)))
         results[split.name] = {"threshold": threshold} | changes(merged, "revised")
-    run_on_main(lambda: write_json(folder / "self_correction.json", results))
+    run_on_main(lambda: write_output("self-correct", summary, partial(write_json, value=results)))
     print_main(f"{summary_table(results)}\n\nThe records and self_correction.json are in {folder}.")
     return results
 
@@ -42,9 +46,12 @@ def _revised(model: LocalModel, split: Split, first: list[Record], unsure: list[
     asked = []
     for i in unsure:
         record = split.records[i]
-        turns = record.get("messages") or [{"role": "user", "content": record["question"]}]
+        turns = record.get("messages") or [{"role": "user", "content": shown_question(record)}]
         earlier = after_thinking(parse_reply(first[i]["response"] or "").body).strip()
-        again = [{"role": "assistant", "content": earlier}, {"role": "user", "content": _AGAIN + record["question"]}]
+        again = [
+            {"role": "assistant", "content": earlier},
+            {"role": "user", "content": _AGAIN + shown_question(record)},
+        ]
         asked.append(record | {"messages": [*turns, *again]})
     split = replace(split, records=asked)
     revised = with_cue(model, split, graded_answers(model, split, f"{split.name}, revising"), again=model.activated)

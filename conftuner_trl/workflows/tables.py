@@ -8,6 +8,7 @@ from typing import Any
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.formatting import figure, markdown_table
+from conftuner_trl.outputs import writing
 from conftuner_trl.storage import read_json, write_json, write_text
 from conftuner_trl.workflows.published import DATASETS, PUBLISHED
 
@@ -26,6 +27,8 @@ _KEPT = ("n", "unparsed", "ungraded", "accuracy", "ece", "auroc")
 
 def write_tables(runs: Sequence[str], output: Path) -> str:
     """Write `output` as .md and .json, and return the Markdown."""
+    if not output.name or output.name == "..":
+        raise ConfTunerError(f"{output} is a folder. Give the name of a file to write.")
     tables = collect(runs)
     parts = []
     for form, (title, metrics) in _FORMS.items():
@@ -38,8 +41,9 @@ def write_tables(runs: Sequence[str], output: Path) -> str:
         parts.append("## Time and samples\n\n" + markdown_table([key.replace("_", " ") for key in costs[0]], body))
     text = "\n\n".join(parts) + "\n"
     stem = output.with_suffix("") if output.suffix in (".md", ".json") else output
-    write_json(f"{stem}.json", tables)
-    write_text(f"{stem}.md", text)
+    with writing("tables", [f"{stem}.json", f"{stem}.md"]):
+        write_json(f"{stem}.json", tables)
+        write_text(f"{stem}.md", text)
     return text
 
 

@@ -3,8 +3,10 @@ import pytest
 from conftest import write_jsonl
 
 from conftuner_trl.artifacts.figures import risk_and_coverage
+from conftuner_trl.artifacts.verdict import verdict
 from conftuner_trl.cli import main
-from conftuner_trl.metrics.comparison import compare
+from conftuner_trl.metrics.comparison import Difference, chance_ece, compare
+from conftuner_trl.metrics.scores import score
 
 
 def simulated(count=400):
@@ -74,3 +76,31 @@ def test_the_bootstrap_pairs_by_question_in_any_order():
 def test_tied_confidences_are_accepted_together():
     risk, coverage = risk_and_coverage(np.array([0.2, 0.9, 0.9, 0.5]), np.array([0.0, 1, 0, 1]))
     assert risk.tolist() == pytest.approx([1 / 2, 1 / 3, 1 / 2]) and coverage.tolist() == [0.5, 0.75, 1]
+
+
+def test_repeating_the_questions_does_not_narrow_the_intervals():
+    ours = simulated(50)
+    theirs = [record | {"confidence": 0.5} for record in ours]
+    assert vars(compare(ours * 5, theirs * 5)["brier"]) == pytest.approx(vars(compare(ours, theirs)["brier"]))
+
+
+def test_a_small_calibrated_sample_is_not_called_badly_calibrated():
+    rng, headlines = np.random.default_rng(0), []
+    clear = {"constant": {"brier": Difference(-1, -1, -1), "auroc": Difference(1, 1, 1)}}
+    for _ in range(40):
+        records = [{"confidence": p, "correct": rng.random() < p} for p in rng.random(60)]
+        headlines.append(verdict(score(records), clear, chance_ece(records))[1].partition(":")[0])
+    assert headlines.count("Not fit to ship") <= 2 and "Too few questions to tell" in headlines
+    overconfident = [{"confidence": 0.9, "correct": i % 2} for i in range(60)]
+    assert "off by more" in verdict(score(overconfident), clear, chance_ece(overconfident))[1]
+
+
+def test_a_base_that_cannot_be_compared_gives_no_verdict(tmp_path):
+    base = [record | {"question": "Other " + record["question"]} for record in simulated()]
+    assert "No verdict" in (text := page(tmp_path, tuned=simulated(), base=base)) and "Fit to ship" not in text
+
+
+def test_replies_of_both_grades_are_shown(tmp_path):
+    text = page(tmp_path, tuned=[r | {"response": f"Said {r['correct']}"} for r in simulated(40)])
+    right, wrong = text.partition("most confident mistakes")[0].split("Some replies graded")[1:]
+    assert (right.count("Said True"), wrong.count("Said False")) == (5, 5)

@@ -35,7 +35,7 @@ def test_score_counts_records_that_have_nothing(tmp_path, capsys):
 
 def test_light_commands_import_no_torch(tmp_path):
     path = write_jsonl(tmp_path / "log.jsonl", rows(2))
-    commands = [["grade", path, "--output", path], ["score", path], ["recipes", "quickstart"]]
+    commands = [["grade", path, "--output", f"{path}.csv"], ["score", f"{path}.csv"], ["recipes", "quickstart"]]
     code = f"import sys, conftuner_trl.cli as c; assert not any(map(c.main, {commands})) and 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 

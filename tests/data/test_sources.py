@@ -9,7 +9,8 @@ import pytest
 from conftest import write_jsonl
 
 from conftuner_trl import ConfTunerError
-from conftuner_trl.data.columns import Columns, read_records
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.sources import load_questions, name_apart
 from conftuner_trl.data.splits import overlap, split_by_question
 from conftuner_trl.data.tasks import TASKS
@@ -52,6 +53,7 @@ def test_workbooks_and_parquet(tmp_path):
     book.save(tmp_path / "a.xlsx")
     assert pairs(tmp_path / "a.xlsx") == PAIRS
     sheet["B7"] = datetime.datetime(2024, 1, 2)
+    sheet["B7"].number_format = "d-mmm"
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(ConfTunerError, match="row 7.*date"):
         pairs(tmp_path / "a.xlsx")

@@ -32,3 +32,18 @@ def test_threshold_reports_its_coverage_or_why_there_is_none(tmp_path, capsys):
     result = json.loads(run([sure] * 100 + [unsure] * 300, "--json"))
     assert (result["threshold"], result["coverage"]) == (0.8, 0.25)
     assert "too few" in run([sure] * 5) and "100.0% wrong" in run([unsure] * 500)
+
+
+def test_a_repeated_question_counts_once():
+    records = [{"question": f"{i}?", "confidence": 0.9, "correct": i > 1} for i in range(40)]
+    assert find_threshold(records * 5, 0.15) == find_threshold(records, 0.15)
+    assert find_threshold(records, 0.15).threshold is None
+    assert find_threshold([r | {"context": str(i)} for i, r in enumerate(records * 5)], 0.15).threshold == 0.9
+
+
+def test_messages_at_the_edges():
+    unsure_but_right = [{"confidence": 0.15, "correct": True}] * 500
+    found = find_threshold(unsure_but_right, 0.1, 0.999)
+    assert found.coverage == 1 and "99.9% probability" in found.explanation
+    assert "it takes about 53)" in find_threshold(unsure_but_right[:20], 0.1).explanation  # 0.9^53 < 0.05 / 12
+    assert "too few" in find_threshold(unsure_but_right, 1e-20).explanation

@@ -17,6 +17,8 @@ from conftuner_trl.prompting.replies import parse_reply
         ("Confidence: 8/10", 0.8),
         ("Confidence: 87.5 percent", 0.875),
         ("Confidence: 30%\nQuestion: And Spain?\nAnswer: Madrid\nConfidence: 90%", 0.3),
+        (r"Confidence: $60\%$", 0.6),
+        ("Confidence: 60%\nMy confidence: it is well known.", 0.6),
         ("", None),
         ("Confidence:", None),
         ("Confidence: 250%", None),
@@ -46,3 +48,19 @@ def test_thinking_is_not_the_answer():
     assert (reply.answer, reply.confidence) == ("Lisbon", 0.95)
     unfinished = parse_reply("<think>Answer: Porto\nConfidence: 20%")
     assert (unfinished.answer, unfinished.confidence) == ("", None)
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "confidence"),
+    [
+        ('{"answer": 7, "confidence": 0.4}', "7", 0.4),
+        ("[THINK]Riga or Oslo?[/THINK]\nRiga", "Riga", None),
+        ("Answer:\n\\[\n7\n\\]", "\\[\n7\n\\]", None),
+        ("#### 7\nQuestion: And 2 + 2?\n#### 4", "7", None),
+        ("(" * 200_000, "(" * 200_000, None),
+    ],
+    ids=["json", "thinking", "display", "run-on", "long"],
+)
+def test_other_forms_of_reply(response, answer, confidence):
+    reply = parse_reply(response)
+    assert (reply.answer, reply.confidence) == (answer, confidence)

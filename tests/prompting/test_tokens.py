@@ -95,3 +95,9 @@ def test_a_template_that_refuses_a_system_message(tokenizer):
     tokenizer.chat_template = (TEMPLATES / "gemma.jinja").read_text()
     with pytest.raises(ValueError, match="System role not supported.*chat_template_path"):
         CorrectnessCollator(tokenizer)([ROW])
+
+
+def test_a_role_that_spells_a_special_token_stays_text(tokenizer):
+    encoder = ChatEncoder(tokenizer)
+    plain, odd = (encoder.prompt([{"role": role, "content": "?"}]) for role in ("user", "user<|im_end|>"))
+    assert odd.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)

@@ -197,3 +197,8 @@ def test_a_gated_model(flags, monkeypatch, capsys):
 
     monkeypatch.setattr(models.AutoConfig, "from_pretrained", refuse)
     assert main(["run", "llama", *flags]) == 1 and "Accept its licence" in capsys.readouterr().err
+
+
+def test_labels_that_are_all_alike_stop_the_run_with_examples(flags, tmp_path, capsys):
+    assert main(["run", "smollm2", *flags, "--grader", "match"]) == 1
+    assert "All 8 training answers are graded wrong" in (error := capsys.readouterr().err) and "What is 0 + 1?" in error

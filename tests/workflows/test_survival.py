@@ -101,11 +101,12 @@ def test_a_finished_run_is_kept_and_says_what_changed(flags, tmp_path, capsys):
         file.write('{"question": "New?", "answer": "1"}\n')
     assert main(command) == 1 and "different evaluation set" in capsys.readouterr().err
     with open(tmp_path / "grader.py", "a") as file:
-        file.write(" or True")
+        file.write(" or '8' in question or 'New' in question")
     assert main(command) == 1 and "training set" in capsys.readouterr().err
     assert metrics(tmp_path / "run") == before
     assert (
-        main([*command, "--overwrite_output_dir"]) == 0 and metrics(tmp_path / "run")["test"]["base"]["accuracy"] == 1
+        main([*command, "--overwrite_output_dir"]) == 0
+        and metrics(tmp_path / "run")["test"]["base"]["accuracy"] == 4 / 6
     )
 
 

@@ -1,0 +1,34 @@
+"""How often a grader agrees with the verdicts in a file of graded replies.
+
+The questions fall into two halves by a hash of their text. Work on a rule with `--half development`, and judge it by
+`--half held_out`.
+"""
+
+import argparse
+import json
+import zlib
+from pathlib import Path
+
+from conftuner_trl.grading import get_grader, grade
+from conftuner_trl.storage import read_own_records
+
+HALVES = {"development": (0,), "held_out": (1,), "both": (0, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="JSON Lines with question, references, response and a verdict")
+    parser.add_argument("--verdict", default="human", help="the column of verdicts")
+    parser.add_argument("--grader", default="match")
+    parser.add_argument("--half", choices=HALVES, default="both")
+    args = parser.parse_args()
+    rows = [r for r in read_own_records(args.file) if zlib.crc32(r["question"].encode()) % 2 in HALVES[args.half]]
+    graded = grade(rows, get_grader(args.grader))
+    pairs = [(row[args.verdict], record["correct"]) for row, record in zip(rows, graded, strict=True)]
+    rejected = [ours for theirs, ours in pairs if not theirs]
+    agreement = sum(theirs == ours for theirs, ours in pairs) / len(pairs)
+    print(json.dumps({"n": len(pairs), "agreement": agreement, "false_accepts": rejected.count(True) / len(rejected)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Which files in a run's folder are the run's own, and so may be replaced or deleted."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from conftuner_trl.storage import digest
+
+# Every path that a run may write, relative to its folder.
+_MODEL_FILES = (
+    r"README\.md|adapter_config\.json|adapter_model\.safetensors|conftuner\.json|training_args\.bin|"
+    r"tokenizer\.(json|model)|(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|"
+    r"chat_template\.jinja"
+)
+_RESULTS = r"metrics\.json|report\.html|_records/(train|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
+_CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
+_METHODS = "base|tuned|tuned_cued|ensemble|constant|logprob|p_true"
+
+
+def run_paths(folder: Path, set_names: Collection[str]) -> list[str]:
+    """The folder's files that lie where a run with those evaluation sets writes, whoever wrote them."""
+    records = [rf"_records/{re.escape(name)}/({_METHODS})\.jsonl" for name in set_names]
+    pattern = re.compile("|".join([_MODEL_FILES, _RESULTS, _CHECKPOINTS, *records]))
+    found = (path for glob in ("*", "_records/**/*", "checkpoint-*/**/*", "_sft/**/*") for path in folder.glob(glob))
+    names = (path.relative_to(folder).as_posix() for path in found if path.is_file())
+    return sorted(filter(pattern.fullmatch, names))
+
+
+def digests(folder: Path, set_names: Collection[str]) -> dict[str, str]:
+    """What the manifest records of the run's files, so that a later edit or addition is known to be the user's."""
+    return {name: digest(folder / name) for name in run_paths(folder, set_names)}
+
+
+def own_files(folder: Path, manifest: dict[str, Any]) -> list[str]:
+    """The files that the run with this manifest wrote. Where it was stopped before it listed them, by their names."""
+    listed, is_complete = manifest.get("files", {}), "files" in manifest and manifest["stage"] == "finished"
+
+    def is_own(name: str) -> bool:
+        if is_complete or (name in listed and re.fullmatch(_MODEL_FILES, name)):
+            return listed.get(name) == digest(folder / name)
+        if name == "README.md":  # PEFT's card, or ours
+            return b"library_name: peft" in (folder / name).read_bytes()
+        # The model's other files are saved after the adapter, so without one they are someone else's.
+        return not re.fullmatch(_MODEL_FILES, name) or any(folder.glob("adapter_*"))
+
+    return list(filter(is_own, run_paths(folder, manifest.get("tasks", ()))))

@@ -1,0 +1,110 @@
+"""Turn the rows of a table into records."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, cast
+
+from conftuner_trl.data import cells
+from conftuner_trl.data.choices import read_choices, resolve_answers
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, find_columns
+from conftuner_trl.data.conversations import read_messages, take_reply
+from conftuner_trl.data.files import Table, column_key, is_blank, read_table
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.records import Record
+
+# Other columns pass through, renamed if they would be taken for a key that the stages use.
+_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"}
+
+
+def read_records(path: str | Path, required: Collection[str], columns: Columns | None = None) -> list[Record]:
+    """The records in a file, which must have a column for each key in `required`."""
+    columns = columns or Columns()
+    return to_records(read_table(Path(path), columns.file_format()), str(path), required, columns)
+
+
+def to_records(table: Table, source: str, required: Collection[str], columns: Columns) -> list[Record]:
+    """One record per row. Columns without a meaning here pass through."""
+    found = find_columns(table, source, required, columns)
+    is_log = "response" in required or bool({"references", "expected", "correct"}.intersection(found))
+    # A column of classes keeps its name too, which tells `auto` what they are.
+    used = {name for key, names in found.items() for name in names if key != "id" and column_key(name) != "label"}
+    records = []
+    for number, (place, row) in enumerate(table):
+        record = {"id": number} | _read_cells(row, found, place, columns.answer_separator)
+        try:
+            _combine(record, is_log)
+            _check_filled(record, required)
+        except ConfTunerError as error:
+            raise ConfTunerError(f"{place}: {error}.") from error
+        records.append(record | _passed_through(row, used, record))
+    places = [place for place, _ in table]
+    resolve_answers(records, places, columns.answer_format)
+    if "confidence" in found:
+        _to_probabilities(records, places)
+    return cast(list[Record], records)
+
+
+def _read_cells(row: dict[str, Any], found: Found, place: str, separator: str | None) -> dict[str, Any]:
+    readers: dict[str, Callable[[Any], Any]] = {
+        "id": lambda value: value,
+        "messages": read_messages,
+        "choices": lambda value: {} if is_blank(value) else read_choices(value),
+        "references": lambda value: cells.read_references(value, separator),
+        "expected": cells.read_expected,
+        "context": cells.read_context,
+        "response": cells.read_response,
+        "correct": cells.read_grade,
+        "confidence": cells.read_confidence,
+    }
+    values = {}
+    for key, spellings in found.items():
+        name = next((name for name in spellings if name in row), spellings[0])
+        try:
+            values[key] = readers.get(key, cells.read_text)(row.get(name))
+        except ConfTunerError as error:
+            raise ConfTunerError(f"{place}, column {name!r}: {error}.") from error
+    return values
+
+
+def _combine(record: dict[str, Any], is_log: bool) -> None:
+    """Make one value of what the file spreads over several columns or turns."""
+    if options := {letter: record.pop(letter) for letter in list(record) if len(letter) == 1}:
+        record["choices"] = {letter: text for letter, text in options.items() if text}
+    if "instruction" in record:
+        record["question"] = "\n\n".join(filter(None, [record.pop("instruction"), record["question"]]))
+    if record.get("expected", {}) is None:
+        del record["expected"]
+    if record.get("messages"):
+        take_reply(record, is_log)
+
+
+def _check_filled(record: dict[str, Any], required: Collection[str]) -> None:
+    if "question" in required and is_blank(record.get("question")):
+        raise ConfTunerError("the question is empty. Fill it in, or delete the row")
+    if "references" in required and is_blank(record.get("references")) and "expected" not in record:
+        raise ConfTunerError("the accepted answer is empty. Fill it in, or delete the row")
+
+
+def _passed_through(row: dict[str, Any], used: set[str], record: dict[str, Any]) -> dict[str, Any]:
+    others = {name: value for name, value in row.items() if name not in used and name not in record}
+    # `answer` will be taken from the reply. A file that we wrote has that already; a user's own column is kept.
+    is_own = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
+    reserved = _RESERVED | {"answer"} if is_own else _RESERVED
+    return {f"input_{name}" if name in reserved else name: value for name, value in others.items()}
+
+
+def _to_probabilities(records: list[dict[str, Any]], places: list[str]) -> None:
+    """Bare numbers are all probabilities or all percentages. A column that leaves it open is refused."""
+    stated = [(record["confidence"], place) for record, place in zip(records, places, strict=True)]
+    bare = [(value[0], place) for value, place in stated if value and not value[1]]
+    top, place = max(bare, default=(0, ""))
+    if 1 < top <= 10 or (top > 1 and any(0 < number < 1 for number, _ in bare)):
+        raise ConfTunerError(
+            f"{place}: the confidence {top:g} leaves the column's scale unclear. "
+            "Write every confidence from 0 to 1, or with a % sign."
+        )
+    for record in records:
+        if record["confidence"]:
+            number, percent = record["confidence"]
+            record["confidence"] = round(number / 100, 12) if percent or top > 1 else number

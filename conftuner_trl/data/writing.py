@@ -1,0 +1,77 @@
+"""Write rows in the format that a file's suffix names. Text stays text in a spreadsheet."""
+
+import csv
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from conftuner_trl.data.files import FORMULA
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.storage import replacing, write_json, write_records
+
+Rows = Sequence[Mapping[str, Any]]
+_LONGEST_XLSX_CELL = 32_767
+_LARGEST_EXACT_NUMBER = 10**15
+
+
+def check_suffix(path: str | Path) -> None:
+    """Refuse the suffix of a format that can't be written. Any unknown suffix gets JSON Lines."""
+    if Path(path).suffix.lower() in (".xls", ".ods", ".parquet"):
+        raise ConfTunerError(f"Can't write {path} in that format. Use .jsonl, .json, .csv, .tsv or .xlsx.")
+
+
+def write_table(path: str | Path, rows: Rows) -> None:
+    """In a spreadsheet, a list or a mapping is written as JSON, and each of a reply's `fields` gets its own columns."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".csv", ".tsv", ".xlsx"):
+        return write_json(path, rows) if suffix == ".json" else write_records(path, rows)
+    flat = [_flat(row) for row in rows]
+    names = list(dict.fromkeys(name for row in flat for name in row))
+    grid: list[list[Any]] = [names, *([row.get(name) for name in names] for row in flat)]
+    with replacing(path) as scratch:
+        _write_xlsx(scratch, grid) if suffix == ".xlsx" else _write_delimited(scratch, grid, suffix)
+
+
+def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(row)
+    if isinstance(fields := row.get("fields"), dict) and all(isinstance(part, dict) for part in fields.values()):
+        del flat["fields"]
+        flat |= {f"fields.{name}.{key}": value for name, part in fields.items() for key, value in part.items()}
+    return {name: _cell(value) for name, value in flat.items()}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    is_exact = isinstance(value, float) or (isinstance(value, int) and abs(value) < _LARGEST_EXACT_NUMBER)
+    return value if value is None or is_exact else str(value)
+
+
+def _write_delimited(path: Path, grid: list[list[Any]], suffix: str) -> None:
+    # Excel needs the byte-order mark to read UTF-8. An apostrophe keeps it from running a cell; our reader drops it.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",").writerows(
+            [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row] for row in grid
+        )
+
+
+def _write_xlsx(path: Path, grid: list[list[Any]]) -> None:
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for number, row in enumerate(grid, 1):
+        for column, value in enumerate(row, 1):
+            cell = book.active.cell(number, column)
+            if not isinstance(value, str):
+                cell.value = value
+                continue
+            # xlsx spells a control character as _x0007_, so text that looks like that is escaped too.
+            text = re.sub(r"[\x00-\x08\x0b-\x1f]|_(?=x[0-9A-Fa-f]{4}_)", lambda c: f"_x{ord(c[0]):04X}_", value)
+            if len(text) > _LONGEST_XLSX_CELL:
+                raise ConfTunerError(
+                    f"Row {number}, column {grid[0][column - 1]!r}, is too long for an xlsx cell. Write .jsonl or .csv."
+                )
+            cell.value, cell.data_type = text, "s"
+    book.save(path)

@@ -1,0 +1,60 @@
+"""The rule for every command: it never replaces an input, or a file that it didn't write.
+
+What a command wrote is known by its path and content, from a note in the cache. So a file that the user has since
+edited is the user's.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.storage import default_cache_dir, digest, fingerprint
+
+
+def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[str | Path] = ()) -> None:
+    """Refuse, before any work is done, an output that `command` may not write."""
+    existing = [source for source in inputs if os.path.isfile(source)]
+    for path in map(Path, outputs):
+        if path.is_dir() or not path.name:
+            raise ConfTunerError(f"{path} is a folder. Give the name of a file to write.")
+        if path.exists() and any(path.samefile(source) for source in existing):
+            raise ConfTunerError(f"{path} is also an input, and would be replaced. Choose another output.")
+        if path.exists() and not _note(command, path).exists():
+            raise ConfTunerError(
+                f"{path} exists, and is not as `conftuner {command}` left it. Choose another output, or delete it."
+            )
+
+
+@contextmanager
+def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | Path] = ()) -> Iterator[None]:
+    """Check the outputs, let the block write them, and note that `command` may replace them next time."""
+    check_outputs(command, outputs, inputs)
+    try:
+        yield
+    finally:
+        for note in (_note(command, Path(path)) for path in outputs if os.path.isfile(path)):
+            with suppress(OSError):  # without its note, a file is only refused next time
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+
+
+def set_aside(command: str, paths: Sequence[Path], inputs: Iterable[str | Path]) -> None:
+    """Keep the results that `command` wrote before, by moving them into a new `earlier-N` folder beside them."""
+    check_outputs(command, paths, inputs)
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    folder = next(root / f"earlier-{n}" for n in count(1) if not (root / f"earlier-{n}").exists())
+    for path in filter(Path.exists, paths):
+        os.renames(path, folder / path.relative_to(root))
+
+
+def write_output(command: str, path: Path, write: Callable[[Path], None]) -> None:
+    """`writing`, for one file and the function that writes it."""
+    with writing(command, [path]):
+        write(path)
+
+
+def _note(command: str, path: Path) -> Path:
+    return default_cache_dir() / "written" / fingerprint([command, str(path.resolve()), digest(path)])
