@@ -105,7 +105,7 @@ class Workload:
     def trainer(self, model: Any, rows: list[Record], **settings: Any) -> ConfTunerTrainer:
         """The product, with the paper's loss unless `settings` say otherwise."""
         plain = {"confidence_scale": PROMPT.scale, "teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
-        chosen: dict[str, Any] = {**self.settings(), **plain, **settings}
+        chosen: dict[str, Any] = {**self.settings(), **plain, "fit_calibrated": False, **settings}
         args = ConfTunerConfig(**chosen)
         return ConfTunerTrainer(model, args, self.collator(), rows, peft_config=lora())
 

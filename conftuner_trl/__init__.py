@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from conftuner_trl.metrics.evaluate_metric import Calibration
     from conftuner_trl.metrics.scores import calibration_metrics
     from conftuner_trl.models.roles import Roles
-    from conftuner_trl.prompting.prompts import Example, Prompt
+    from conftuner_trl.prompting.prompts import Example, OwnPrompt, Prompt
     from conftuner_trl.trainer.collator import CorrectnessCollator
     from conftuner_trl.trainer.config import ConfTunerConfig
     from conftuner_trl.trainer.loss import tokenized_brier_score
@@ -27,6 +27,7 @@ _MODULES = {
     "ConfidentModel": "workflows.ask",
     "CorrectnessCollator": "trainer.collator",
     "Example": "prompting.prompts",
+    "OwnPrompt": "prompting.prompts",
     "Prompt": "prompting.prompts",
     "Roles": "models.roles",
     "ask_cascade": "workflows.cascade",
@@ -41,6 +42,7 @@ __all__ = [
     "ConfidentModel",
     "CorrectnessCollator",
     "Example",
+    "OwnPrompt",
     "Prompt",
     "Roles",
     "ask_cascade",

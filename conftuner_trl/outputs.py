@@ -5,6 +5,8 @@ edited is the user's.
 """
 
 import os
+import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -58,3 +60,17 @@ def write_output(command: str, path: Path, write: Callable[[Path], None]) -> Non
 
 def _note(command: str, path: Path) -> Path:
     return default_cache_dir() / "written" / fingerprint([command, str(path.resolve()), digest(path)])
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder to fill. It becomes `path`, which must be new or empty, once the block has finished."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ConfTunerError(f"{path} is not empty. Choose another --output, or delete it.")
+    scratch = path.absolute().with_name(f"_{path.absolute().name}.{uuid.uuid4().hex}")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -16,9 +16,14 @@ Message = dict[str, Any]
 
 
 class FieldRating(TypedDict, total=False):
-    """The grade of one field of a JSON reply."""
+    """The grade, the ratings and the log-probabilities of one field of a JSON reply."""
 
     correct: bool | None
+    confidence: float | None
+    calibrated: float | None
+    logprob: float | None
+    mean_logprob: float | None
+    least_logprob: float | None
 
 
 class Record(TypedDict, total=False):
@@ -31,6 +36,7 @@ class Record(TypedDict, total=False):
     id: Any
     question: str
     messages: list[Message]
+    tools: list[dict[str, Any]]
     context: str | None
     choices: dict[str, str]
     references: list[str]
@@ -41,8 +47,14 @@ class Record(TypedDict, total=False):
     response_ids: list[int] | None
     answer: str
     logprob: float | None
+    mean_logprob: float | None
+    least_logprob: float | None
+    token_logprobs: list[float]
     hit_token_limit: bool
+    # From rating.
     confidence: float | None
+    calibrated: float | None
+    abstained: bool
     cue_added: bool
     # From grading.
     correct: bool | None

@@ -66,6 +66,9 @@ def write_card(target: Path, run: Path, name: str) -> None:
             k: json.dumps(_public(k, v)) for k, v in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(k)
         },
         cue=CUE,
+        own_prompt="levels" in saved,
+        invocation=saved.get("invocation"),
+        levels={tuple(level["tokens"]): level["value"] for level in saved.get("levels", ())},
         limit=saved["max_new_tokens"],
     )
     write_text(target / "README.md", card)

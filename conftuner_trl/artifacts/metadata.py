@@ -9,11 +9,14 @@ from transformers.utils import cached_file
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.rows import invocation
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
-FORMAT_VERSION = 1
+# An adapter that an earlier release would use wrongly, one for an application's own prompt, is written as version 2.
+FORMAT_VERSION = 2
 # Only these are taken from the saved file, which may come from anyone.
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
@@ -26,19 +29,23 @@ class Usage:
     preserve_answers: bool = False
     black_box: bool = False
     max_new_tokens: int = 512
+    rates_fields: bool = False
 
 
-def write_metadata(folder: str | Path, model: Any, prompt: Prompt, usage: Usage) -> None:
+def write_metadata(
+    folder: str | Path, model: Any, prompt: Prompt, usage: Usage, levels: LevelTree | None = None
+) -> None:
     """Write `conftuner.json` for the model that was saved in the folder."""
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
-    saved = {
-        "format_version": FORMAT_VERSION,
+    saved: dict[str, Any] = {
+        "format_version": 2 if prompt.is_own else 1,
         "prompt": prompt.to_dict(),
         "opening_messages": prompt.opening(),
         "preserve_answers": usage.preserve_answers,
         "black_box": usage.black_box,
         "max_new_tokens": usage.max_new_tokens,
+        "rates_fields": usage.rates_fields,
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
@@ -50,6 +57,9 @@ def write_metadata(folder: str | Path, model: Any, prompt: Prompt, usage: Usage)
             "use_bnb_nested_quant": getattr(quantization, "bnb_4bit_use_double_quant", False),
         },
     }
+    if levels and prompt.is_own:  # all that another program needs in order to ask for a rating
+        paths = zip(levels.paths, levels.scale.values, strict=True)
+        saved |= {"invocation": invocation(prompt, levels), "levels": [{"tokens": p, "value": v} for p, v in paths]}
     write_json(Path(folder) / FILE_NAME, saved)
 
 
@@ -69,7 +79,24 @@ def read_metadata(name: str) -> dict[str, Any]:
         ) from error
     if saved["format_version"] > FORMAT_VERSION:
         raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
-    return {"is_adapter": True, "black_box": False, "max_new_tokens": Usage.max_new_tokens} | saved
+    return {
+        "is_adapter": True,
+        "black_box": False,
+        "max_new_tokens": Usage.max_new_tokens,
+        "rates_fields": False,
+    } | saved
+
+
+def read_optional(name: str, file_name: str, version: int) -> dict[str, Any] | None:
+    """A JSON file that an adapter's folder or Hub repository may have, of at most that format version."""
+    try:
+        path = cached_file(name, file_name)
+    except OSError:
+        return None
+    saved = read_json(path) if path else None
+    if saved and saved["format_version"] > version:
+        raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
+    return saved
 
 
 def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
@@ -78,4 +105,4 @@ def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -
         return ModelSource(name)
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
-    return ModelSource(base_model or base["model_name_or_path"], adapter=name, **options)
+    return ModelSource(base_model or base["model_name_or_path"], model_init_kwargs={}, adapter=name, **options)

@@ -28,6 +28,9 @@ _OWN_KEYS = {
     "correct",
     "context",
     "logprob",
+    "mean_logprob",
+    "least_logprob",
+    "calibrated",
     "cue_added",
     "hit_token_limit",
 }
@@ -40,7 +43,13 @@ def write_report(path: str | Path, sets: dict[str, dict[str, list[Record]]], by:
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"figure": figure, "accepted": accepted}
-    sections = [_section(name, methods, by) for name, methods in sets.items()]
+    sections = []
+    for name, methods in sets.items():
+        # The methods that rate fields get a section of their own, unless they are all there is.
+        fields = {key.removesuffix("_fields"): rows for key, rows in methods.items() if key.endswith("_fields")}
+        wholes = {key: rows for key, rows in methods.items() if not key.endswith("_fields")}
+        sections += [_section(name, wholes, by)] if wholes else []
+        sections += [_section(f"{name}, field by field".strip(", "), fields, by or ["field"])] if fields else []
     write_text(path, templates.get_template("report.html").render(sections=sections))
 
 

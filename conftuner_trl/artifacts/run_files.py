@@ -9,13 +9,13 @@ from conftuner_trl.storage import digest
 
 # Every path that a run may write, relative to its folder.
 _MODEL_FILES = (
-    r"README\.md|adapter_config\.json|adapter_model\.safetensors|conftuner\.json|training_args\.bin|"
+    r"README\.md|adapter_config\.json|adapter_model\.safetensors|(conftuner|calibration|threshold)\.json|training_args\.bin|"
     r"tokenizer\.(json|model)|(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|"
     r"chat_template\.jinja"
 )
-_RESULTS = r"metrics\.json|report\.html|_records/(train|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
+_RESULTS = r"metrics\.json|report\.html|_records/(train|unlabelled|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
 _CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
-_METHODS = "base|tuned|tuned_cued|ensemble|constant|logprob|p_true"
+_METHODS = "base|tuned_cued|ensemble|constant|p_true|(tuned|calibrated|logprob)(_fields)?"
 
 
 def run_paths(folder: Path, set_names: Collection[str]) -> list[str]:

@@ -26,6 +26,7 @@ _INCIDENTAL = {
     "cache_dir",
     "generation_batch_size",
     "frozen_cache_gb",
+    "state_cache_gb",
     "activation_checkpointing",
     "logging_steps",
     "save_steps",

@@ -20,7 +20,7 @@ from conftuner_trl.storage import read_json, write_text
 
 logger = logging.getLogger(__name__)
 # Only these leave the folder. The records, the report and run.json hold questions or local paths.
-_UPLOADED = (
+MODEL_FILES = (
     "adapter_config.json",
     "adapter_model.safetensors",
     "model*.safetensors",
@@ -36,6 +36,8 @@ _UPLOADED = (
     "merges.txt",
     "chat_template.jinja",
     FILE_NAME,
+    "calibration.json",
+    "threshold.json",
 )
 
 
@@ -99,7 +101,7 @@ class Destination:
 def push(folder: Path, destination: Destination) -> str:
     """Upload in one commit, and return the repository's id. The folder is only read."""
     read_metadata(str(folder.resolve()))
-    files = {path.name: path for pattern in _UPLOADED for path in folder.glob(pattern)}
+    files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}
     try:
         repo_id = destination.create()
         with tempfile.TemporaryDirectory() as scratch:

@@ -4,7 +4,13 @@ from conftuner_trl.metrics.comparison import Differences
 from conftuner_trl.metrics.scores import Metrics
 
 _MAX_ECE = 0.1
-_TITLES = {"base": "the base model's", "constant": "a constant", "logprob": "log-probabilities", "p_true": "P(True)"}
+_TITLES = {
+    "base": "the base model's",
+    "constant": "a constant",
+    "logprob": "log-probabilities",
+    "p_true": "P(True)",
+    "calibrated": "its calibrated form",
+}
 
 
 def _sign(differences: Differences, name: str) -> int:

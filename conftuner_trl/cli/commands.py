@@ -2,18 +2,25 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from conftuner_trl.bundled import bundled, find
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.reading import read_records
+from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import writing
 from conftuner_trl.records import Record, counted, failures
 
+if TYPE_CHECKING:
+    from conftuner_trl.workflows.ask import ConfidentModel
+
 JUDGE_KEYS = [key for key in fields(Roles) if not key.name.startswith(("answerer_", "strong_"))]
+COLUMN_KEYS = [key for key in fields(Columns) if key.name != "user_template"]
 
 
 def run_recipe(args: argparse.Namespace) -> None:
@@ -98,7 +105,17 @@ def print_bundled(args: argparse.Namespace) -> None:
 
 
 def _columns(args: argparse.Namespace) -> Columns:
-    return Columns(**{option.name: getattr(args, option.name) for option in fields(Columns)})
+    return Columns(**{option.name: getattr(args, option.name) for option in COLUMN_KEYS})
+
+
+def _roles(args: argparse.Namespace) -> Roles:
+    return Roles(**{key.name: getattr(args, key.name) for key in JUDGE_KEYS})
+
+
+def _model(args: argparse.Namespace, cache_dir: Path | None = None) -> "ConfidentModel":
+    from conftuner_trl.workflows.ask import ConfidentModel
+
+    return ConfidentModel(args.model, args.threshold, args.max_new_tokens, args.base_model, args.column, cache_dir)
 
 
 def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
@@ -108,8 +125,9 @@ def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
 def grade_file(args: argparse.Namespace) -> None:
     from conftuner_trl.workflows.grade import grade_file
 
-    roles = Roles(**{key.name: getattr(args, key.name) for key in JUDGE_KEYS})
-    records, picked = grade_file(args.file, args.output, args.grader, _columns(args), roles, args.confidence_scale)
+    records, picked = grade_file(
+        args.file, args.output, args.grader, _columns(args), _roles(args), args.confidence_scale
+    )
     right, wrong, ungraded = ([record["correct"] for record in records].count(kind) for kind in (True, False, None))
     causes = f" Failed calls: {counted(failures(records))}." if failures(records) else ""
     if picked:
@@ -128,8 +146,18 @@ def score_file(args: argparse.Namespace) -> None:
 def print_threshold(args: argparse.Namespace) -> None:
     from conftuner_trl.metrics.threshold import find_threshold
 
+    if args.column != "confidence":
+        args.confidence_column = args.confidence_column or args.column
     result = find_threshold(_read(args, args.file, "confidence", "correct"), args.max_error, args.probability)
     print(json.dumps(asdict(result)) if args.json else result.explanation)
+    if args.save:
+        from conftuner_trl.artifacts.saved_threshold import SavedThreshold, save_threshold
+
+        if result.threshold is None:
+            raise ConfTunerError(f"There is no threshold to save, so {args.save} is as it was.")
+        guarantee = args.max_error, args.probability, result.coverage, result.n
+        save_threshold(args.save, SavedThreshold(result.threshold, args.column, *guarantee))
+        print(f"Saved with {args.save}: ask, predict and serve now use it.", file=sys.stderr)
 
 
 def report_files(args: argparse.Namespace) -> None:
@@ -146,12 +174,36 @@ def report_files(args: argparse.Namespace) -> None:
 
 
 def ask_question(args: argparse.Namespace) -> None:
-    from conftuner_trl.workflows.ask import ConfidentModel
-
-    model = ConfidentModel(args.model, args.threshold, args.max_new_tokens, args.base_model)
-    result = model.ask(args.question, args.context, args.response)
+    result = _model(args).ask(args.question, args.context, args.response)
     if args.json:
         print(json.dumps(asdict(result)))
     else:
         print("No answer: the confidence is below the threshold." if result.abstained else f"Answer: {result.answer}")
         print("Confidence:", "none stated" if result.confidence is None else f"{result.confidence:.0%}")
+        if result.calibrated is not None:
+            print(f"Calibrated: {result.calibrated:.0%}")
+
+
+def predict_file(args: argparse.Namespace) -> None:
+    check_suffix(args.output)
+    with writing("predict", [args.output], [args.file]):
+        from conftuner_trl.workflows.predict import predict_file
+
+        model = _model(args, _roles(args).cache())
+        rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args))
+    abstained = f" {sum(record['abstained'] for record in rated)} are below the threshold." * bool(model.threshold)
+    print(f"{len(rated)} rows are rated in {args.output}.{abstained}")
+
+
+def calibrate_model(args: argparse.Namespace) -> None:
+    from conftuner_trl.data.files import read_table
+    from conftuner_trl.grading import get_grader
+    from conftuner_trl.metrics.formatting import metrics_table
+    from conftuner_trl.workflows.calibrate import calibrate
+
+    table = read_table(Path(args.file), _columns(args).file_format())
+    model = _model(args, _roles(args).cache())
+    records = model.read(table, _columns(args), args.file)
+    figures = calibrate(model, records, get_grader(args.grader, _roles(args), records), Path(args.output))
+    print(metrics_table(figures))
+    print(f"\nThe last row is out of fold. The new model is in {args.output}, with no threshold: choose one again.")

@@ -2,14 +2,14 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from conftuner_trl.cli import commands
-from conftuner_trl.data.columns import Columns
 from conftuner_trl.experiment.keys import describe_keys
 from conftuner_trl.grading import RULE_NAMES
 from conftuner_trl.prompting.scales import SCALES
+
+_MODEL = "a run's output_dir, or its Hub id"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -33,12 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
         listing.set_defaults(command=commands.print_bundled, kind=kind)
 
     grade = subcommands.add_parser("grade", help="mark the replies in a file right or wrong")
-    grade.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
     grade.add_argument("--output", required=True, help="the file to write: .jsonl, .json, .csv, .tsv or .xlsx")
     grade.add_argument("--confidence_scale", default="percent", choices=SCALES, help="the scale that was asked for")
-    for key in commands.JUDGE_KEYS:
-        convert: Any = str if key.default is None else type(key.default)
-        grade.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
     grade.set_defaults(command=commands.grade_file)
 
     score = subcommands.add_parser("score", help="print the metrics of a file with confidences and grades")
@@ -47,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     threshold = subcommands.add_parser("threshold", help="find the lowest confidence that is safe to accept")
     threshold.add_argument("--max_error", type=float, required=True, help="the error rate allowed, such as 0.1")
     threshold.add_argument("--probability", type=float, default=0.95, help="how sure the guarantee is")
+    threshold.add_argument("--save", metavar="MODEL", help="store the threshold with the model in this folder")
     threshold.set_defaults(command=commands.print_threshold)
 
     report = subcommands.add_parser("report", help="write an HTML report on one or more files, side by side")
@@ -56,18 +53,26 @@ def build_parser() -> argparse.ArgumentParser:
     report.set_defaults(command=commands.report_files)
 
     ask = subcommands.add_parser("ask", help="get a tuned model's answer and confidence")
-    ask.add_argument("model", help="a run's output_dir, or its Hub id")
+    ask.add_argument("model", help=_MODEL)
     ask.add_argument("question")
     ask.add_argument("--context", help="text to show before the question")
     ask.add_argument("--response", help="a reply to rate, in place of the model's own")
-    ask.add_argument("--threshold", type=float, help="abstain below this confidence, such as 0.8")
-    ask.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
     ask.set_defaults(command=commands.ask_question)
+
+    predict = subcommands.add_parser("predict", help="answer and rate every row of a file")
+    predict.add_argument("model", help=_MODEL)
+    predict.add_argument("--output", required=True, help="the file to write: .jsonl, .json, .csv, .tsv or .xlsx")
+    predict.set_defaults(command=commands.predict_file)
+
+    calibrate = subcommands.add_parser("calibrate", help="refit `calibrated` on about 100 new labels, without training")
+    calibrate.add_argument("model", help=_MODEL)
+    calibrate.add_argument("--output", required=True, help="the new folder to write")
+    calibrate.set_defaults(command=commands.calibrate_model, threshold=None, column=None)
 
     def with_recipe_keys(name: str, command: Callable[..., None], description: str) -> argparse.ArgumentParser:
         epilog = "Any key of a recipe may follow, such as --eval_data FILE or --output_dir FOLDER."
         added = subcommands.add_parser(name, help=description, epilog=epilog, allow_abbrev=False)
-        added.add_argument("model", help="a run's output_dir, or its Hub id")
+        added.add_argument("model", help=_MODEL)
         added.set_defaults(command=command, takes_keys=True)
         return added
 
@@ -82,7 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
     cascade.add_argument("--question", help="route this one question, and print the result as JSON")
 
     export = subcommands.add_parser("export", help="merge an adapter into its base model, and measure the effect")
-    export.add_argument("model", help="a run's output_dir, or its Hub id")
+    export.add_argument("model", help=_MODEL)
     export.add_argument("--output", required=True, help="the folder to write")
     export.add_argument("--data", help="a file of questions to measure on; by default, the run's evaluation")
     export.add_argument("--max_samples", type=int, default=200, help="how many questions to measure on")
@@ -102,13 +107,28 @@ def build_parser() -> argparse.ArgumentParser:
     tables.add_argument("--output", required=True, help="written as OUTPUT.md and OUTPUT.json")
     tables.set_defaults(command=commands.print_tables)
 
-    for command in (ask, export):
+    for command in (ask, predict):
+        command.add_argument(
+            "--threshold", type=float, help="abstain below this, such as 0.8; by default, the saved one"
+        )
+    for command in (ask, predict, threshold):
+        command.add_argument(
+            "--column", choices=["confidence", "calibrated"], default="confidence", help="what the threshold is for"
+        )
+    for command in (ask, predict, calibrate):
+        command.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
+    for command in (ask, predict, calibrate, export):
         command.add_argument("--base_model", help="where the base model is, if not where it was in training")
     for command in (score, threshold, ask):
         command.add_argument("--json", action="store_true", help="print one JSON object")
-    for command in (grade, score, threshold):
+    for command in (grade, score, threshold, predict, calibrate):
         command.add_argument("file")
-    for command in (grade, score, threshold, report):
-        for option in fields(Columns):
+    for command in (grade, predict, calibrate):
+        command.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
+        for key in commands.JUDGE_KEYS:
+            convert: Any = str if key.default is None else type(key.default)
+            command.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
+    for command in (grade, score, threshold, report, predict, calibrate):
+        for option in commands.COLUMN_KEYS:
             command.add_argument(f"--{option.name}", help=option.metadata["help"])
     return parser

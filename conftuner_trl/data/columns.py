@@ -8,6 +8,7 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_grade, read_object
 from conftuner_trl.data.choices import read_choices
+from conftuner_trl.data.conversations import read_tools
 from conftuner_trl.data.files import FileFormat, Table, column_key, is_blank
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import option
@@ -17,6 +18,7 @@ USUAL_NAMES = {
     "id": "id question_id qid",
     "question": "question questions prompt query problem input q instruction text sentence",
     "messages": "messages conversation",
+    "tools": "tools",
     "choices": "choices options",
     "references": "references reference reference_answer correct_answers correct_answer accepted_answers "
     "expected_answer expected expected_output gold_answer gold ground_truth answers answer answerkey answer_key key "
@@ -27,9 +29,11 @@ USUAL_NAMES = {
     "confidence": "confidence conf probability",
 }
 # These names often mean other things, so such a column is taken only if all its cells can be read that way.
-_IF_READABLE: dict[str, Callable[[Any], Any]] = {"choices": read_choices, "options": read_choices} | dict.fromkeys(
-    ("feedback", "thumbs", "vote"), read_grade
-)
+_IF_READABLE: dict[str, Callable[[Any], Any]] = {
+    "tools": read_tools,
+    "choices": read_choices,
+    "options": read_choices,
+} | dict.fromkeys(("feedback", "thumbs", "vote"), read_grade)
 _OPTION = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column"}
 # For each key of a record, the spellings of its column. Options in columns of their own are `A`, `B` and so on.
 Found = dict[str, list[str]]
@@ -48,6 +52,7 @@ class Columns:
     confidence_column: str | None = option(None, "The confidences, in a log that has them.")
     choices_column: str | None = option(None, "The lists of options, for multiple choice.")
     answer_format: str | None = option(None, "How an answer names its option: label, text, index0 or index1.")
+    user_template: str | None = option(None, "With own_prompt: the user's message, with {column} for each column.")
     encoding: str | None = option(None, "A text file's encoding, such as cp1252 or utf-16. By default, UTF-8.")
     sheet: str | None = option(None, "The sheet to read in a workbook.")
 
@@ -91,6 +96,8 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
             raise ConfTunerError(f"{source} has columns {spellings}, which mean the same. Rename one.")
     stand_ins = {"question": {"messages"}, "response": {"messages"}, "references": {"messages", "expected"}}
     for key in required:
+        if key == "question" and columns.user_template:
+            continue
         if not {key, *stand_ins.get(key, ())}.intersection(found):
             raise ConfTunerError(f"{source} has no {key} column. {listing} Name it with --{_OPTION[key]}.")
     return found

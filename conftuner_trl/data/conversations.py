@@ -51,6 +51,14 @@ def _read_call(call: Any) -> dict[str, Any]:
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """The definitions of the tools that the model may call."""
+    value = [] if is_blank(value) else unpacked(value)
+    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
+        raise ConfTunerError("expected a list of tools, each a JSON object")
+    return value
+
+
 def take_reply(record: dict[str, Any], is_log: bool) -> None:
     """Set the record's `question`, and move a last assistant turn out of its `messages`.
 

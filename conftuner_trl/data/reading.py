@@ -1,5 +1,6 @@
 """Turn the rows of a table into records."""
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, cast
@@ -7,9 +8,10 @@ from typing import Any, cast
 from conftuner_trl.data import cells
 from conftuner_trl.data.choices import read_choices, resolve_answers
 from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, find_columns
-from conftuner_trl.data.conversations import read_messages, take_reply
+from conftuner_trl.data.conversations import read_messages, read_tools, take_reply
 from conftuner_trl.data.files import Table, column_key, is_blank, read_table
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record
 
@@ -23,10 +25,15 @@ def read_records(path: str | Path, required: Collection[str], columns: Columns |
     return to_records(read_table(Path(path), columns.file_format()), str(path), required, columns)
 
 
-def to_records(table: Table, source: str, required: Collection[str], columns: Columns) -> list[Record]:
-    """One record per row. Columns without a meaning here pass through."""
+def to_records(
+    table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False
+) -> list[Record]:
+    """One record per row. Columns without a meaning here pass through.
+
+    `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by.
+    """
     found = find_columns(table, source, required, columns)
-    is_log = "response" in required or bool({"references", "expected", "correct"}.intersection(found))
+    is_log = is_log or "response" in required or bool({"references", "expected", "correct"}.intersection(found))
     # A column of classes keeps its name too, which tells `auto` what they are.
     used = {name for key, names in found.items() for name in names if key != "id" and column_key(name) != "label"}
     records = []
@@ -34,6 +41,8 @@ def to_records(table: Table, source: str, required: Collection[str], columns: Co
         record = {"id": number} | _read_cells(row, found, place, columns.answer_separator)
         try:
             _combine(record, is_log)
+            if columns.user_template and not record.get("messages"):
+                _add_template_columns(record, row, columns.user_template)
             _check_filled(record, required)
         except ConfTunerError as error:
             raise ConfTunerError(f"{place}: {error}.") from error
@@ -49,6 +58,7 @@ def _read_cells(row: dict[str, Any], found: Found, place: str, separator: str | 
     readers: dict[str, Callable[[Any], Any]] = {
         "id": lambda value: value,
         "messages": read_messages,
+        "tools": read_tools,
         "choices": lambda value: {} if is_blank(value) else read_choices(value),
         "references": lambda value: cells.read_references(value, separator),
         "expected": cells.read_expected,
@@ -79,6 +89,16 @@ def _combine(record: dict[str, Any], is_log: bool) -> None:
         take_reply(record, is_log)
 
 
+def _add_template_columns(record: dict[str, Any], row: dict[str, Any], template: str) -> None:
+    """Keep the cells that the template names under their own names. Without a question, they stand for one."""
+    names = re.findall(PLACEHOLDER, template)
+    if missing := [name for name in names if name not in {*row, *record, "choices"}]:
+        raise ConfTunerError(f"user_template has {{{missing[0]}}}, and the row has no such column")
+    shown = [name for name in names if name in row and name != "choices"]
+    record["columns"] = {name: cells.read_context(row[name]) for name in shown}
+    record["question"] = record.get("question") or "\n".join(record["columns"].values())
+
+
 def _check_filled(record: dict[str, Any], required: Collection[str]) -> None:
     if "question" in required and is_blank(record.get("question")):
         raise ConfTunerError("the question is empty. Fill it in, or delete the row")
@@ -90,7 +110,9 @@ def _passed_through(row: dict[str, Any], used: set[str], record: dict[str, Any])
     others = {name: value for name, value in row.items() if name not in used and name not in record}
     # `answer` will be taken from the reply. A file that we wrote has that already; a user's own column is kept.
     is_own = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
-    reserved = _RESERVED | {"answer"} if is_own else _RESERVED
+    reserved = _RESERVED | {"answer"} if is_own else set(_RESERVED)
+    if not (isinstance(fields := others.get("fields"), dict) and all(isinstance(f, dict) for f in fields.values())):
+        reserved.add("fields")
     return {f"input_{name}" if name in reserved else name: value for name, value in others.items()}
 
 

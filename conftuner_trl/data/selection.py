@@ -9,7 +9,7 @@ from conftuner_trl.data.sources import QuestionSet, load_questions, local_file, 
 from conftuner_trl.data.splits import overlap, sample, split_by_question
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import option
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, without
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ class DataConfig(Columns):
 
     train_data: list[str] | None = option(None, "Files, task names, task:file or Hub datasets to train on.")
     eval_data: list[str] | None = option(None, "The same, to evaluate on. By default, part of train_data.")
+    unlabelled_data: list[str] | None = option(None, "More rows to train on, with no grades: the teacher labels them.")
     eval_share: float = option(0.2, "The share of questions held out when there is no eval_data.")
     max_train_samples: int | None = option(None, "Train on a random sample of this many rows of each set.")
     max_eval_samples: int | None = option(None, "Evaluate on a random sample of this many rows of each set.")
@@ -27,7 +28,11 @@ class DataConfig(Columns):
 
     def files(self) -> list[str]:
         """The files among the sources."""
-        return [file for source in (*(self.train_data or ()), *(self.eval_data or ())) if (file := local_file(source))]
+        return [
+            file
+            for source in (*(self.train_data or ()), *(self.eval_data or ()), *(self.unlabelled_data or ()))
+            if (file := local_file(source))
+        ]
 
 
 def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet], list[QuestionSet]]:
@@ -41,6 +46,15 @@ def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet],
         questions.records = sample(questions.records, data.max_train_samples, seed)
         _keep_apart(questions, evaluated, data.drop_overlap)
     return train, evaluation
+
+
+def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[QuestionSet]:
+    """The sets that nobody graded, without any question that is `evaluated`."""
+    sets = [load_questions(source, True, data, labelled=False) for source in data.unlabelled_data or ()]
+    for questions in sets:
+        _keep_apart(questions, evaluated, drop_overlap=True)
+        questions.records = [without(record, "references", "expected", "correct") for record in questions.records]
+    return sets
 
 
 def select_for_evaluation(data: DataConfig, seed: int, trained_on: list[Record]) -> list[QuestionSet]:

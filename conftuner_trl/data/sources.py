@@ -41,8 +41,11 @@ class QuestionSet:
         return all(map(is_gradable, self.records))
 
 
-def load_questions(source: str, training: bool, columns: Columns | None = None) -> QuestionSet:
-    """`source` is a file, a task name, `task:file`, or a Hub dataset as `org/name[:config][@split]`."""
+def load_questions(source: str, training: bool, columns: Columns | None = None, labelled: bool = True) -> QuestionSet:
+    """`source` is a file, a task name, `task:file`, or a Hub dataset as `org/name[:config][@split]`.
+
+    Unless the set is `labelled`, it needs neither grades nor accepted answers.
+    """
     columns = columns or Columns()
     task_name, _, location = source.partition(":")
     if task_name in TASKS:
@@ -70,15 +73,15 @@ def load_questions(source: str, training: bool, columns: Columns | None = None) 
     if task.closed_book:
         table = [(place, {k: v for k, v in row.items() if k != "context"}) for place, row in table]
 
-    records = to_records(table, source, ["question"], columns)
-    if not all("response" in record and "correct" in record for record in records):
+    records = to_records(table, source, ["question"], columns, is_log=not labelled)
+    if labelled and not all("response" in record and "correct" in record for record in records):
         records = to_records(table, source, ["question", "references"], columns)
     return QuestionSet(name, source, task, _without_blank_replies(records))
 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:
     """An empty cell is a question not yet answered, not a wrong answer. A wholly empty column is no log at all."""
-    if all(is_blank(record.get("response")) and is_gradable(record) for record in records):
+    if all(is_blank(record.get("response")) and record.get("correct") is None for record in records):
         return [without(record, "response") for record in records]
     return [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, prefill_prefix, shared_length
+from conftuner_trl.engine.frozen import FrozenStates, by_layer, past_key_values, prefill
+from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, PastKeyValues, TokenTree, shared_length
 from conftuner_trl.engine.sampling import Sampler, choose
 from conftuner_trl.engine.slots import SlotCache
 
@@ -37,6 +39,7 @@ class _ContinuousBatch:
         batch_size: int,
         invocation_length: int,
         sampler: Sampler | None,
+        store: KeyValueStore | None,
     ) -> None:
         self.model, self.batch_size, self.sampler = model, batch_size, sampler
         self.activated, self.room = bool(invocation_length), invocation_length + max_new_tokens
@@ -44,7 +47,13 @@ class _ContinuousBatch:
         self.to_feed = [list(prompt[len(prompt) - invocation_length :]) for prompt in prompts]
         prompts = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
         shared = shared_length(prompts)
-        self.prefix = prefill_prefix(model, prompts[0][:shared], **self._adapter_on_last([0]))
+        self.prompts, self.store = prompts, store
+        self.shared = prefill(model, prompts[0][:shared], **self._adapter_on_last([0]))
+        # A contiguous copy, since every step multiplies by it.
+        by_layers = by_layer(self.shared[None], 0).items()
+        self.prefix = PastKeyValues(shared, {layer: (k.contiguous(), v.contiguous()) for layer, (k, v) in by_layers})
+        if store:
+            store.prefill_stems(model, self.shared, [prompt[:-1] for prompt in prompts])
         self.own_tokens = [prompt[shared:] for prompt in prompts]
         self.waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))  # the longest is taken first
         self.active: list[Continuation] = []
@@ -66,15 +75,23 @@ class _ContinuousBatch:
             self._extend(self.active, self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens))))
 
     def keep(self, slots: list[int]) -> None:
-        """Drop the active rows in all other slots."""
+        """Drop the active rows in all other slots, whose keys and values go to the store."""
+        for slot, row in enumerate(self.active):
+            if self.store and slot not in slots:
+                self.store.add([*self.prompts[row.index], *row.tokens[:-1]], self.shared, self.cache.key_values(slot))
         self.active = [self.active[slot] for slot in self.cache.keep(slots)]
 
     def _prefill(self) -> None:
         fit_in_a_pass = max(1, PREFILL_TOKENS // len(self.own_tokens[self.waiting[-1]]))
         count = min(fit_in_a_pass, len(self.waiting), self.cache.slots - len(self.active))
         new = [Continuation(self.waiting.pop()) for _ in range(count)]
-        rows = [TokenTree(self.own_tokens[row.index]) for row in new]
-        packed = Packed([], rows, self.model.device, self.prefix, record=True)
+        stored = [
+            self.store.find(self.prompts[row.index][:-1], len(self.shared)) if self.store else None for row in new
+        ]
+        known = [0 if past is None else len(past) for past in stored]
+        rows = [TokenTree(self.own_tokens[row.index][count:]) for row, count in zip(new, known, strict=True)]
+        past = past_key_values(FrozenStates(key_values=self.shared), stored)
+        packed = Packed([], rows, self.model.device, past, record=True)
         self._extend(new, packed.run(self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0])))
         self.cache.admit(packed, [len(row) for row in rows])
         self.active += new
@@ -101,16 +118,18 @@ def decode(
     batch_size: int,
     invocation_length: int = 0,
     sampler: Sampler | None = None,
+    store: KeyValueStore | None = None,
 ) -> Iterator[Continuation]:
     """Yield each prompt's continuation as it finishes. The model must have passed `enable_layouts`.
 
-    An activated LoRA acts on the last `invocation_length` tokens of each prompt, and on what follows.
+    An activated LoRA acts on the last `invocation_length` tokens of each prompt, and on what follows. A `store`, which
+    is for the base model alone, is read for openings that prompts share, and given each finished row.
     """
 
     def finished(row: Continuation) -> bool:
         return bool(row.tokens) and (row.tokens[-1] in stop or len(row.tokens) == max_new_tokens)
 
-    batch = _ContinuousBatch(model, prompts, max_new_tokens, batch_size, invocation_length, sampler)
+    batch = _ContinuousBatch(model, prompts, max_new_tokens, batch_size, invocation_length, sampler, store)
     while batch.waiting or batch.active:
         batch.advance()
         yield from filter(finished, batch.active)

@@ -14,15 +14,18 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import enable_layouts
-from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, past_key_values, stack_key_values
+from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, past_key_values, prefill, stack_key_values
 from conftuner_trl.engine.layers import decoder_layers, frozen_depth, outputs_of, skipping
 from conftuner_trl.engine.packing import Packed, TokenTree, shared_length
 from conftuner_trl.engine.padding import Padded
+from conftuner_trl.engine.reuse import Reuse
 
 # For each row of a batch, indices into that row.
 Positions = Sequence[Sequence[int]]
 # A batch in which a row departs early from the expected prefix needs a shorter one. This many of those are kept.
 _KEPT_PREFIXES = 8
+# A token whose keys and values are stored is still attended to, so it isn't quite free.
+_SAVED_SHARE = 0.85
 
 
 @dataclass
@@ -43,6 +46,7 @@ class CachedForward:
         budget: bytes of frozen states to keep. Rows beyond it are recomputed at each use.
         fast: False for padded batches.
         sharded: whether every process must run every layer, once per step.
+        reuse: the states that other passes keep. Only a packed pass with an activated LoRA can use them.
     """
 
     def __init__(
@@ -53,18 +57,32 @@ class CachedForward:
         budget: int = 0,
         fast: bool = True,
         sharded: bool = False,
+        reuse: Reuse | None = None,
     ) -> None:
         self.model, self.prefix, self.invocation_length = model, list(prefix), invocation_length
         self.packed = fast and not (sharded and invocation_length) and enable_layouts(model)
         self.layers = list(decoder_layers(model))
-        self.depth = frozen_depth(model) if self.packed and not sharded else 0
-        self.cache = FrozenCache(budget)
+        self.reuse = reuse if reuse and self.packed and invocation_length else Reuse()
+        depth = frozen_depth(model) if hasattr(model, "peft_config") or not self.reuse.depth else self.reuse.depth
+        self.depth = depth if self.packed and not sharded else 0
+        self.cache = self.reuse.frozen or FrozenCache(budget)
         self._has_frozen_states = self.packed and bool(self.depth or invocation_length)
         self._prefixes: dict[tuple[int, ...], FrozenStates] = {}
 
-    def cost(self, row: TokenTree) -> int:
-        """About how many positions a row adds to a batch."""
-        return len(row) - len(self.prefix) if self.packed else len(row.tokens) * max(1, len(row.branches) - 1)
+    def cost(self, row: TokenTree, first_read: int | None = None) -> int:
+        """About how many positions a row adds to a batch that reads it from `first_read` on, or else from the cue."""
+        if not self.packed:
+            return len(row.tokens) * max(1, len(row.branches) - 1)
+        end = self._invocation_start(row) if first_read is None else first_read
+        stored = self.reuse.store.known(row.tokens[:end]) - len(self.prefix) if self.reuse.store else 0
+        return len(row) - len(self.prefix) - int(max(0, stored) * _SAVED_SHARE)
+
+    def share_openings(self, openings: Sequence[Sequence[int]]) -> None:
+        """Compute once the long openings that some rows share after the prefix, if there is a store to keep them."""
+        if self.reuse.store and openings:
+            prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
+            assert prefix is not None
+            self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
 
     def logits(self, wrapped: Any, rows: Sequence[TokenTree], keep: Positions) -> Tensor:
         """[kept, vocabulary] logits with gradients, through the model as `wrapped` for distribution."""
@@ -126,7 +144,7 @@ class CachedForward:
         device = self.model.device
         if self._has_frozen_states:
             prefix = self._shared_prefix(rows, keep)
-            frozen = [self._prefixes[prefix], *self._frozen_states(prefix, rows)]
+            frozen = [self._prefix_states(prefix), *self._frozen_states(prefix, rows)]
         else:
             prefix = tuple(rows[0].tokens[: min(shared_length([row.tokens for row in rows]), *map(min, keep))])
             frozen = []
@@ -134,11 +152,12 @@ class CachedForward:
             return Packed(prefix, [row.after(len(prefix)) for row in rows], device), [len(prefix)] * len(rows), frozen
         starts = [self._invocation_start(row) for row in rows]
         invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        return Packed([], invoked, device, past_key_values(frozen[0], frozen[1:], self.depth)), starts, frozen[1:]
+        past = past_key_values(frozen[0], [states.key_values for states in frozen[1:]], self.depth)
+        return Packed([], invoked, device, past), starts, frozen[1:]
 
     def _frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
         """Each row's, from the cache or computed now."""
-        found = {i: states for i, row in enumerate(rows) if (states := self.cache.get(_key(prefix, row)))}
+        found = {i: states for i, row in enumerate(rows) if (states := self._kept(prefix, row))}
         if missing := [i for i in range(len(rows)) if i not in found]:
             last_tokens = [[len(rows[i]) - 1] for i in missing]
             with skipping([] if self.invocation_length else self.layers[self.depth :]):
@@ -146,21 +165,31 @@ class CachedForward:
             found |= zip(missing, computed, strict=True)
         return [found[i].to(self.model.device) for i in range(len(rows))]
 
-    @torch.no_grad()
+    def _kept(self, prefix: tuple[int, ...], row: TokenTree) -> FrozenStates | None:
+        if states := self.cache.get(_key(prefix, row)) or self.reuse.load_states(row, self.depth, prefix):
+            self.cache.add(_key(prefix, row), states)
+        return states
+
     def _shared_prefix(self, rows: Sequence[TokenTree], keep: Positions) -> tuple[int, ...]:
-        """The part of the expected prefix that these rows have, with its states computed."""
-        openings = (list(row.tokens[: min(indices)]) for row, indices in zip(rows, keep, strict=True))
-        prefix = tuple(commonprefix([self.prefix, *openings]))
+        """The part of the expected prefix that these rows have, before any position that is read or adapted."""
+        ends = (min(*indices, self._invocation_start(row)) for row, indices in zip(rows, keep, strict=True))
+        return tuple(
+            commonprefix([self.prefix, *(list(row.tokens[:end]) for row, end in zip(rows, ends, strict=True))])
+        )
+
+    @torch.no_grad()
+    def _prefix_states(self, prefix: tuple[int, ...]) -> FrozenStates:
         if prefix not in self._prefixes:
-            # One token more, since a prefix may be empty.
-            packed = Packed([], [TokenTree([*prefix, 0])], self.model.device, record=True)
-            with outputs_of(self.layers, [self.depth - 1]) as hidden:
-                packed.run(self.model, [[0]], **self._adapter_on_last([0]))
             if len(self._prefixes) == _KEPT_PREFIXES:
                 self._prefixes.popitem()
-            key_values = stack_key_values(packed.recorded, 0)
-            self._prefixes[prefix] = FrozenStates(hidden[self.depth - 1][0, :-1], key_values[:-1])
-        return prefix
+            stored = self.reuse.store.find(prefix, 0) if self.reuse.store else None
+            if stored is not None and len(stored) == len(prefix):
+                self._prefixes[prefix] = FrozenStates(key_values=stored.to(self.model.device))
+            else:
+                with outputs_of(self.layers, [self.depth - 1]) as hidden:
+                    key_values = prefill(self.model, prefix, **self._adapter_on_last([0]))
+                self._prefixes[prefix] = FrozenStates(hidden[self.depth - 1][0, :-1], key_values)
+        return self._prefixes[prefix]
 
     @torch.no_grad()
     def _packed_base_pass(
@@ -171,32 +200,40 @@ class CachedForward:
         layers: list[int],
         hidden_at: Positions,
     ) -> tuple[BaseOutput, list[FrozenStates]]:
-        own = [row.after(len(prefix)) for row in rows]
-        past = past_key_values(self._prefixes[prefix])
-        packed = Packed([], own, self.model.device, past, record=bool(self.invocation_length))
-        keep, hidden_at = (_shifted(positions, [len(prefix)] * len(positions)) for positions in (keep, hidden_at))
+        shared = self._prefix_states(prefix)
+        stored = [self._stored(row, len(prefix), min(indices)) for row, indices in zip(rows, keep, strict=True)]
+        starts = [len(prefix) + (0 if past is None else len(past)) for past in stored]
+        own = [row.after(start) for row, start in zip(rows, starts, strict=True)]
+        packed = Packed([], own, self.model.device, past_key_values(shared, stored), bool(self.invocation_length))
         with outputs_of(self.layers, {*layers, self.depth - 1}) as hidden:
-            logits = packed.run(self.model, keep, **self._adapter_on_last([0]))
+            logits = packed.run(self.model, _shifted(keep, starts), **self._adapter_on_last([0]))
+        picked = {layer: packed.pick(hidden[layer], _shifted(hidden_at, starts)) for layer in layers}
 
         key_values = stack_key_values(packed.recorded, self.depth) if self.invocation_length else None
         frozen = []
-        for row, part, start in zip(rows, own, packed.starts, strict=False):
+        for row, part, past, start in zip(rows, own, stored, packed.starts, strict=False):
             first_adapted = start + self._invocation_start(part) if self.invocation_length else start
-            states = FrozenStates(
-                hidden[self.depth - 1][0, first_adapted : start + len(part)] if self.depth else None,
-                None if key_values is None else key_values[start:first_adapted],
-            )
+            before = None if key_values is None else key_values[start:first_adapted]
+            if before is not None and past is not None:
+                before = torch.cat([past[:, self.depth :].to(before), before])
+            entering = hidden[self.depth - 1][0, first_adapted : start + len(part)] if self.depth else None
+            frozen.append(FrozenStates(entering, before))
             if self._has_frozen_states:
-                self.cache.add(_key(prefix, row), states)
-            frozen.append(states)
-        return BaseOutput(logits, {layer: packed.pick(hidden[layer], hidden_at) for layer in layers}), frozen
+                self.cache.add(_key(prefix, row), frozen[-1])
+                self.reuse.save_states(row, self.depth, shared, frozen[-1])
+        return BaseOutput(logits, picked), frozen
+
+    def _stored(self, row: TokenTree, start: int, first_read: int) -> Tensor | None:
+        """The keys and values that answering left, from `start` up to the first token that must be computed anyway."""
+        end = min(first_read, self._invocation_start(row))
+        return self.reuse.store.find(row.tokens[:end], start) if self.reuse.store else None
 
     def _invocation_start(self, row: TokenTree) -> int:
         return len(row.tokens) - self.invocation_length
 
     def _adapter_on_last(self, counts: list[int]) -> dict[str, Any]:
         """PEFT's argument for how many last positions of each sequence an activated LoRA acts on."""
-        return {"alora_offsets": counts} if self.invocation_length else {}
+        return {"alora_offsets": counts} if self.invocation_length and hasattr(self.model, "peft_config") else {}
 
 
 def _shifted(positions: Positions, starts: Sequence[int]) -> Positions:
@@ -205,4 +242,4 @@ def _shifted(positions: Positions, starts: Sequence[int]) -> Positions:
 
 
 def _key(prefix: Sequence[int], row: TokenTree) -> tuple[int, ...]:
-    return (len(prefix), *row.flat()[len(prefix) :])
+    return (len(prefix), len(row.tokens), *row.flat())

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from conftuner_trl.engine.attention import KeyValue
-from conftuner_trl.engine.packing import PastKeyValues
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,12 @@ class FrozenCache:
     """Rows' frozen states in main memory. Once `budget` bytes are used, further rows are not kept."""
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.used = budget, 0
+        self.budget = budget
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self.used = 0
         self._states: dict[tuple[int, ...], FrozenStates] = {}
 
     def get(self, key: tuple[int, ...]) -> FrozenStates | None:
@@ -59,16 +65,26 @@ def stack_key_values(recorded: dict[int, KeyValue], first_layer: int) -> Tensor:
     return torch.stack(pairs).permute(3, 0, 1, 2, 4)
 
 
-def past_key_values(prefix: FrozenStates, rows: Sequence[FrozenStates] = (), first_layer: int = 0) -> PastKeyValues:
-    """What a batch attends to: the prefix in every layer, and each row's own past from `first_layer` up."""
+def past_key_values(prefix: FrozenStates, rows: Sequence[Tensor | None] = (), first_layer: int = 0) -> PastKeyValues:
+    """What a batch attends to: the prefix in every layer, and any past of each row's own from `first_layer` up."""
     assert prefix.key_values is not None
-    past = PastKeyValues(len(prefix.key_values), _by_layer(prefix.key_values[None], 0))
-    if own := [states.key_values for states in rows if states.key_values is not None]:
-        past.lengths = [len(key_values) for key_values in own]
-        past.rows = _by_layer(pad_sequence(own, batch_first=True), first_layer)
+    past = PastKeyValues(len(prefix.key_values), by_layer(prefix.key_values[None], 0))
+    if any(own is not None for own in rows):
+        nothing = prefix.key_values[:0, first_layer:]
+        pasts = [nothing if own is None else own.to(nothing) for own in rows]
+        past.lengths = list(map(len, pasts))
+        past.rows = by_layer(pad_sequence(pasts, batch_first=True), first_layer)
     return past
 
 
-def _by_layer(stacked: Tensor, first_layer: int) -> dict[int, KeyValue]:
+def by_layer(stacked: Tensor, first_layer: int) -> dict[int, KeyValue]:
     """[rows, tokens, layers, 2, heads, size] as each layer's [rows, heads, tokens, size] keys and values."""
     return {layer: (pair[0], pair[1]) for layer, pair in enumerate(stacked.permute(2, 3, 0, 4, 1, 5), first_layer)}
+
+
+@torch.no_grad()
+def prefill(model: Any, tokens: Sequence[int], **kwargs: Any) -> Tensor:
+    """The [tokens, layers, 2, heads, size] keys and values of a sequence."""
+    packed = Packed([], [TokenTree([*tokens, 0])], model.device, record=True)  # one token more, since it may be empty
+    packed.run(model, [[0]], **kwargs)
+    return stack_key_values(packed.recorded, 0)[:-1]

@@ -1,5 +1,6 @@
 """Look into a model's stack of decoder layers, and run only part of it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,9 @@ def decoder_layers(model: Any) -> torch.nn.ModuleList:
 def frozen_depth(model: Any) -> int:
     """How many layers, from the bottom, compute the same thing however the model is trained."""
     stack = [model.get_input_embeddings(), *decoder_layers(model)]
-    first = next((i for i, part in enumerate(stack) if any(p.requires_grad for p in part.parameters())), 0)
+    # An adapter that is loaded for inference asks for no gradients.
+    changes = (any(p.requires_grad or "lora_" in name for name, p in part.named_parameters()) for part in stack)
+    first = next((i for i, does in enumerate(changes) if does), 0)
     return max(first - 1, 0)
 
 
@@ -52,3 +55,16 @@ def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) ->
             del vars(layer)["forward"]
             if earlier:
                 vars(layer)["forward"] = earlier
+
+
+def linear_modules(model: Any, indices: Sequence[int]) -> str:
+    """A pattern, for PEFT, of the linear modules in those decoder layers. A mixture of experts keeps its routing."""
+    layers = decoder_layers(model)
+    stack = next(name for name, module in model.named_modules() if module is layers)
+    names = {
+        name
+        for i in indices
+        for name, module in layers[i].named_modules()
+        if type(module) is torch.nn.Linear and not re.search(r"experts|router|(?:^|[._])gate$", name)
+    }
+    return rf"{re.escape(stack)}\.({'|'.join(map(str, indices))})\.({'|'.join(map(re.escape, sorted(names)))})"

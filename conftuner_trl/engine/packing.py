@@ -181,13 +181,3 @@ class Packed:
             query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
         return output[0].transpose(0, 1)
-
-
-@torch.no_grad()
-def prefill_prefix(model: Any, prefix: Sequence[int], **kwargs: Any) -> PastKeyValues:
-    """The keys and values of a prefix, for later batches to attend to."""
-    if not prefix:
-        return PastKeyValues()
-    packed = Packed([], [TokenTree(prefix)], model.device, record=True)
-    packed.run(model, [[0]], **kwargs)
-    return PastKeyValues(len(prefix), packed.recorded)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import KeyValue, forward
+from conftuner_trl.engine.frozen import stack_key_values
 from conftuner_trl.engine.packing import Packed, PastKeyValues
 
 
@@ -21,15 +22,27 @@ class SlotCache:
         self.lengths: list[int] = []
 
     def admit(self, packed: Packed, lengths: list[int]) -> None:
-        """Give the next free slots to the rows that `packed` has just prefilled."""
-        first = len(self.lengths)
+        """Give the next free slots to the rows that `packed` has just prefilled, each after any past of its own."""
+        rows = slice(len(self.lengths), len(self.lengths) + len(lengths))
+        past = list(packed.past.lengths) or [0] * len(lengths)
+        slots = torch.tensor([rows.start + i for i, length in enumerate(lengths) for _ in range(length)])
+        places = torch.cat([torch.arange(start, start + length) for start, length in zip(past, lengths, strict=True)])
         for layer, pair in packed.recorded.items():
             if layer not in self.cache:
                 key, value = (s.new_zeros(self.slots, s.shape[1], self.width, s.shape[3]) for s in pair)
                 self.cache[layer] = key, value
-            for store, states in zip(self.cache[layer], pair, strict=True):
-                store[first : first + len(lengths), :, : max(lengths)] = packed.pad(states)
-        self.lengths += lengths
+            for side, (store, states) in enumerate(zip(self.cache[layer], pair, strict=True)):
+                if packed.past.rows:
+                    store[rows, :, : max(past)] = packed.past.rows[layer][side]
+                store[slots, :, places] = states[0].transpose(0, 1)
+        self.lengths += [start + length for start, length in zip(past, lengths, strict=True)]
+
+    def key_values(self, slot: int) -> Tensor:
+        """The [tokens, layers, 2, heads, size] keys and values of one row, after the prefix."""
+        used = self.lengths[slot]
+        return stack_key_values(
+            {n: (k[slot, None, :, :used], v[slot, None, :, :used]) for n, (k, v) in self.cache.items()}, 0
+        )
 
     def keep(self, slots: list[int]) -> list[int]:
         """Free all other slots by moving the last rows into the gaps. Returns the old slot of each row."""

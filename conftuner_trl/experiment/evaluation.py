@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from conftuner_trl.artifacts.calibration import read_calibration
+from conftuner_trl.artifacts.metadata import read_metadata
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment import rivals
+from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.experiment.splits import Split
-from conftuner_trl.grading import grade, read_response
+from conftuner_trl.grading import grade, grade_ungraded, read_response
 from conftuner_trl.grading.judge import Judge
-from conftuner_trl.metrics.platt import platt
-from conftuner_trl.models.answering import add_logprobs, answer, p_true, state_confidence
+from conftuner_trl.models.answering import add_logprobs, answer, answer_missing, in_chunks, p_true, state_confidence
 from conftuner_trl.models.chat import TRANSIENT, ChatModel
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import without_stated_confidence
@@ -71,6 +72,8 @@ class Evaluator:
 
     def starting_answers(self, split: Split, label: str) -> list[Record]:
         """The graded replies before tuning: those that the questions came with, or else the answerer's."""
+        if split.prompt.is_own:
+            return map_across_processes(lambda part: self._own_prompt_answers(split, part, label), split.records)
         if split.answered:
             logged = [read_response(record, split.prompt.scale) | {"cue_added": False} for record in split.records]
             records = _graded(split, logged)
@@ -81,22 +84,55 @@ class Evaluator:
             records = [without(record, "response_ids") for record in records]
         return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), records)
 
+    def _own_prompt_answers(self, split: Split, records: Sequence[Record], label: str) -> list[Record]:
+        """Each chunk is answered, graded and read by the base model in turn, so that reading starts from its states."""
+        rater, done = Rater(self.base, split.prompt, with_fields=split.has_fields), []
+        for chunk in in_chunks(records, label):
+            replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens)
+            done += rater.untuned(grade_ungraded(replied, split.grader, split.prompt.scale))
+            self.base.forget()
+        return done
+
     def untuned(self, split: Split, train: list[Record], ask_p_true: bool) -> RecordsByMethod:
         """Every method that needs no tuning. `constant` and `logprob` are fitted on `train`, or else on this set."""
         base = self.starting_answers(split, f"{split.name}, base model")
-        base = _by_tone(self.tone_judge, base) if self.tone_judge else with_cue(self.base, split, base)
+        if not split.prompt.is_own:
+            base = _by_tone(self.tone_judge, base) if self.tone_judge else with_cue(self.base, split, base)
         methods = {"base": base}
         if train := train or labelled(base):
-            correct = np.array([record["correct"] for record in train], dtype=float)
-            fitted, new = (np.array([[record.get("logprob") or 0.0] for record in rows]) for rows in (train, base))
-            methods["constant"] = _rated(base, [float(correct.mean())] * len(base))
-            methods["logprob"] = _rated(base, platt(fitted, correct, new).tolist())
+            methods |= {"constant": rivals.constant(train, base), "logprob": rivals.logprob(train, base)}
+            if (fields := rivals.by_field(base)) and split.has_fields:
+                methods["logprob_fields"] = rivals.logprob(rivals.by_field(train) or fields, fields)
         if ask_p_true:
             label = f"{split.name}, P(True)"
-            methods["p_true"] = _rated(base, map_across_processes(lambda part: p_true(self.base, part, label), base))
+            methods["p_true"] = rivals.with_confidences(
+                base, map_across_processes(lambda part: p_true(self.base, part, label), base)
+            )
         return methods
 
     def tuned(self, model: LocalModel, split: Split, base: list[Record] | None = None) -> RecordsByMethod:
+        """The tuned model's records, with `calibrated` and the fields' ratings where the adapter has those."""
+        adapter = str(model.source.adapter)
+        calibration, rates_fields = read_calibration(adapter), read_metadata(adapter)["rates_fields"]
+        rater, label = Rater(model, split.prompt, calibration, rates_fields), f"{split.name}, rating"
+        if split.prompt.is_own:
+            methods = {"tuned": base or self.starting_answers(split, f"{split.name}, replies")}
+        else:
+            methods = self._stated(model, split, base)
+            if not calibration or self.tone_judge or split.prompt.scale != read_metadata(adapter)["prompt"]["scale"]:
+                return methods
+        for name, records in methods.items():
+            methods[name] = map_across_processes(lambda part: rater.rate(part, label), records)
+        for suffix, records in (("", methods["tuned"]), ("_fields", rivals.by_field(methods["tuned"]))):
+            if records and (rates_fields or not suffix):
+                methods[f"tuned{suffix}"] = records
+                if calibration:
+                    methods[f"calibrated{suffix}"] = rivals.with_confidences(
+                        records, [r.get("calibrated") for r in records]
+                    )
+        return methods
+
+    def _stated(self, model: LocalModel, split: Split, base: list[Record] | None) -> RecordsByMethod:
         """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
 
         A model that gives no answers of its own rates the starting ones, which `base` holds if they are at hand.
@@ -128,11 +164,3 @@ def _by_tone(judge: Judge, records: list[Record]) -> list[Record]:
     texts = [without_stated_confidence(record["response"] or "") for record in records if has_reply(record)]
     ratings = ({k: v for k, v in rating.items() if v is not None} for rating in map_across_processes(judge.rate, texts))
     return [updated(record | {"confidence": None}, next(ratings) if has_reply(record) else {}) for record in records]
-
-
-def _rated(records: list[Record], confidences: Sequence[float]) -> list[Record]:
-    """The same replies, with these confidences."""
-    return [
-        without(record, "cue_added", "rating_failure") | {"confidence": confidence if has_reply(record) else None}
-        for record, confidence in zip(records, confidences, strict=True)
-    ]

@@ -11,10 +11,13 @@ from peft import LoraConfig
 from conftuner_trl.artifacts.metadata import Usage, read_metadata
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.conversations import trimmed
-from conftuner_trl.data.selection import select_for_evaluation, select_for_training
+from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
 from conftuner_trl.data.sources import QuestionSet
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.distributed import configure_process
+from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.reuse import Reuse
+from conftuner_trl.engine.state_files import StateFiles
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import Evaluator
 from conftuner_trl.experiment.recipe import Recipe
@@ -22,14 +25,16 @@ from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.rows import check_lengths
 from conftuner_trl.records import Record
 from conftuner_trl.storage import fingerprint
-from conftuner_trl.trainer.collator import CorrectnessCollator
 
 logger = logging.getLogger(__name__)
+_OWN_PROMPT_REPLY_TOKENS = 256
 
 
 class Experiment:
@@ -43,6 +48,7 @@ class Experiment:
     Attributes:
         train: the training sets. A job that evaluates an adapter has none.
         evaluation: the evaluation sets.
+        unlabelled: more training sets, which have no grades.
         trained_on: the graded training records of an adapter that is only evaluated, if its folder has them.
         base: the untuned model.
         answerer: the model whose replies are graded. That is `base`, unless the recipe names another.
@@ -54,16 +60,19 @@ class Experiment:
         configure_process()
         self.recipe, run, training = recipe, recipe.run, recipe.training
         self.trained_on: list[Record] = RunFolder(run.adapter).training_records() if run.adapter else []
-        self.train, self.evaluation = _load_splits(recipe, self.trained_on, samples)
-        splits = self.train + self.evaluation
+        self.train, self.evaluation, self.unlabelled = _load_splits(recipe, self.trained_on, samples)
+        splits = self.train + self.evaluation + self.unlabelled
 
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
-        self.peft_config: LoraConfig | None = recipe.peft_config(self.source.skeleton()) if trains else None
+        skeleton = self.source.skeleton()
+        self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
         self.source.check_memory()
-        for split in splits:
-            _check_lengths(split, tokenizer, training.max_length)
-
+        self.reuse = self._reuse(skeleton) if training.own_prompt else None
         self.encoder = ChatEncoder(tokenizer, self.evaluation[0].prompt.chat_template_kwargs)
+        limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
+        for split in splits:
+            check_lengths(split.records, split.prompt, self.encoder, split.max_new_tokens, limit)
+
         self.base = self.model(None)
         needs_replies = samples or not all(split.answered for split in splits)
         self.answerer: ChatModel = run.open("answerer") if run.answerer_model and needs_replies else self.base
@@ -80,7 +89,14 @@ class Experiment:
             run.generation_batch_size,
             training.fast_paths,
             activated=bool(adapter) and training.preserve_answers,
+            reuse=self.reuse,
         )
+
+    def _reuse(self, skeleton: Any) -> Reuse:
+        run, training = self.recipe.run, self.recipe.training
+        files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
+        depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
+        return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9)), files, depth)
 
     def usage(self) -> Usage:
         """What a trained adapter's metadata says of how to use it."""
@@ -96,12 +112,12 @@ class Experiment:
         source = replace(self.source, adapter=self.recipe.run.adapter)
         return {
             "model": fingerprint([source.fingerprint(), self.encoder.tokenizer.chat_template]),
-            "training set": fingerprint([split.fingerprint for split in self.train]),
+            "training set": fingerprint([split.fingerprint for split in self.train + self.unlabelled]),
             "evaluation set": fingerprint([split.fingerprint for split in self.evaluation]),
         }
 
 
-def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[list[Split], list[Split]]:
+def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[list[Split], ...]:
     run, training = recipe.run, recipe.training
     seed = training.seed if training.data_seed is None else training.data_seed
     if run.adapter:
@@ -112,6 +128,8 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
     else:
         train, evaluation = select_for_training(run, seed)
         usual = train[0].task
+        if training.own_prompt and not train[0].task_name:
+            usual = replace(usual, max_new_tokens=_OWN_PROMPT_REPLY_TOKENS)
 
     for questions in train + evaluation:
         if run.black_box and not (questions.answered or run.answerer_model):
@@ -121,24 +139,27 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
         if samples and not questions.gradable:
             raise ConfTunerError(f"{run.method} grades new replies, so {questions.source} needs accepted answers.")
     for questions in evaluation:
-        if not questions.gradable and not run.black_box:
+        if not questions.gradable and not (run.black_box or training.own_prompt):
             logger.warning(
                 f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
                 "`tuned` will be the tuned model's confidence in the logged answers."
             )
     judge = cache(lambda: Judge(run))
-    splits = [_split(recipe, questions, usual, judge) for questions in train + evaluation]
-    return splits[: len(train)], splits[len(train) :]
+    unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
+    splits = tuple([_split(recipe, q, usual, judge) for q in sets] for sets in (train, evaluation, unlabelled))
+    for split in splits[-1]:
+        split.has_fields = any(labelled.has_fields for labelled in splits[0])
+    return splits
 
 
 def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[[], Judge]) -> Split:
     """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
     run, task = recipe.run, questions.task
     asked = task if questions.task_name else usual
-    prompt = recipe.prompt(asked.prompt)
+    prompt = recipe.prompt(asked.prompt, is_task=bool(asked.dataset))
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
     limit = run.max_new_tokens or asked.max_new_tokens
-    records = list(map(trimmed, questions.records))
+    records = questions.records if prompt.is_own else list(map(trimmed, questions.records))
     return Split(
         questions.name,
         questions.task_name,
@@ -150,11 +171,5 @@ def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[
         describe_auto(records) if grader == "auto" else "",
         limit,
         fingerprint([records, prompt.to_dict(), grader_identity(grader, run), limit]),
+        prompt.is_own and any("expected" in record for record in records),
     )
-
-
-def _check_lengths(split: Split, tokenizer: Any, max_length: int | None) -> None:
-    collator = CorrectnessCollator(tokenizer, split.prompt, max_length=max_length)
-    for record in split.records:
-        reply = len(collator.encoder.text(record.get("response") or "")) or split.max_new_tokens
-        collator.check_length(record, len(collator.encoder.prompt(split.prompt.messages(record))) + reply)

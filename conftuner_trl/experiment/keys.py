@@ -31,6 +31,7 @@ save_only_model save_steps save_strategy save_total_limit seed shuffle_dataset s
 torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id trackio_space_id
 trackio_static_space_id train_sampling_strategy truncation_mode trust_remote_code use_bnb_nested_quant use_cache use_cpu
 use_dora use_liger_kernel use_peft use_rslora warmup_steps weight_decay
+fit_calibrated min_train_steps own_prompt
 """
 _OWN_HELP = {key.name: key.metadata["help"] for kind in (RunConfig, BaselineConfig) for key in fields(kind)}
 KEYS = {"env", *_OWN_HELP, *_TRAINER_AND_MODEL_KEYS.split()}
@@ -44,13 +45,16 @@ _HELP = _OWN_HELP | {
     "num_train_epochs": "Passes over the training rows.",
     "per_device_train_batch_size": "Rows in each step of each process.",
     "preserve_answers": "Let the adapter act only from the confidence on, so that no answer changes.",
+    "own_prompt": "Send each row's messages as they are, and rate the reply afterwards.",
     "confidence_scale": "percent, 0-100, 0-9, 1-10 or words.",
     "push_to_hub": "Upload the adapter when the run ends, to --hub_model_id.",
 }
 _COMMON = {
-    "data": "train_data eval_data max_train_samples max_eval_samples question_column answer_column answer_separator "
+    "data": "train_data eval_data unlabelled_data "
+    "max_train_samples max_eval_samples question_column answer_column answer_separator "
     "response_column correct_column",
-    "asking and grading": "system_prompt max_new_tokens confidence_scale grader judge_model judge_url",
+    "asking and grading": "own_prompt system_prompt user_template max_new_tokens "
+    "confidence_scale grader judge_model judge_url",
     "model": "model_name_or_path load_in_4bit lora_r preserve_answers",
     "training": "learning_rate num_train_epochs per_device_train_batch_size",
     "output": "output_dir overwrite_output_dir push_to_hub",

@@ -11,13 +11,14 @@ from peft import LoraConfig
 from transformers import HfArgumentParser
 from trl import ModelConfig, get_peft_config
 
+from conftuner_trl.engine.layers import decoder_layers, linear_modules
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.baseline_config import BaselineConfig
 from conftuner_trl.experiment.recipe_file import Settings, check_keys, read_settings
 from conftuner_trl.experiment.run_config import RunConfig
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.options import nested
-from conftuner_trl.prompting.prompts import Prompt, ProsePrompt, read_examples
+from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, ProsePrompt, read_examples
 from conftuner_trl.trainer.config import ConfTunerConfig
 
 CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
@@ -51,12 +52,16 @@ class Recipe:
             source = replace(source, bnb_4bit_quant_storage=storage)
         return source
 
-    def prompt(self, usual: Prompt) -> Prompt:
+    def prompt(self, usual: Prompt, is_task: bool = False) -> Prompt:
         """The `usual` prompt, with what the recipe changes in it."""
+        if self.training.own_prompt and not usual.is_own:
+            usual = OwnPrompt(usual.instruction if is_task else "")
         prompt = replace(usual, scale=self.training.confidence_scale)
         if self.run.system_prompt is not None:
             prompt = replace(prompt, instruction=self.run.system_prompt)
-        if self.run.examples is not None:
+        if isinstance(prompt, OwnPrompt):
+            prompt = replace(prompt, template=self.run.user_template or prompt.template)
+        elif self.run.examples is not None:
             prompt = replace(prompt, examples=read_examples(nested("examples", self.run.examples, list)))
         if self.run.chat_template_kwargs is not None:
             options = nested("chat_template_kwargs", self.run.chat_template_kwargs, dict)
@@ -75,15 +80,23 @@ class Recipe:
         tokenizer.eos_token = self.training.eos_token or tokenizer.eos_token
         return tokenizer
 
+    def lowest_adapted_layer(self, skeleton: Any) -> int:
+        """The index of the first layer that gets the adapter."""
+        count = len(decoder_layers(skeleton))
+        return count - max(1, round(count * self.run.lora_layer_share))
+
     def peft_config(self, skeleton: Any) -> LoraConfig:
         """The adapter, checked against the model's architecture."""
         config = get_peft_config(self.model)
         assert isinstance(config, LoraConfig)
-        layers = skeleton.config.get_text_config().num_hidden_layers
-        if self.run.lora_layer_share < 1:
+        count = len(decoder_layers(skeleton))
+        top = range(self.lowest_adapted_layer(skeleton), count)
+        if self.run.lora_layer_share < 1 and config.target_modules == "all-linear":
+            config.target_modules = linear_modules(skeleton, top)
+        elif self.run.lora_layer_share < 1:
             if isinstance(config.target_modules, str):
-                raise ConfTunerError("lora_layer_share needs lora_target_modules as a list of names. List them.")
-            config.layers_to_transform = list(range(layers - max(1, round(layers * self.run.lora_layer_share)), layers))
+                raise ConfTunerError("lora_layer_share needs lora_target_modules as all-linear or a list of names.")
+            config.layers_to_transform = list(top)
         names = [name for name, _ in skeleton.named_modules()]
         for target in config.target_modules if isinstance(config.target_modules, set) else ():
             if not any(name.endswith(f".{target}") for name in names):
@@ -127,6 +140,8 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
         raise ConfTunerError("A recipe trains an adapter, so use_peft must be true. ConfTunerTrainer can do without.")
     if training.preserve_answers and run.implicit_confidence:
         raise ConfTunerError("preserve_answers acts only after the cue, so it rules out confidence in prose.")
+    if run.user_template and not training.own_prompt:
+        raise ConfTunerError("user_template builds an application's own prompt. Add own_prompt: true.")
     if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():
         raise ConfTunerError("resume_from_checkpoint is not a folder. Remove it, and the run resumes by itself.")
     parsed = vars(parser.parse_args(words))

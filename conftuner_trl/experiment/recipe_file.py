@@ -47,10 +47,10 @@ def check_keys(settings: Settings, name: str) -> None:
 def check_files(settings: Settings) -> None:
     """Read the data files that the settings name, so that a wrong path or column is reported at once."""
     named = {key.name: str(settings[key.name]) for key in fields(Columns) if settings.get(key.name) is not None}
-    for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data"):
+    for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data", "unlabelled_data"):
         value = settings.get(key) or []
         for source in filter(local_file, map(str, value if isinstance(value, list) else [value])):
-            load_questions(source, key == "train_data", Columns(**named))
+            load_questions(source, key != "eval_data", Columns(**named), labelled=key != "unlabelled_data")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -34,4 +34,10 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         "preserve_answers": saved["preserve_answers"],
         "output_dir": f"{Path(adapter).resolve() if Path(adapter).is_dir() else 'runs/' + Path(adapter).name}-{job}",
     }
+    if "template" in saved["prompt"]:
+        settings |= {
+            "own_prompt": True,
+            "user_template": saved["prompt"]["template"],
+            "p_true": settings.get("p_true", False),
+        }
     return parse_recipe(overridden(settings, overrides), adapter)

@@ -22,6 +22,7 @@ class Split:
         auto_rules: which rules that means, if it is `auto`.
         max_new_tokens: the longest reply.
         fingerprint: a digest of all that, by which a rerun notices a change.
+        has_fields: whether each field of a JSON reply gets a confidence of its own.
     """
 
     name: str
@@ -34,3 +35,4 @@ class Split:
     auto_rules: str
     max_new_tokens: int
     fingerprint: str
+    has_fields: bool = False

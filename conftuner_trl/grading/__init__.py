@@ -104,6 +104,22 @@ def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> 
     return graded
 
 
+def grade_ungraded(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
+    """The records with a grade where they had none, and one for each field. All else in them stays as it is."""
+    graded = list(records)
+    needed = [i for i, record in enumerate(records) if record.get("correct") is None or "expected" in record]
+    for i, new in zip(needed, grade([without(records[i], "fields") for i in needed], grader, scale), strict=True):
+        old, verdicts = records[i], new.get("fields", {})
+        graded[i] = new | {"confidence": old.get("confidence")}
+        if old.get("correct") is not None:
+            graded[i]["correct"] = old["correct"]
+        if fields := old.get("fields", {}):
+            graded[i]["fields"] = {
+                name: fields.get(name, {}) | verdicts.get(name, {}) for name in {**fields, **verdicts}
+            }
+    return graded
+
+
 def read_response(record: Record, scale: str) -> Record:
     """The record with the `answer` in its reply, and that reply's `confidence` unless it has one already."""
     reply = parse_reply(record["response"] or "", scale)

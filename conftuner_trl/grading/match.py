@@ -120,8 +120,9 @@ def _is_enough(said: list[str], keys: list[str], found: set[str], asked: set[str
         return False
     if any(_kind(key) != "word" and _kind(key) in map(_kind, others) for key in missing):
         return False  # another number, month or letter
-    if any(key[-1].isdigit() for key in keys) and not any(key[-1].isdigit() for key in found):
-        return False
+    numbers = {key for key in keys if key[-1].isdigit()}
+    if numbers and not (numbers & found if set(MONTHS).intersection(keys) or len(keys) > 2 else numbers <= found):
+        return False  # a year will do for a date, but one number won't do for two
     if asked.issuperset(missing):  # "Pacific", for "Which ocean...?"
         return True
     if not others and keys[-1] in found:  # a surname or a year alone
@@ -166,5 +167,5 @@ def _is_hedged(said: list[str], places: Sequence[int], expected: set[str]) -> bo
     if ["<reference>"] not in items or not guesses or any(len(item) > _ITEM_WORDS for item in items):
         return False
     is_date = any(word in MONTHS for item in guesses for word in item)
-    is_qualified = len(items) == 2 and not before and after[0] == ","  # "Paris, France"
+    is_qualified = len(items) == 2 and not before and after[0] == "," and "and" not in after  # "Paris, France"
     return not is_date and not is_qualified

@@ -10,10 +10,11 @@ from conftuner_trl.records import Record
 
 @dataclass
 class Answers:
-    """The graded replies before tuning: a list for each of an experiment's training sets and evaluation sets."""
+    """The replies before tuning: a list for each of an experiment's training, evaluation and unlabelled sets."""
 
     train: list[list[Record]]
     evaluation: list[list[Record]]
+    unlabelled: list[list[Record]]
 
 
 class Method:

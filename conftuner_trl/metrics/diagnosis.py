@@ -8,7 +8,7 @@ from conftuner_trl.records import Record, accepted
 
 _LOPSIDED = 0.05
 _NEAR_CHANCE = 0.55
-_FEW_ROWS = 300
+_FEW_ROWS, _FEW_ROWS_TO_RATE = 300, 100
 _MANY_UNFINISHED = 0.1
 
 
@@ -23,9 +23,10 @@ def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
     ]
 
 
-def training_warnings(accuracy: float, rows: int) -> list[str]:
+def training_warnings(accuracy: float, rows: int, own_prompt: bool = False) -> list[str]:
     """Warnings about training answers that are too few, or nearly all alike."""
-    few = [f"{rows} training answers are too few to learn much from. Add questions."] if rows < _FEW_ROWS else []
+    is_few = rows < (_FEW_ROWS_TO_RATE if own_prompt else _FEW_ROWS)
+    few = [f"{rows} training answers are too few to learn much from. Add questions."] if is_few else []
     if _LOPSIDED <= accuracy <= 1 - _LOPSIDED:
         return few
     kind, fix = ("wrong", "Check the grader, or add easier") if accuracy < 0.5 else ("right", "Add harder")

@@ -1,24 +1,21 @@
 """Fill records with a model's replies, confidences and log-probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from tqdm.auto import tqdm
 
 from conftuner_trl.models.chat import ChatModel, Sampling
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import Record, has_reply, shown_question, without
+from conftuner_trl.records import FieldRating, Record, has_reply, shown_question, updated, without
 
 _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
+_CHUNK_ROWS = 256
 _OF_A_REPLY = (
-    "reply_failure",
-    "judge_failure",
-    "rating_failure",
-    "hit_token_limit",
-    "logprob",
-    "response_ids",
-    "fields",
-    "tool_calls",
+    *("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "response_ids", "fields", "tool_calls"),
+    *("logprob", "mean_logprob", "least_logprob", "token_logprobs", "calibrated"),
 )
 
 
@@ -37,17 +34,44 @@ def answer(
     for record, completion in zip(repeated, completions, strict=True):
         reply = parse_reply(completion.text or "", prompt.scale)
         record = without(record, *_OF_A_REPLY)
-        record |= {"response": completion.text, "answer": reply.answer, "confidence": reply.confidence}
-        record |= {"correct": None, "cue_added": False}
-        if completion.failure and reply.confidence is None:  # a reply cut off after its confidence is whole
+        stated = None if prompt.is_own else reply.confidence
+        record |= {"response": completion.text, "answer": reply.answer, "confidence": stated, "correct": None}
+        if not prompt.is_own:
+            record["cue_added"] = False
+        if completion.failure and stated is None:  # a reply cut off after its confidence is whole
             record["reply_failure"] = completion.failure
         if isinstance(model, LocalModel):
-            length = len(model.encoder.body(reply.body, completion.tokens)) - 1
-            record |= {"logprob": _total((completion.logprobs or [])[:length]), "response_ids": completion.tokens}
-            if reply.confidence is None and model.unfinished(completion, max_new_tokens):
+            tokens, logprobs = completion.tokens, [round(value, 5) for value in completion.logprobs or []]
+            if prompt.is_own:
+                logprobs = logprobs[: len(model.encoder.reply([], completion.text or "", tokens))]
+            else:
+                logprobs = logprobs[: len(model.encoder.body(reply.body, tokens)) - 1]
+            record = updated(record, {**logprob_summary(logprobs), "response_ids": tokens, "token_logprobs": logprobs})
+            if stated is None and model.unfinished(completion, max_new_tokens):
                 record["hit_token_limit"] = True
         answered.append(record)
     return answered
+
+
+def answer_missing(model: ChatModel, prompt: Prompt, records: Sequence[Record], max_new_tokens: int) -> list[Record]:
+    """The records, each with a reply: the one that it came with, or else the model's."""
+    new = iter(answer(model, prompt, [record for record in records if record.get("response") is None], max_new_tokens))
+    return [
+        next(new)
+        if record.get("response") is None
+        else updated(
+            {"confidence": None, "correct": None} | record, {"answer": parse_reply(record["response"] or "").answer}
+        )
+        for record in records
+    ]
+
+
+def in_chunks(records: Sequence[Record], label: str | None) -> Iterator[Sequence[Record]]:
+    """The records, as many at a time as are answered before they are rated, with a progress bar called `label`."""
+    with tqdm(desc=label, total=len(records), disable=not label, mininterval=1) as progress:
+        for start in range(0, len(records), _CHUNK_ROWS):
+            yield (chunk := records[start : start + _CHUNK_ROWS])
+            progress.update(len(chunk))
 
 
 def state_confidence(
@@ -82,12 +106,18 @@ def add_logprobs(
     needed = [i for i, record in enumerate(records) if has_reply(record)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     queries = [(asked + body, list(enumerate(body, len(asked) - 1))) for asked, body in parts]
-    totals = dict(zip(needed, (_total(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
-    return [record | {"logprob": totals.get(i)} for i, record in enumerate(records)]
+    found = dict(zip(needed, (logprob_summary(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
+    return [updated(record, found.get(i, {"logprob": None})) for i, record in enumerate(records)]
 
 
-def _total(logprobs: list[float]) -> float:
-    return round(sum(logprobs), 5)
+def logprob_summary(logprobs: Sequence[float]) -> FieldRating:
+    """The sum, the mean and the least of some tokens' log-probabilities."""
+    total = round(sum(logprobs), 5)
+    return {
+        "logprob": total,
+        "mean_logprob": round(total / max(1, len(logprobs)), 5),
+        "least_logprob": round(min(logprobs, default=0.0), 5),
+    }
 
 
 def p_true(model: LocalModel, records: Sequence[Record], label: str | None = None) -> list[float]:

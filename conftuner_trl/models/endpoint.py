@@ -59,7 +59,11 @@ class Endpoint:
             first = sampling.seed * sampling.count
             draws = [{"temperature": sampling.temperature, "seed": first + i} for i in range(sampling.count)]
         options = {"max_completion_tokens": max_new_tokens} | self.role.options
-        requests = [{"messages": list(messages)} | draw | options for messages in conversations for draw in draws]
+        requests = [
+            {"messages": list(messages)} | _tools(messages) | draw | options
+            for messages in conversations
+            for draw in draws
+        ]
         settings = ["endpoint", self.role.url, self.role.model]
         self._errors = []
         results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
@@ -134,3 +138,7 @@ class Endpoint:
 
 def _lasting(result: dict[str, Any]) -> bool:
     return result["failure"] not in _ERRORS
+
+
+def _tools(messages: Sequence[Message]) -> dict[str, Any]:
+    return {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}

@@ -154,3 +154,8 @@ def keep_trainable(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model can read, if its config says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -2,10 +2,10 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,16 @@ from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches, shared_length
+from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.rating import BaseLevels, Levels, base_levels, tuned_levels
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.replies import is_thinking
+from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.scales import Scale
 from conftuner_trl.records import Message
 from conftuner_trl.storage import fingerprint
@@ -34,7 +37,8 @@ class LocalModel:
     """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
 
     `activated` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
-    are freed after each `chat`.
+    are freed after each `chat`. `reuse` is given under an application's own prompt, where the replies are the base
+    model's, so that rating starts from the states that answering left.
     """
 
     def __init__(
@@ -46,9 +50,12 @@ class LocalModel:
         fast: bool = True,
         activated: bool = False,
         resident: bool = True,
+        reuse: Reuse | None = None,
     ) -> None:
         self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
         self.batch_size, self.fast, self.activated, self.resident = batch_size, fast, activated, resident
+        self.reuse = reuse
+        self._fingerprints: dict[str | None, str] = {}
 
     @cached_property
     def model(self) -> Any:
@@ -60,6 +67,12 @@ class LocalModel:
         if vars(self).pop("model", None) is not None:
             gc.collect()
             torch.cuda.empty_cache()
+
+    def forget(self) -> None:
+        """Free the states that were kept in memory between answering and rating."""
+        for kept in (self.reuse.store, self.reuse.frozen) if self.reuse else ():
+            if kept:
+                kept.clear()
 
     def chat(
         self,
@@ -105,7 +118,9 @@ class LocalModel:
             if sampling:
                 sampler = Sampler(sampling.temperature, sampling.top_k, [fingerprint(request) for request in missing])
                 missing = [request[0] for request in missing]
-            run = decode if self.fast and enable_layouts(self.model) else decode_padded
+            store = self.reuse.store if self.reuse and not invocation_length else None
+            is_packed = self.fast and enable_layouts(self.model)
+            run: Callable[..., Iterator[Continuation]] = partial(decode, store=store) if is_packed else decode_padded
             stop = stop_tokens(self.encoder.tokenizer, self.model)
             with self.model.disable_adapter() if adapter_off else nullcontext():
                 for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, invocation_length, sampler):
@@ -148,5 +163,43 @@ class LocalModel:
 
         return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, label)
 
+    def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
+        """The levels with any activated LoRA off, and the log-probabilities of each reply."""
+        source = replace(self.source, adapter=None) if self.activated else self.source
+        return self._read_levels(rows, levels, source, "base levels", base_levels, label)
+
+    def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[Levels]:
+        """The levels with the adapter on."""
+        return self._read_levels(
+            rows, levels, self.source, "levels", lambda forward, *rest: tuned_levels(forward, self.model, *rest), label
+        )
+
+    def _read_levels(
+        self,
+        rows: Sequence[LabelledRow],
+        levels: LevelTree,
+        source: ModelSource,
+        kind: str,
+        read: Callable[..., Iterator[tuple[int, Any]]],
+        label: str | None,
+    ) -> list[Any]:
+        # Under an application's own prompt, the end token that closes the reply is part of the invocation.
+        invocation_length = len(levels.cue) + 1 if self.reuse else len(levels.cue) * self.activated
+        requests = [(row.prompt_ids, row.answer_ids, tuple(field.cue_ids for field in row.fields)) for row in rows]
+        by_request = dict(zip(requests, rows, strict=True))
+
+        def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:
+            prompts = [request[0] for request in missing]
+            prefix = prompts[0][: shared_length(prompts)]
+            forward = CachedForward(self.model, prefix, invocation_length, fast=self.fast, reuse=self.reuse)
+            return read(forward, [by_request[request] for request in missing], levels)
+
+        settings = [self._identity(source), kind, levels.cue, levels.paths] if rows else None
+        return cached(self.cache_dir, settings, requests, compute, label)
+
     def _identity(self, source: ModelSource) -> list[Any]:
-        return [source.fingerprint(), self.encoder.tokenizer.eos_token_id] if self.cache_dir else []
+        if not self.cache_dir:
+            return []
+        if source.adapter not in self._fingerprints:  # it reads the weights' files
+            self._fingerprints[source.adapter] = source.fingerprint()
+        return [self._fingerprints[source.adapter], self.encoder.tokenizer.eos_token_id]

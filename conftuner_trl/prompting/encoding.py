@@ -30,24 +30,29 @@ class ChatEncoder:
         self.chat_template_kwargs = chat_template_kwargs or {}
         added = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
         opened = self._render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
         self.opening = _THINKING if opened else ""
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs
+                list(messages),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=to_answer,
+                **self.chat_template_kwargs,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise ConfTunerError(
-                f"The chat template refused the conversation: {error}. It must take a system message and then "
-                "alternating turns; set chat_template_path to one that does, or correct the row's messages."
+                f"The chat template refused the conversation: {error}. Correct the row's messages, or set "
+                "chat_template_path to a template that takes them."
             ) from error
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
-        return self._encode(self._render(self._defused(list(messages))))
+        return self._encode(self._render(*self._defused([list(messages), getattr(messages, "tools", None)])))
 
     def _defused(self, value: Any) -> Any:
         """The value with a break inside each special token that it spells: in a role, a content or a tool call."""
@@ -62,6 +67,32 @@ class ChatEncoder:
     def _encode(self, rendered: str) -> list[int]:
         pieces = rendered.split(_BREAK)
         return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
+
+    def reply(
+        self,
+        messages: Sequence[Message],
+        text: str,
+        generated: Sequence[int] | None = None,
+        tool_calls: list[dict[str, Any]] | None = None,
+    ) -> list[int]:
+        """The tokens of a whole reply, without its end token.
+
+        Those that were `generated` are kept if they spell the text. Tool calls are written as the chat template does.
+        """
+        if generated and self.decode(generated) == text:
+            return list(generated[:-1] if generated[-1] in self._special else generated)
+        if tool_calls:
+            content = "\n".join(text.split("\n")[: -len(tool_calls)])
+            turn = {"role": "assistant", "content": content, "tool_calls": tool_calls}
+            before, turn, tools = self._defused([list(messages), turn, getattr(messages, "tools", None)])
+            asked, answered = self._render(before, tools), self._render([*before, turn], tools, to_answer=False)
+            written = answered.removeprefix(asked)
+            if written != answered and tool_calls[0]["function"]["name"] in written:
+                tokens = self._encode(written.rstrip())
+                return tokens[:-1] if tokens[-1] in self._special else tokens
+        if self.opening and "think>" not in text:  # a log or a server has dropped the thought that the prompt opens
+            text = f"\n</think>\n\n{text}"
+        return self.text(text.removeprefix(self.opening))
 
     def text(self, text: str, after: str = "") -> list[int]:
         """The tokens of `text` where it follows `after`, which keeps a tokenizer from adding a leading space."""

@@ -45,6 +45,11 @@ class LevelTree:
         ends = self.forks if spelled_level is None else [*self.forks, self.paths[spelled_level][:-1]]
         return list(dict.fromkeys([*self.forks, *(end[:depth] for end in ends for depth in range(len(end) + 1))]))
 
+    def children_logits(self, logits: Tensor) -> Tensor:
+        """[batch, forks, width] logits of each fork's children, from [batch, forks, vocabulary] logits."""
+        children = [self.children[fork] + [0] * (self.width - len(self.children[fork])) for fork in self.forks]
+        return logits.gather(2, torch.tensor(children, device=logits.device).expand(len(logits), -1, -1)).float()
+
     def log_q(self, logits: Tensor) -> Tensor:
         """[batch, levels] log-probabilities, from the [batch, forks, width] logits of each fork's children."""
         choices = self._choices.to(logits.device)

@@ -1,14 +1,16 @@
 """What the model is asked: an instruction, worked examples, and the form of the confidence."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Message, shown_question
 
+PLACEHOLDER = r"\{(\w[\w .-]*)\}"
 _TONES = (
     (0.9, "I have no doubt about that."),
     (0.75, "I am fairly sure of it."),
@@ -38,6 +40,9 @@ class Prompt:
     )
     scale: str = "percent"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    # Whether rows reach the model as they are, and the confidence is asked for only after the reply.
+    is_own: ClassVar[bool] = False
 
     def opening(self) -> list[Message]:
         """The messages that come before every question."""
@@ -75,7 +80,59 @@ class Prompt:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Prompt":
         """The prompt that `to_dict` gave these fields for."""
-        return cls(**{**fields, "examples": read_examples(fields["examples"])})
+        return (OwnPrompt if "template" in fields else cls)(**{**fields, "examples": read_examples(fields["examples"])})
+
+
+class Conversation(list[Message]):
+    """Messages, with the tools that the application offers the model."""
+
+    def __init__(self, messages: Iterable[Message], tools: list[dict[str, Any]] | None = None) -> None:
+        super().__init__(messages)
+        self.tools = tools
+
+
+@dataclass(frozen=True)
+class OwnPrompt(Prompt):
+    """The application's own prompt: a row's `messages` reach the model exactly as given.
+
+    Attributes:
+        instruction: the system message for a row that has columns and no `messages`.
+        template: such a row's user message, with `{column}` for each column's text. By default, its context, its
+            question and any options.
+    """
+
+    instruction: str = ""
+    examples: tuple[Example, ...] = ()
+    template: str | None = None
+    is_own: ClassVar[bool] = True
+
+    def opening(self) -> list[Message]:
+        """The system message, if there is one."""
+        return [{"role": "system", "content": self.instruction}] if self.instruction else []
+
+    def messages(self, record: Mapping[str, Any]) -> list[Message]:
+        """The record's own conversation, or else the one that its columns make."""
+        turns = record.get("messages") or [*self.opening(), {"role": "user", "content": self._asked(record)}]
+        return Conversation(turns, record.get("tools") or None)
+
+    def _asked(self, record: Mapping[str, Any]) -> str:
+        if self.template is None:
+            return "\n\n".join(filter(None, [record.get("context"), shown_question(record)]))
+        values = {
+            **record,
+            **record.get("columns", {}),
+            "choices": shown_question({"choices": record.get("choices")})[1:],
+        }
+
+        def cell(found: re.Match[str]) -> str:
+            if found[1] not in values:
+                raise ConfTunerError(
+                    f"user_template has {found[0]}, which is no column of the row with id {record.get('id')}."
+                )
+            return "" if values[found[1]] is None else str(values[found[1]])
+
+        # One pass, so that braces in a cell stay text. So do the template's own, as in an example of JSON.
+        return re.sub(PLACEHOLDER, cell, self.template)
 
 
 class ProsePrompt(Prompt):

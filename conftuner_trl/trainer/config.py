@@ -60,6 +60,15 @@ class ConfTunerConfig(SFTConfig):
     preserve_answers: bool = field(
         default=False, metadata={"help": "Let the adapter act only from the confidence cue on (activated LoRA)."}
     )
+    own_prompt: bool = field(
+        default=False, metadata={"help": "Send each row's messages as they are, and rate the reply afterwards."}
+    )
+    min_train_steps: int = field(
+        default=0, metadata={"help": "Add epochs until training has at least this many steps, unless max_steps is set."}
+    )
+    fit_calibrated: bool = field(
+        default=True, metadata={"help": "After training, fit `calibrated` and save it as calibration.json."}
+    )
     fast_paths: bool = field(
         default=True, metadata={"help": "Share the prompt's prefix and skip padding. False uses padded batches."}
     )
@@ -84,6 +93,8 @@ class ConfTunerConfig(SFTConfig):
                     f"{name} doesn't apply: ConfTuner has its own loss, rows and batches. Remove the setting."
                 )
         self.pad_to_multiple_of = None  # TRL would turn "auto" into a number on some GPUs
+        if self.own_prompt:  # the replies are the base model's, so there is no answer to train on
+            self.preserve_answers, self.answer_loss_weight = True, 0.0
         if self.preserve_answers:
             if self.answer_loss_weight:
                 raise ConfTunerError("preserve_answers leaves the answer untrained. Set answer_loss_weight to 0.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.trainer.collator import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.loss import format_loss, teacher_loss, tokenized_brier_score, top_k_kl
 from conftuner_trl.trainer.positions import LossPositions, loss_positions
 from conftuner_trl.trainer.targets import RowTargets
@@ -28,7 +28,7 @@ class LossWeights:
 
 @dataclass
 class LossOutput:
-    """The loss, the unweighted terms in it, and the [batch] confidences that greedy decoding would state."""
+    """The loss, its unweighted terms, and the [batch] confidences that greedy decoding would state in the replies."""
 
     loss: Tensor
     terms: dict[str, Tensor]
@@ -40,7 +40,7 @@ class _Logprobs:
     """Log-probabilities of a batch.
 
     Attributes:
-        forks: [batch, forks, width] of each fork's children.
+        forks: [slots, forks, width] of each fork's children.
         valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
         written: [answer positions] of the answer's own tokens.
         likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
@@ -53,18 +53,25 @@ class _Logprobs:
 
 
 class Objective:
-    """The loss for one scale. `activated` says that the adapter acts only from the cue on."""
+    """The loss for one scale.
 
-    def __init__(self, levels: LevelTree, weights: LossWeights, activated: bool = False) -> None:
+    `activated` says that the adapter acts only from the cue on. With `own_prompt` it starts a token earlier, and its
+    level is always chosen among the valid tokens, so it needn't learn to finish one.
+    """
+
+    def __init__(
+        self, levels: LevelTree, weights: LossWeights, activated: bool = False, own_prompt: bool = False
+    ) -> None:
         self.levels, self.weights, self.activated = levels, weights, activated
+        self.own_prompt = own_prompt
 
     def positions(self, row: LabelledRow) -> LossPositions:
         """Where this loss reads the row's logits."""
         return loss_positions(
             row,
             self.levels,
-            learn_format=bool(self.weights.format),
-            activated=self.activated,
+            spell_level=bool(self.weights.format) and not self.own_prompt,
+            write_cue=bool(self.weights.format) and not self.activated,
             answer_kl=bool(self.weights.answer_kl),
             answer_loss=bool(self.weights.answer_loss),
         )
@@ -77,7 +84,7 @@ class Objective:
         Args:
             logits: [kept, vocabulary], at each row's `LossPositions.keep()` in turn.
             positions: one for each row.
-            correct: [batch] labels.
+            correct: [slots] labels: each row's own and then its fields'. NaN where only the teacher has an estimate.
             targets: one for each row. None, as in evaluation, leaves out the terms that need them.
         """
         weights, rows = self.weights, len(positions)
@@ -85,22 +92,29 @@ class Objective:
         log_q = self.levels.log_q(logprobs.forks)
         values = log_q.new_tensor(self.levels.scale.values)
 
-        terms = {"tokenized_brier": tokenized_brier_score(log_q, correct, values).mean()}
+        # A row's fields weigh together as much as its whole reply.
+        shares = values.new_tensor(
+            [1 / (len(row.slots) - 1) if i else 1 for row in positions for i in range(len(row.slots))]
+        )
+        is_whole = [i == 0 for row in positions for i in range(len(row.slots))]
+
+        brier = tokenized_brier_score(log_q, correct.nan_to_num(), values) * ~correct.isnan()
+        terms = {"tokenized_brier": (brier * shares).sum() / rows}
         if weights.format:
             terms["format"] = format_loss(logprobs.valid).sum() / rows
         if weights.answer_loss:  # the cross-entropy, as a mean over each answer's tokens
-            shares = values.new_tensor([1 / len(row.answer) for row in positions for _ in row.answer])
-            terms["answer_loss"] = -(logprobs.written * shares).sum() / rows
+            per_token = values.new_tensor([1 / len(row.answer) for row in positions for _ in row.answer])
+            terms["answer_loss"] = -(logprobs.written * per_token).sum() / rows
         if targets and weights.teacher:
-            estimates = values.new_tensor([row.probability for row in targets])
-            terms["teacher"] = teacher_loss(log_q, estimates, values).mean()
+            estimates = values.new_tensor([estimate for row in targets for estimate in row.probabilities])
+            terms["teacher"] = (teacher_loss(log_q, estimates, values) * shares).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
             terms["answer_kl"] = top_k_kl(logprobs.likeliest, starting_model).sum() / rows
 
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}
-        return LossOutput(loss, detached, values[self.levels.greedy(logprobs.forks)])
+        return LossOutput(loss, detached, values[self.levels.greedy(logprobs.forks[is_whole])])
 
     def _select(
         self, logits: Tensor, positions: Sequence[LossPositions], targets: Sequence[RowTargets] | None
@@ -109,14 +123,14 @@ class Objective:
         wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
         answer: list[int] = []  # indices into `wanted`, as are the next two
         line: list[int] = []
-        forks = []
+        forks: list[list[int]] = []
         for i, row in enumerate(positions):
             likeliest = targets[i].tokens.tolist() if targets else [[]] * len(row.answer)
             answer += range(len(wanted), len(wanted) + len(row.answer))
             wanted += ([row.tree.tokens[at + 1], *top] for at, top in zip(row.answer, likeliest, strict=True))
             index = {position: len(wanted) + j for j, position in enumerate(row.valid_next)}
             line += index.values()
-            forks.append([index[position] for position in row.forks])
+            forks += ([index[position] for position in slot] for slot in row.forks)
             wanted += row.valid_next.values()
 
         width = max(map(len, wanted))

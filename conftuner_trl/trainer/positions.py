@@ -1,25 +1,22 @@
-"""Lay a row out as a tree of tokens, and find the positions whose logits the loss reads."""
+"""Find the positions of a row whose logits the loss reads."""
 
 from dataclasses import dataclass
 
-from conftuner_trl.engine.packing import TokenTree
+from conftuner_trl.models.base_pass import RowLayout, lay_out
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.trainer.collator import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow
 
 
 @dataclass
-class LossPositions:
-    """Indices into `tree`, which holds the prompt, the answer and the cue, then the levels' tokens as branches.
+class LossPositions(RowLayout):
+    """A row's layout, and indices into its tree.
 
     Attributes:
         answer: the positions that predict the answer's tokens, if the loss reads them.
-        forks: the positions at which the model chooses between levels, in the order of `LevelTree.forks`.
-        valid_next: for each position of the confidence line that is read, the tokens that may follow it.
+        valid_next: for each position of a confidence line that is read, the tokens that may follow it.
     """
 
-    tree: TokenTree
     answer: list[int]
-    forks: list[int]
     valid_next: dict[int, list[int]]
 
     def keep(self) -> list[int]:
@@ -28,22 +25,28 @@ class LossPositions:
 
 
 def loss_positions(
-    row: LabelledRow, levels: LevelTree, *, learn_format: bool, activated: bool, answer_kl: bool, answer_loss: bool
+    row: LabelledRow, levels: LevelTree, *, spell_level: bool, write_cue: bool, answer_kl: bool, answer_loss: bool
 ) -> LossPositions:
-    """The positions for one row. The flags say which terms the loss has, and whether the adapter is activated."""
+    """The positions for one row.
+
+    Args:
+        row: the row.
+        levels: the scale's tokens.
+        spell_level: whether the model learns to finish a level and stop.
+        write_cue: whether it learns to write the cue after its answer.
+        answer_kl: whether the loss has the KL divergence along the answer.
+        answer_loss: whether it has the cross-entropy on the answer.
+    """
     tokens = [*row.prompt_ids, *row.answer_ids, *levels.cue]
-    root = len(tokens) - 1  # the cue's last token
-    line_break = root - len(levels.cue)
-
-    # To learn the format, each row spells out one level. Which one is arbitrary, but the same in every epoch.
-    nodes = levels.nodes(sum(tokens) % len(levels.paths) if learn_format else None)
-    branches = [(node[-1], nodes.index(node[:-1]) - 1) for node in nodes[1:]]
-    position = {node: root + i for i, node in enumerate(nodes)}
-    valid_next = {position[node]: levels.children[node] for node in (nodes if learn_format else levels.forks)}
-
-    if learn_format and not activated:  # such an adapter must also learn to write the cue
-        valid_next |= {i: [tokens[i + 1]] for i in range(line_break, root)}
+    line_break = len(tokens) - len(levels.cue) - 1
+    # Which level a row spells out is arbitrary, but the same in every epoch.
+    layout = lay_out(row, levels, sum(tokens) % len(levels.paths) if spell_level else None)
+    valid_next = {
+        slot[node]: levels.children[node] for slot in layout.slots for node in (slot if spell_level else levels.forks)
+    }
+    if write_cue:
+        valid_next |= {i: [tokens[i + 1]] for i in range(line_break, len(tokens) - 1)}
         if not answer_kl:  # otherwise the target of the KL divergence asks for the line break
             valid_next[line_break - 1] = [tokens[line_break]]
     answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
-    return LossPositions(TokenTree(tokens, branches), answer, [position[fork] for fork in levels.forks], valid_next)
+    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next)

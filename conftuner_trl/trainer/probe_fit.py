@@ -5,7 +5,7 @@ of the confidence line and low at the others. Both are fitted to be quiet, near 
 the answer. Positions come in these kinds:
 
     last    the answer's last token          cue     the cue, before its last token
-    break   the line break after it          root    the cue's last token, which predicts the level's first token
+    break   the token that closes it         root    the cue's last token, which predicts the level's first token
     later   later forks, where a level takes several tokens
 """
 
@@ -84,6 +84,12 @@ class _Regression:
         weights = _solve(self.detector_factor, torch.cat([self.mean, self.with_score[scored]]))
         return self._unit_output(weights, self.everywhere).split(1)
 
+    def field_rows(self, mean: Tensor, with_score: Tensor, second_moment: Tensor) -> tuple[Tensor, Tensor]:
+        """A probe and a detector for the ends of the fields' cues, from those positions' moments."""
+        factor = self._cholesky(second_moment + _ELSEWHERE * self.marked)
+        probe, detector = self._unit_output(_solve(factor, torch.stack([with_score, mean])), second_moment).split(1)
+        return _PROBE_SIZE * probe, detector
+
     def random_rows(self, count: int, generator: torch.Generator) -> Tensor:
         """[count, size] random directions in the whitened input, to fill the rank."""
         noise = torch.randn(len(self.marked), count, generator=generator).to(self.detector_factor)
@@ -133,6 +139,17 @@ class Moments:
                 self.sums[name] = x.new_zeros(x.shape[1], x.shape[1])
             self.sums[name].addmm_(x.T, x)
 
+    def add_fields(self, x: Tensor, scores: Tensor) -> None:
+        """Add the [fields, size] input at the end of each field's cue, and the teacher's [fields] scores."""
+        parts = {
+            "field count": x.new_tensor(len(x)),
+            "field mean": x.sum(0),
+            "field score": scores @ x,
+            "field": x.T @ x,
+        }
+        for name, part in parts.items():
+            self.sums[name] = self.sums.get(name, 0) + part
+
     def fit(self, count: int, ranks: Sequence[int], generator: torch.Generator) -> list[Tensor]:
         """Each layer's [rank, size] `A`, from the `count` rows that all processes added."""
         moments = {name: reduce(self.sums.pop(name), "sum") / count for name in list(self.sums)}
@@ -148,6 +165,10 @@ class Moments:
         )
         # Probes and detectors alternate, so that a low rank gets some of each.
         probes, detectors = regression.probes(), regression.detectors()
+        if "field" in moments:
+            of_fields = (moments[name] / moments["field count"] for name in ("field mean", "field score", "field"))
+            probe, detector = regression.field_rows(*of_fields)
+            probes, detectors = [probe, *probes], [detector, *detectors]
         pairs = [row for pair in zip(probes, detectors, strict=False) for row in pair]
         fitted = torch.cat([*pairs, *probes[len(detectors) :], *detectors[len(probes) :]])
 

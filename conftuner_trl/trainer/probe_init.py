@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,7 +21,7 @@ from tqdm.auto import tqdm
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches
-from conftuner_trl.trainer.collator import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.objective import Objective
 from conftuner_trl.trainer.probe_fit import Moments
 
@@ -43,35 +44,38 @@ def fresh_layers(model: Any) -> dict[str, Any]:
 
 @dataclass
 class _MarkedRow:
-    """A row's `tree`, the `places` in it that get a detector, their `kinds`, and the positions of its `answer`."""
+    """A row's `tree`, the `places` that get a detector, their `kinds`, and those of its `answer` and `fields`' cues."""
 
     tree: TokenTree
     places: list[int]
     kinds: list[str]
     answer: range
+    fields: list[int]
 
 
 @torch.no_grad()
 def fit_probes(
-    forward: CachedForward, objective: Objective, estimates: dict[LabelledRow, float], layers: dict[str, Any]
+    forward: CachedForward, objective: Objective, estimates: dict[LabelledRow, list[float]], layers: dict[str, Any]
 ) -> dict[str, Tensor]:
     """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
     generator, state = torch.Generator().manual_seed(0), PartialState()
     rows = list(estimates)
     rows = [rows[i] for i in torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values]
-    probabilities = torch.tensor([estimates[row] for row in rows])
+    probabilities = torch.tensor([estimates[row][0] for row in rows])
     if not layers or len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
         return {}  # nothing to fit
-    # Log-odds order the unlikely answers, and the probability itself matters most to the Brier score.
-    scores = probabilities.logit(eps=0.01) / 2 + 4 * probabilities
-    scores = (scores - scores.mean()) / scores.std()
+    scores = _scores(probabilities)
+    of_fields = [estimates[row][1:] for row in rows]
+    field_scores = _scores(torch.tensor([p for row in of_fields for p in row])).split(list(map(len, of_fields)))
 
     forward.model.eval()
     share = slice(state.process_index, None, state.num_processes)
     marked = [_mark(objective, row) for row in rows[share]]
     probes: dict[str, Tensor] = {}
     for groups in _in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))):
-        moments = _measure(forward, [[layers[name] for name in group] for group in groups], marked, scores[share])
+        moments = _measure(
+            forward, [[layers[name] for name in group] for group in groups], marked, scores[share], field_scores[share]
+        )
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
             for name, weights in zip(group, moments.pop(0).fit(len(rows), ranks, generator), strict=True):
@@ -79,17 +83,26 @@ def fit_probes(
     return probes
 
 
+def _scores(probabilities: Tensor) -> Tensor:
+    """Standardised. Log-odds order the unlikely answers, and the probability matters most to the Brier score."""
+    scores = probabilities.logit(eps=0.01) / 2 + 4 * probabilities
+    return (scores - scores.mean()) / scores.std().clamp(min=1e-6) if len(scores) > 1 else 0 * scores
+
+
 def _mark(objective: Objective, row: LabelledRow) -> _MarkedRow:
     positions = objective.positions(row)
-    root, *later = positions.forks
+    root, *later = positions.forks[0]
     line_break = root - len(objective.levels.cue)
     by_kind = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(line_break + 1, root))}
     answer = range(0)
+    if objective.own_prompt:  # there the adapter starts at the token that closes the reply
+        by_kind["break"] = [line_break]
     if not objective.activated:  # an activated LoRA sees nothing before the cue
         by_kind |= {"break": [line_break], "last": [line_break - 1]}
         answer = range(len(row.prompt_ids) - 1, line_break - 1)
     places = [place for places in by_kind.values() for place in places]
-    return _MarkedRow(positions.tree, places, [kind for kind, places in by_kind.items() for _ in places], answer)
+    kinds = [kind for kind, places in by_kind.items() for _ in places]
+    return _MarkedRow(positions.tree, places, kinds, answer, [slot[()] for slot in positions.slots[1:]])
 
 
 def _by_input(forward: CachedForward, row: _MarkedRow, layers: dict[str, Any]) -> list[list[str]]:
@@ -114,7 +127,11 @@ def _in_passes(groups: list[list[str]], layers: dict[str, Any], kinds: int) -> I
 
 
 def _measure(
-    forward: CachedForward, groups: list[list[Any]], rows: Sequence[_MarkedRow], scores: Tensor
+    forward: CachedForward,
+    groups: list[list[Any]],
+    rows: Sequence[_MarkedRow],
+    scores: Tensor,
+    field_scores: Sequence[Tensor],
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers."""
     first, activated = rows[0], bool(forward.invocation_length)
@@ -123,10 +140,14 @@ def _measure(
     along_prefix = forward.inputs_and_outputs([first.tree], [start], [group[0] for group in groups])
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
+    has_fields = any(gather_object([any(row.fields for row in rows)]))
     parts = list(batches([forward.cost(row.tree) for row in rows], PREFILL_TOKENS))
     for batch in tqdm(parts, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
-        keep = [[*rows[i].places, *rows[i].answer] for i in batch]
+        keep = [[*rows[i].places, *rows[i].answer, *rows[i].fields] for i in batch]
         is_marked = torch.tensor([j < len(first.places) for places in keep for j in range(len(places))])
+        is_field = torch.tensor(
+            [place in rows[i].fields for i, places in zip(batch, keep, strict=True) for place in places]
+        )
         layers = [layer for group in groups for layer in group]
         found = iter(forward.inputs_and_outputs([rows[i].tree for i in batch], keep, layers))
         for total, group in zip(moments, groups, strict=True):
@@ -134,5 +155,7 @@ def _measure(
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
             outputs = [output[is_marked].float().unflatten(0, (len(batch), -1)) for _, output in seen]
             at_marks = inputs[is_marked].unflatten(0, (len(batch), -1))
-            total.add(at_marks, inputs[~is_marked], outputs, scores[batch].to(inputs))
+            total.add(at_marks, inputs[~is_marked & ~is_field], outputs, scores[batch].to(inputs))
+            if has_fields:
+                total.add_fields(inputs[is_field], torch.cat([field_scores[i] for i in batch]).to(inputs))
     return moments

@@ -1,4 +1,4 @@
-"""One pass of the starting model over the training rows, which gives each row the targets of its loss."""
+"""The targets of each training row's loss, from one pass of the starting model and the teacher fitted on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from tqdm.auto import tqdm
 
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches
-from conftuner_trl.trainer.collator import LabelledRow
-from conftuner_trl.trainer.teacher import estimate
+from conftuner_trl.models.base_pass import RowFeatures, RowLayout, read_rows
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.trainer.teacher import RIDGE, fit_teacher
 
-TOP_TOKENS = 16
-# Where in the stack of layers a probe best tells right answers from wrong ones.
-_PROBED_DEPTHS = (0.53, 0.67)
+# Under an application's own prompt, the probe's penalty is lower, and log-probabilities are taken on a log scale,
+# because a short or easy reply has nearly all of them close to 0.
+_OWN_PROMPT_RIDGE, _LOGPROB_FLOOR = 1.0, 1e-3
 
 
 @dataclass(frozen=True)
@@ -24,80 +25,60 @@ class RowTargets:
     """What the starting model says about a row. The targets cache stores these by their field names.
 
     Attributes:
-        probability: the teacher's estimate that the answer is right.
-        tokens: [answer positions, TOP_TOKENS] the likeliest tokens along the answer.
-        logprobs: [answer positions, TOP_TOKENS] their log-probabilities.
+        probabilities: the teacher's estimate that the answer is right, and then each of its fields.
+        probe: the same from the teacher's probe alone.
+        written: [answer tokens] log-probabilities of the reply's own tokens.
+        tokens: [answer positions, k] the likeliest tokens along the answer.
+        logprobs: [answer positions, k] their log-probabilities.
     """
 
-    probability: float
-    tokens: Tensor
-    logprobs: Tensor
-
-
-@dataclass(frozen=True)
-class _RowFeatures:
-    """The teacher's inputs for one row, and the `tokens` and `logprobs` of its targets."""
-
-    hidden: Tensor
-    statistics: Tensor
+    probabilities: list[float]
+    probe: list[float]
+    written: Tensor
     tokens: Tensor
     logprobs: Tensor
 
 
 def compute_targets(
-    forward: CachedForward, rows: Sequence[LabelledRow], trees: Sequence[TokenTree], stop: Sequence[int]
+    forward: CachedForward,
+    rows: Sequence[LabelledRow],
+    layouts: Sequence[RowLayout],
+    levels: LevelTree,
+    stop: Sequence[int],
+    own_prompt: bool,
 ) -> list[RowTargets]:
-    """The targets of each row.
+    """The targets of each row. `layouts` are the rows as training will run them, and `stop` is as for `read_rows`."""
 
-    Args:
-        forward: runs the starting model, and keeps its frozen states for training.
-        rows: the training rows.
-        trees: the same rows, as training will run them.
-        stop: tokens that end a reply. Their probability after the answer goes to the line break, so that the
-            model learns to start a confidence line there. Empty to leave it where it is.
-    """
+    def read(part: Sequence[int]) -> list[RowFeatures]:
+        found = read_rows(forward, [rows[i] for i in part], [layouts[i] for i in part], levels, stop)
+        hidden = not PartialState().is_main_process
+        by_index = dict(tqdm(found, "Reading the answers", len(part), disable=hidden, mininterval=1))
+        return [by_index[i] for i in range(len(part))]
+
     forward.model.eval()
-    features = map_across_processes(lambda part: _features(forward, part, stop), list(zip(rows, trees, strict=True)))
-    question_numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(row.prompt_ids for row in rows))}
-    probabilities = estimate(
-        torch.stack([row.hidden for row in features]),
-        torch.stack([row.statistics for row in features]),
-        torch.tensor([float(row.correct) for row in rows]),
-        torch.tensor([question_numbers[row.prompt_ids] for row in rows]),
-    )
-    return [RowTargets(p, row.tokens, row.logprobs) for p, row in zip(probabilities.tolist(), features, strict=True)]
+    features = map_across_processes(read, range(len(rows)))
+    numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(row.prompt_ids for row in rows))}
+    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs) for row in features]
+    # Whole replies get one teacher, and fields another. Each slot is a row's index and its own within that row.
+    wholes = [(i, 0) for i in range(len(rows))]
+    fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.fields) + 1)]
+    for slots in filter(None, (wholes, fields)):
+        estimates = fit_teacher(
+            torch.stack([features[i].hidden[slot] for i, slot in slots]),
+            torch.stack([_statistics(rows[i], features[i], slot, own_prompt) for i, slot in slots]),
+            torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
+            torch.tensor([numbers[rows[i].prompt_ids] for i, _ in slots]),
+            _OWN_PROMPT_RIDGE if own_prompt else RIDGE,
+        )
+        for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
+            targets[i].probabilities.append(teacher)
+            targets[i].probe.append(probe)
+    return targets
 
 
-def _features(
-    forward: CachedForward, pairs: Sequence[tuple[LabelledRow, TokenTree]], stop: Sequence[int]
-) -> list[_RowFeatures]:
-    layers = sorted({max(0, round(depth * len(forward.layers)) - 1) for depth in _PROBED_DEPTHS})
-    found: dict[int, _RowFeatures] = {}
-    groups = list(batches([forward.cost(tree) for _, tree in pairs], PREFILL_TOKENS))
-    for batch in tqdm(groups, desc="Reading the answers", disable=not PartialState().is_main_process, mininterval=1):
-        rows, trees = zip(*(pairs[i] for i in batch), strict=True)
-        # From the prompt's last token to the line break.
-        spans = [range(len(row.prompt_ids) - 1, len(row.prompt_ids) + len(row.answer_ids)) for row in rows]
-        output = forward.base_pass(trees, [span[:-1] for span in spans], layers, spans)
-        all_logprobs = output.logits.float().log_softmax(-1).split([len(span) - 1 for span in spans])
-        all_hidden = torch.cat([output.hidden[layer] for layer in layers], 1).split([len(span) for span in spans])
-        for i, row, logprobs, hidden in zip(batch, rows, all_logprobs, all_hidden, strict=True):
-            found[i] = _row_features(row.answer_ids, logprobs, hidden, stop)
-    return [found[i] for i in range(len(pairs))]
-
-
-def _row_features(answer_ids: Sequence[int], logprobs: Tensor, hidden: Tensor, stop: Sequence[int]) -> _RowFeatures:
-    """`logprobs`, [answer, vocabulary], predict the answer's tokens. `hidden` starts one token before the answer."""
-    line_break = answer_ids[-1]
-    written = logprobs.gather(1, torch.tensor(answer_ids, device=logprobs.device)[:, None])[:-1]
-    entropy = torch.special.entr(logprobs[:-1].exp()).sum()
+def _statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:
+    """The summed log-probability, the summed entropy and the least log-probability, of the reply or of one field."""
+    span = slice(row.fields[slot - 1].start, row.fields[slot - 1].stop) if slot else slice(None)
+    written, entropy = features.written[span], features.entropy[span].sum()
     statistics = torch.stack([written.sum(), entropy, written.min() if len(written) else entropy])
-    if stop:
-        endings = list({*stop, line_break})
-        any_ending = logprobs[-1, endings].logsumexp(0)
-        logprobs[-1, endings] = -torch.inf
-        logprobs[-1, line_break] = any_ending
-    likeliest = logprobs.topk(TOP_TOKENS)
-    at_last_token, at_line_break, over_answer = hidden[-2], hidden[-1], hidden[1:].mean(0)
-    probed = torch.cat([at_last_token, at_line_break, over_answer])
-    return _RowFeatures(probed.cpu(), statistics.cpu(), likeliest.indices.cpu(), likeliest.values.cpu())
+    return (statistics.abs() + _LOGPROB_FLOOR).log() if log_scale else statistics

@@ -1,41 +1,61 @@
 """The teacher: an estimate of the chance that each training answer is right, from what the starting model computes."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from conftuner_trl.metrics.platt import platt
 
 _FOLDS = 10
-_RIDGE = 3.0
+RIDGE = 3.0
 
 
-def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Estimates:
+    """[rows] probabilities: the teacher's, and those of its probe alone."""
+
+    teacher: Tensor
+    probe: Tensor
+
+
+def fit_teacher(
+    hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor, ridge: float = RIDGE
+) -> Estimates:
     """Combine a linear probe on hidden states with statistics of the answer's tokens, by logistic regression.
 
     Args:
         hidden: [rows, size] hidden states.
         statistics: [rows, statistics], such as the answer's log-probability.
-        correct: [rows] labels.
+        correct: [rows] labels. A row with NaN gets an estimate, and takes no part in the fit.
         questions: [rows] numbers, alike for rows that answer the same question.
-
-    Returns:
-        [rows] probabilities.
+        ridge: the probe's penalty.
     """
-    features = torch.cat([_out_of_fold_probe(hidden, correct, questions)[:, None], statistics], 1).double().numpy()
-    return torch.tensor(platt(features, correct.numpy(), features), dtype=torch.float32)
+    known = ~correct.isnan()
+    features = torch.cat([_probe_scores(hidden, correct, questions, ridge)[:, None], statistics], 1).double()
+    teacher, probe = (
+        torch.tensor(platt(x[known].numpy(), correct[known].numpy(), x.numpy()), dtype=torch.float32)
+        for x in (features, features[:, :1])
+    )
+    return Estimates(teacher, probe)
 
 
-def _out_of_fold_probe(hidden: Tensor, correct: Tensor, questions: Tensor) -> Tensor:
-    """[rows] scores of a ridge regression, each from a fit that saw no answer to that row's question."""
-    x = hidden.float()
-    x = (x - x.mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
-    y = correct - correct.mean()
-    if len(x) < x.shape[1]:  # the same inner products, in fewer columns
-        x = torch.linalg.qr(x.T, mode="r").R.T
+def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor) -> Tensor:
+    """The teacher's [rows] probabilities alone. See `fit_teacher`."""
+    return fit_teacher(hidden, statistics, correct, questions).teacher
+
+
+def _probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
+    """[rows] scores of a ridge regression. A labelled row's is from a fit that saw no answer to its question."""
+    known, x = ~correct.isnan(), hidden.float()
+    x = (x - x[known].mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
+    y = (correct - correct[known].mean()).nan_to_num()
+    if known.sum() < x.shape[1]:  # the same inner products with the labelled rows, in fewer columns
+        x = x @ torch.linalg.qr(x[known].T).Q
     # w = (X'X + ridge I)^-1 X'y, where a fold's own rows are taken out of both sums.
-    gram, moment = x.T @ x + _RIDGE * torch.eye(x.shape[1]), x.T @ y
-    scores = torch.zeros(len(x))
+    gram, moment = x[known].T @ x[known] + ridge * torch.eye(x.shape[1]), x.T @ y
+    scores = x @ torch.linalg.solve(gram, moment)
     for fold in range(_FOLDS):
-        held = questions % _FOLDS == fold
+        held = known & (questions % _FOLDS == fold)
         scores[held] = x[held] @ torch.linalg.solve(gram - x[held].T @ x[held], moment - x[held].T @ y[held])
     return scores

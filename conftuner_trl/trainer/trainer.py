@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from peft import LoraConfig, PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
+from conftuner_trl.artifacts.calibration import Calibration, write_calibration
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
 from conftuner_trl.artifacts.upload import Destination, push
@@ -21,12 +23,16 @@ from conftuner_trl.compat import SFTTrainerHooks
 from conftuner_trl.distributed import run_on_main
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import shared_length
+from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.scores import calibration_metrics
 from conftuner_trl.models.loading import keep_trainable
+from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.encoding import stop_tokens
-from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.trainer.collator import CorrectnessCollator, LabelledRow
+from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
+from conftuner_trl.prompting.rows import LabelledRow, invocation
+from conftuner_trl.trainer.calibration import fit_calibration
+from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
@@ -51,11 +57,12 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         compute_metrics: by default, the ECE, AUROC and Brier score of the stated confidences.
         peft_config: the adapter. Without one, the whole model is trained.
         study_cache: a folder, for this starting model alone, that keeps the teacher's targets and the probes.
+        unlabelled_dataset: more rows with a reply and no grade, which are trained on the teacher's estimate alone.
         kwargs: passed to `SFTTrainer`. `formatting_func` and `compute_loss_func` don't apply, and are refused.
     """
 
     loss_is_scaled_for_ga = False
-    encoded_columns = ("prompt_ids", "answer_ids", "correct")
+    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields")
 
     def __init__(
         self,
@@ -69,6 +76,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         peft_config: PeftConfig | None = None,
         study_cache: str | Path | None = None,
+        unlabelled_dataset: Dataset | Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
         name = model if isinstance(model, str) else model.config.name_or_path
@@ -76,7 +84,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         _check_arguments(args, data_collator, kwargs)
         data_collator = data_collator or _default_collator(name, processing_class, args)
         if args.preserve_answers:
-            peft_config = _activated(peft_config, data_collator.levels.cue)
+            peft_config = _activated(peft_config, invocation(data_collator.prompt, data_collator.levels))
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
@@ -85,14 +93,18 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.args, self.data_collator = args, data_collator  # the datasets are encoded before TRL sets these
         self.study_cache = study_cache
         self.usage = Usage((args.model_init_kwargs or {}).get("revision"), args.preserve_answers)
-        self.objective = Objective(data_collator.levels, _loss_weights(args), args.preserve_answers)
+        self.objective = Objective(data_collator.levels, _loss_weights(args), args.preserve_answers, args.own_prompt)
         self.targets: dict[LabelledRow, RowTargets] | None = None
         self.probes: dict[str, torch.Tensor] = {}
+        self.calibration: Calibration | None = None
+        self.reuse: Reuse | None = None
+        if unlabelled_dataset and not args.teacher_weight:
+            raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         super().__init__(
             model=model,
             args=args,
             data_collator=data_collator,
-            train_dataset=self.encode_dataset(train_dataset),
+            train_dataset=self.encode_dataset(train_dataset, unlabelled_dataset or ()),
             eval_dataset=self.encode_dataset(eval_dataset) if eval_dataset is not None else None,
             processing_class=tokenizer,
             compute_metrics=compute_metrics or _calibration,
@@ -107,7 +119,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
                 if parameter.requires_grad:
                     parameter.data = parameter.data.float()
 
-    def encode_dataset(self, rows: Any) -> Any:
+    def encode_dataset(self, rows: Any, unlabelled: Any = ()) -> Any:
         """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
@@ -117,44 +129,63 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
         if len(labelled) < len(encoded):
             logger.warning(f"Leaving out {len(encoded) - len(labelled)} of {len(encoded)} rows that have no grade.")
-        dataset = Dataset.from_list(labelled)
+        # Unlabelled replies get a confidence for each field if labelled ones do.
+        unknown: dict[str, Any] = {"correct": None, "references": []}
+        unknown |= {"fields": {}} if any(row.get("fields") for row in labelled) else {}
+        extra = self.data_collator.encode_all([{**row, **unknown} for row in unlabelled], self.args.dataset_num_proc)
+        dataset = Dataset.from_list(labelled + extra)
         return dataset.shuffle(seed=self.args.seed) if self.args.shuffle_dataset else dataset
 
     @cached_property
     def cached_forward(self) -> CachedForward:
         """Runs the model on packed rows, and keeps across epochs what the adapter can't change."""
-        prompts = list(self.train_dataset["prompt_ids"])
+        prompts, collator = list(self.train_dataset["prompt_ids"]), self.data_collator
         return CachedForward(
             self.model,
             prefix=prompts[0][: shared_length(prompts)],
-            invocation_length=len(self.data_collator.levels.cue) if self.args.preserve_answers else 0,
+            invocation_length=len(invocation(collator.prompt, collator.levels)) if self.args.preserve_answers else 0,
             budget=int(self.args.frozen_cache_gb * 1e9),
             fast=self.args.fast_paths,
             sharded=self.args.shards_weights,
+            reuse=self.reuse,
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the targets and the probes, if the loss has use for them, then train as `SFTTrainer` does."""
+        """Compute the teacher's targets and the probes, train as `SFTTrainer` does, and fit `calibrated`."""
+        weights = self.objective.weights
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
-        if self.targets is None and (self.objective.weights.teacher or self.objective.weights.answer_kl):
+        if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
             self._prepare_targets()
-        return super().train(*args, **kwargs)
+        steps = len(self.train_dataset) / (
+            self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+        )
+        self.args.num_train_epochs = max(self.args.num_train_epochs, self.args.min_train_steps / math.ceil(steps))
+        self.calibration = None
+        output = super().train(*args, **kwargs)
+        if self.targets and self.args.fit_calibrated:
+            # Every process reads the same rows, since sharded weights are gathered in step.
+            model = (self.model_wrapped if self.args.shards_weights else self.model).eval()
+            with self.accelerator.autocast():
+                rate = partial(tuned_levels, self.cached_forward, model, levels=self.data_collator.levels)
+                self.calibration = fit_calibration(self.targets, rate)
+        return output
 
     def _prepare_targets(self) -> None:
-        rows, args = [LabelledRow.of(row) for row in self.train_dataset], self.args
-        stop = stop_tokens(self.data_collator.encoder.tokenizer, self.model) if args.format_weight else []
+        rows, args, levels = [LabelledRow.of(row) for row in self.train_dataset], self.args, self.data_collator.levels
+        writes_cue = args.format_weight and not args.preserve_answers
+        stop = stop_tokens(levels.tokenizer, self.model) if writes_cue else []
 
         def compute() -> list[dict[str, Any]]:
-            trees = [self.objective.positions(row).tree for row in rows]
-            return [vars(targets) for targets in compute_targets(self.cached_forward, rows, trees, stop)]
+            layouts = list(map(self.objective.positions, rows))
+            return list(map(vars, compute_targets(self.cached_forward, rows, layouts, levels, stop, args.own_prompt)))
 
-        depends_on = [list(map(astuple, rows)), bool(args.format_weight), self.data_collator.levels.paths]
+        depends_on = [list(map(astuple, rows)), bool(args.format_weight), stop, levels.paths]
         stored = cached_tensors(self.study_cache, depends_on, compute)
         self.targets = {row: RowTargets(**fields) for row, fields in zip(rows, stored, strict=True)}
         if args.teacher_weight and args.probe_init:
-            self._start_from_probes({row: targets.probability for row, targets in self.targets.items()}, depends_on)
+            self._start_from_probes({row: found.probabilities for row, found in self.targets.items()}, depends_on)
 
-    def _start_from_probes(self, estimates: dict[LabelledRow, float], depends_on: list[Any]) -> None:
+    def _start_from_probes(self, estimates: dict[LabelledRow, list[float]], depends_on: list[Any]) -> None:
         """Set each LoRA `A` to probes for the teacher's estimates, and freeze it."""
         layers = fresh_layers(self.model)
         ranks = {name: layer.r["default"] for name, layer in layers.items()}
@@ -176,7 +207,11 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         positions = [self.objective.positions(row) for row in rows]
         logits = self.cached_forward.logits(model, [row.tree for row in positions], [row.keep() for row in positions])
         targets = [self.targets[row] for row in rows] if self.model.training and self.targets else None
-        output = self.objective(logits, positions, inputs["correct"], targets)
+        wholes = inputs["correct"].tolist()
+        correct = inputs["correct"].new_tensor(
+            [y for row, own in zip(rows, wholes, strict=True) for y in (own, *row.labels()[1:])]
+        )
+        output = self.objective(logits, positions, correct, targets)
 
         means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
         for name, value in zip(output.terms, means, strict=True):
@@ -197,8 +232,17 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         return self.probes | state_dict
 
     def save_metadata(self, folder: str) -> None:
-        """Write `conftuner.json` beside the weights."""
-        write_metadata(folder, self.model, self.data_collator.prompt, self.usage)
+        """Write `conftuner.json` beside the weights, and after training `calibration.json`."""
+        rates_fields = any(row.fields for row in self.targets or map(LabelledRow.of, self.train_dataset))
+        write_metadata(
+            folder,
+            self.model,
+            self.data_collator.prompt,
+            replace(self.usage, rates_fields=rates_fields),
+            self.data_collator.levels,
+        )
+        if self.calibration:
+            write_calibration(folder, self.calibration)
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
         """Write a card that shows how to use the saved model."""
@@ -232,6 +276,8 @@ def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> Non
             f"The collator's prompt asks for the {collator.prompt.scale} scale, but confidence_scale is "
             f"{args.confidence_scale}. Make them the same."
         )
+    if collator and collator.prompt.is_own != args.own_prompt:
+        raise ConfTunerError("own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that.")
     if args.chat_template_path or args.eos_token:
         raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
     if others.get("formatting_func"):
@@ -256,7 +302,8 @@ def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) ->
         trust_remote_code=args.trust_remote_code,
         mistral_format=False,
     )
-    return CorrectnessCollator(tokenizer, Prompt(scale=args.confidence_scale), max_length=args.max_length)
+    prompt = (OwnPrompt if args.own_prompt else Prompt)(scale=args.confidence_scale)
+    return CorrectnessCollator(tokenizer, prompt, max_length=args.max_length)
 
 
 def _activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraConfig:

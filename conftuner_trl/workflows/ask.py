@@ -1,16 +1,33 @@
-"""Ask a tuned model questions, the way it was tuned to be asked."""
+"""A tuned model, ready to answer questions and to rate replies."""
 
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NotRequired, TypedDict
 
+from conftuner_trl.artifacts.calibration import profile, read_calibration
 from conftuner_trl.artifacts.metadata import read_metadata, source_of
+from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import Table, is_blank
+from conftuner_trl.data.reading import to_records
+from conftuner_trl.engine.frozen import FrozenCache
+from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
-from conftuner_trl.grading import read_response
-from conftuner_trl.models.answering import answer, state_confidence
+from conftuner_trl.experiment.rater import Rater, SlotInputs
+from conftuner_trl.models.answering import answer_missing, in_chunks, state_confidence
+from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.records import Record
+from conftuner_trl.prompting.rows import check_lengths
+from conftuner_trl.records import FieldRating, Record, has_reply
+
+logger = logging.getLogger(__name__)
+# Main memory for the keys and values that answering leaves for rating, and again for the states between its passes.
+_STATE_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -21,12 +38,35 @@ class Answer:
     confidence: float | None
     abstained: bool
     response: str
+    calibrated: float | None = None
+
+
+class Rating(TypedDict):
+    """How likely a reply is to be right.
+
+    Attributes:
+        confidence: the number that the model writes, from 0 to 1.
+        calibrated: the best estimate, which also draws on the reply's log-probabilities.
+        abstained: whether it falls under the threshold.
+        fields: for a JSON reply, the `confidence` and `calibrated` of each field.
+    """
+
+    confidence: float | None
+    calibrated: float | None
+    abstained: bool
+    fields: NotRequired[dict[str, FieldRating]]
 
 
 class ConfidentModel:
-    """An adapter or an exported model, from a folder or a Hub id. It abstains below `threshold`, if one is given.
+    """An adapter or an exported model, from a folder or a Hub id.
 
-    `max_new_tokens` and `base_model`, the place of the adapter's base, are by default as in training.
+    Args:
+        adapter: a run's folder, an exported one, or a Hub id.
+        threshold: abstain below this. By default, the one stored by `conftuner threshold --save`, if any.
+        max_new_tokens: the longest reply. By default, as in training.
+        base_model: where the adapter's base model is, if not where it was in training.
+        column: what the threshold applies to: `confidence` or `calibrated`.
+        cache_dir: where to keep replies and ratings, so that an interrupted `predict` resumes.
     """
 
     def __init__(
@@ -35,32 +75,118 @@ class ConfidentModel:
         threshold: float | None = None,
         max_new_tokens: int | None = None,
         base_model: str | None = None,
+        column: str | None = None,
+        cache_dir: str | Path | None = None,
     ) -> None:
         check_fraction("threshold", threshold)
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ConfTunerError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
-        saved = read_metadata(str(adapter))
+        saved, calibration = read_metadata(str(adapter)), read_calibration(str(adapter))
+        stored = read_threshold(str(adapter)) if threshold is None else None
+        self.threshold = stored.threshold if stored else threshold
+        self.column = stored.column if stored else column or "confidence"
+        if self.column not in COLUMNS[: 2 if calibration else 1]:
+            raise ConfTunerError(
+                f"{adapter} gives no {self.column!r} to apply the threshold to. See `conftuner calibrate`."
+            )
+        self.max_new_tokens, self._black_box = max_new_tokens or saved["max_new_tokens"], saved["black_box"]
+        self.name = str(adapter)
+        self.prompt = Prompt.from_dict(saved["prompt"])
+
         source = source_of(str(adapter), saved, base_model)
         source.check_memory()
-        self.threshold, self.max_new_tokens = threshold, max_new_tokens or saved["max_new_tokens"]
-        self._black_box = saved["black_box"]
-        self.prompt = Prompt.from_dict(saved["prompt"])
-        encoder = ChatEncoder(source.tokenizer(), self.prompt.chat_template_kwargs)
-        self._model = LocalModel(source, encoder, activated=saved["preserve_answers"])
+        self.max_length = context_length(source.config())
+        self.local = LocalModel(
+            source,
+            ChatEncoder(source.tokenizer(), self.prompt.chat_template_kwargs),
+            Path(cache_dir) if cache_dir else None,
+            activated=saved["preserve_answers"],
+            reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES)) if self.prompt.is_own else None,
+        )
+        self.rater = Rater(self.local, self.prompt, calibration, saved["rates_fields"])
 
     def ask(self, question: str, context: str | None = None, response: str | None = None) -> Answer:
-        """If the model stops without a confidence, the cue is added. Given a `response`, it rates that instead."""
+        """Answer one question, with a confidence. Given a `response`, rate that instead."""
         if not question.strip():
             raise ConfTunerError("The question is empty.")
-        if response is None and self._black_box:
+        (record,) = self.rate_records([{"question": question.strip(), "context": context, "response": response}])
+        shown = None if record["abstained"] else record["answer"]
+        return Answer(
+            shown, record["confidence"], record["abstained"], record["response"] or "", record.get("calibrated")
+        )
+
+    def rate(self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]] | None = None) -> Rating:
+        """Rate the assistant's reply that ends a conversation in OpenAI's form."""
+        (record,) = self.read([("The conversation", {"messages": list(messages), "tools": tools})])
+        if messages[-1]["role"] != "assistant":
+            raise ConfTunerError("The conversation must end with the assistant's reply, which is what is rated.")
+        return rating_of(self.rate_records([record | {"response": record["response"] or ""}])[0])
+
+    def predict(self, rows: Iterable[Mapping[str, Any]], progress: bool = False) -> list[dict[str, Any]]:
+        """Each row, with a `response` if it had no reply, and with the keys of a `Rating`. Rows are as in a file."""
+        table = [(f"Row {number}", dict(row)) for number, row in enumerate(rows, 1)]
+        records = self.rate_records(self.read(table), "Rating" if progress else None) if table else []
+        return [with_rating(row, record) for (_, row), record in zip(table, records, strict=True)]
+
+    def read(self, table: Table, columns: Columns | None = None, source: str = "The data") -> list[Record]:
+        """A table's rows as records. A `response` of None is a reply to be written."""
+        columns = columns or Columns()
+        template = getattr(self.prompt, "template", None)
+        records = to_records(table, source, ["question"], Columns(**vars(columns) | {"user_template": template}), True)
+        # An empty cell is a row not yet answered.
+        return [r if r.get("response") else r | {"response": None} for r in records]
+
+    def rate_records(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
+        """Answer the records that have no reply, and rate them all. Warns if they are unlike the training data."""
+        rated: list[Record] = []
+        profiles = []
+        for chunk, inputs in self.answer_and_read(records, label):
+            rated += map(self.with_abstention, self.rater.apply(chunk, inputs))
+            profiles += [profile(slots.row, slots.logprobs) for slots in inputs.values() if slots.logprobs is not None]
+        if self.rater.calibration and label and (traits := self.rater.calibration.drift(profiles)):
+            logger.warning(
+                f"Warning: these rows are unlike the training data in {' and '.join(traits)}, so the ratings may be "
+                "off. Grade about 100 of them, and run `conftuner calibrate`."
+            )
+        return rated
+
+    def answer_and_read(
+        self, records: Sequence[Record], label: str | None = None, always: bool = False
+    ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
+        """Each chunk of the records with its replies, and the calibrator's inputs if there is one, or `always`."""
+        if self._black_box and any(record.get("response") is None for record in records):
             raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
-        asked: Record = {"question": question.strip(), "context": context}
-        if response is None:
-            records = answer(self._model, self.prompt, [asked], self.max_new_tokens)
-        else:
-            records = [read_response(asked | {"response": response}, self.prompt.scale)]
-        again = self._model.activated or response is not None
-        (record,) = state_confidence(self._model, self.prompt, records, again=again)
-        confidence = record["confidence"]
-        abstained = self.threshold is not None and (confidence is None or confidence < self.threshold)
-        return Answer(None if abstained else record["answer"], confidence, abstained, record["response"] or "")
+        check_lengths(records, self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
+        for chunk in in_chunks(records, label):
+            replied = answer_missing(self.local, self.prompt, chunk, self.max_new_tokens)
+            if not self.prompt.is_own:
+                # A confidence that the tuned model didn't write itself is asked for again.
+                again = [self.local.activated or record.get("response") is not None for record in chunk]
+                replied = [r | {"confidence": None} if redo else r for r, redo in zip(replied, again, strict=True)]
+                replied = state_confidence(self.local, self.prompt, replied)
+            yield replied, self.rater.inputs(replied) if always or self.prompt.is_own or self.rater.calibration else {}
+            self.local.forget()
+
+    def with_abstention(self, record: Record) -> Record:
+        """The rated record with `abstained`."""
+        value: Any = record.get(self.column) if has_reply(record) else None
+        return record | {"abstained": self.threshold is not None and (value is None or value < self.threshold)}
+
+
+def rating_of(record: Record) -> Rating:
+    """The rating in a rated record."""
+    rating = Rating(confidence=record["confidence"], calibrated=record.get("calibrated"), abstained=record["abstained"])
+    if fields := record.get("fields"):
+        kept = ("confidence", "calibrated", "correct")
+        rating["fields"] = {name: {k: v for k, v in field.items() if k in kept} for name, field in fields.items()}  # type: ignore[misc]
+    return rating
+
+
+def with_rating(row: Mapping[str, Any], record: Record) -> dict[str, Any]:
+    """A user's row, with the record's reply, rating and any grade. A value in their way is kept as `input_NAME`."""
+    added: dict[str, Any] = {"response": record["response"], **rating_of(record)}
+    added |= {key: record.get(key) for key in ("correct", "reply_failure") if record.get(key) is not None}
+    if "correct" in row and not is_blank(row["correct"]):
+        added.pop("correct", None)  # it is the row's own grade, as the user spelled it
+    displaced = {f"input_{k}": row[k] for k in added if k in row and not is_blank(row[k]) and row[k] != added[k]}
+    return {**row, **displaced, **added}

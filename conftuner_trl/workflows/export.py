@@ -1,7 +1,5 @@
 """Merge an adapter into its base model, and measure what that does to the confidences."""
 
-import shutil
-import uuid
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from conftuner_trl.artifacts.calibration import read_calibration, write_calibration
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.reading import read_records
@@ -18,6 +17,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.answering import answer, state_confidence
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import Record, has_reply
@@ -39,11 +39,9 @@ def export(
         raise ConfTunerError(f"{adapter} is a whole model already. There is nothing to merge.")
     if saved["preserve_answers"]:
         raise ConfTunerError(
-            "An adapter trained with preserve_answers acts only from the cue on, so it can't be merged. "
+            "An adapter trained with own_prompt or preserve_answers acts only from the cue on, so it can't be merged. "
             "Serve it with PEFT, or train without that key."
         )
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ConfTunerError(f"{output} is not empty. Choose another --output, or delete it.")
     if max_samples < 1:
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
     folder = RunFolder(adapter)
@@ -53,21 +51,19 @@ def export(
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder(source.tokenizer(), prompt.chat_template_kwargs)
 
-    original = LocalModel(source, encoder)
-    before = state_confidence(original, prompt, answer(original, prompt, questions, limit, "Adapter"), again=True)
-    original.unload()
-    scratch = output.absolute().with_name(f"_{output.absolute().name}.{uuid.uuid4().hex}")
-    try:
+    with new_folder(output) as scratch:
+        original = LocalModel(source, encoder)
+        before = state_confidence(original, prompt, answer(original, prompt, questions, limit, "Adapter"), again=True)
+        original.unload()
         dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)
         write_json(scratch / FILE_NAME, saved | {"is_adapter": False})
+        if calibration := read_calibration(adapter):
+            write_calibration(scratch, calibration)
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
         rated = state_confidence(merged, prompt, before, "Merged, same answers", again=True)
         found = {"dtype": dtype} | shift(before, rated, answer(merged, prompt, questions, limit, "Merged"))
         write_json(scratch / "export.json", found)
-        scratch.replace(output)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return found
 
 

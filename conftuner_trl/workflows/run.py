@@ -59,9 +59,9 @@ def run(recipe: Recipe) -> Results:
 
 
 def _check_method(recipe: Recipe, method: Method, trains: bool) -> None:
-    if method.samples and (recipe.run.black_box or recipe.training.preserve_answers):
-        key = "black_box" if recipe.run.black_box else "preserve_answers"
-        raise ConfTunerError(f"{key} doesn't apply to {recipe.run.method}. Remove it.")
+    for key in ("black_box", "own_prompt", "preserve_answers", "unlabelled_data"):
+        if method.samples and recipe.given.get(key):
+            raise ConfTunerError(f"{key} doesn't apply to {recipe.run.method}. Remove it.")
     if recipe.training.push_to_hub and not trains:
         raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
 
@@ -92,8 +92,11 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     p_true = experiment.recipe.run.p_true
     untuned = {split.name: experiment.evaluator.untuned(split, graded, p_true) for split in experiment.evaluation}
     if train:
+        unlabelled = [experiment.evaluator.starting_answers(s, f"{s.name}, unlabelled") for s in experiment.unlabelled]
         started = time.monotonic()
-        method.train(experiment, Answers(answers, [methods["base"] for methods in untuned.values()]), folder)
+        method.train(
+            experiment, Answers(answers, [methods["base"] for methods in untuned.values()], unlabelled), folder
+        )
         questions = sum(len(split.records) for split in experiment.train)
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
         run_on_main(lambda: folder.reach("trained", training=cost))
@@ -119,11 +122,14 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
         fix = f"The calls failed: {counted(failed)}." if failed else "Check that the grader suits the accepted answers."
         raise ConfTunerError(f"No training answer could be graded. {fix}")
     check_failures(everything, experiment.recipe.run.max_failed_share)
+    own_prompt = experiment.recipe.training.own_prompt
     accuracy = sum(bool(record["correct"]) for record in train) / len(train)
     print_main(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
     if failed:
         print_main(f"Warning: these are left out of training: {counted(failed)}.")
-    for warning in limit_warnings(score(everything), "the training") + training_warnings(accuracy, len(train)):
+    for warning in limit_warnings(score(everything), "the training") + training_warnings(
+        accuracy, len(train), own_prompt
+    ):
         print_main(f"Warning: {warning}")
     return answers
 

@@ -25,8 +25,8 @@ _AGAIN = "You were unsure of that. Think it over, and keep or change your answer
 def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
     """Revise the answers below `threshold`, and write and return what that changed in each evaluation set."""
     check_fraction("threshold", threshold)
-    if recipe.run.black_box:
-        raise ConfTunerError("A black_box adapter only rates replies, so it has none to revise. Use `cascade`.")
+    if recipe.run.black_box or recipe.training.own_prompt:
+        raise ConfTunerError("This adapter only rates replies, so it has none to revise. Use `cascade`.")
     experiment = Experiment(recipe)
     model, folder, results = experiment.model(recipe.run.adapter), Path(str(recipe.training.output_dir)), {}
     summary = folder / "self_correction.json"

@@ -87,7 +87,7 @@ def test_a_missing_or_weak_token_fails_before_training(hub, flags, token, messag
 def test_an_adapter_remembers_the_commit_of_its_base_model(hub, flags, model_dir, tmp_path):
     hub.repos["org/base"] = {path.name: path.read_bytes() for path in Path(model_dir).iterdir()}
     assert main(["run", "smollm2", *flags, "--model_name_or_path", "org/base"]) == 0
-    assert ConfidentModel(tmp_path / "run")._model.source.model_revision == "c" * 40
+    assert ConfidentModel(tmp_path / "run").local.source.model_revision == "c" * 40
 
 
 def test_the_trainer_uploads_only_the_model(hub, model_dir, tmp_path):

@@ -79,6 +79,8 @@ def test_match_accepts(answer, reference):
         ("10 November 1989", "9 November 1989"),
         ("Blue and red", "yellow and blue"),
         ("Nigeria", "Niger"),
+        ("10%", "1 in 10"),
+        ("Yellow, blue, and red", "blue and yellow"),
         ("Nicht Wien", "Wien"),
         ("Lyon ou Paris", "Paris"),
         ("不是上海，是杭州", "上海"),

@@ -76,7 +76,7 @@ def test_q_over_whole_percentages_equals_brute_force(real, fast):
 
     tree = collator.levels
     positions = Objective(tree, LossWeights(format=1)).positions(batch["rows"][0])
-    logits = CachedForward(model, [], 0, 0, fast).logits(model, [positions.tree], [positions.forks])
+    logits = CachedForward(model, [], 0, 0, fast).logits(model, [positions.tree], positions.forks)
     children = [tree.children[fork] + [0] * (tree.width - len(tree.children[fork])) for fork in tree.forks]
     at_forks = logits.gather(1, torch.tensor(children))[None]
     torch.testing.assert_close(tree.log_q(at_forks)[0].exp(), expected, rtol=1e-3, atol=1e-7)

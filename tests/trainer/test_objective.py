@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binom
 
 from conftuner_trl import CorrectnessCollator, Prompt
-from conftuner_trl.trainer.collator import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.loss import teacher_loss
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.targets import RowTargets
@@ -51,9 +51,11 @@ def test_every_term_and_their_weighted_sum(tokenizer):
 
     at = {position: {valid[0]: 0.9} for position, valid in positions.valid_next.items()}
     at |= {1: {40: 0.5, 50: 0.25}, 2: {41: 0.8, 50: 0.1}}
-    at[positions.forks[0]] = {digit: 0.32 if i == 6 else 0.02 for i, digit in enumerate(digits)}
+    at[positions.forks[0][0]] = {digit: 0.32 if i == 6 else 0.02 for i, digit in enumerate(digits)}
     logits = torch.stack([spread(at[position]) for position in positions.keep()])
-    before = RowTargets(0.4, torch.tensor([[40, 50], [41, 50]]), torch.tensor([[0.6, 0.1], [0.8, 0.1]]).log())
+    before = RowTargets(
+        [0.4], [0.4], torch.zeros(1), torch.tensor([[40, 50], [41, 50]]), torch.tensor([[0.6, 0.1], [0.8, 0.1]]).log()
+    )
     output = objective(logits, [positions], torch.tensor([1.0]), [before])
 
     q, values = [0.64 if i == 6 else 0.04 for i in range(10)], [i / 9 for i in range(10)]

@@ -19,8 +19,9 @@ def test_the_merged_model_computes_what_the_adapter_does(flags, options, tmp_pat
     merged, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(30)[None]
     adapter = ConfidentModel(tmp_path / "run", max_new_tokens=4)
     assert not hasattr(merged.config, "quantization_config")
-    torch.testing.assert_close(merged(tokens).logits, adapter._model.model(tokens).logits, atol=1e-3, rtol=0)
-    assert ConfidentModel(tmp_path / "merged", max_new_tokens=4).ask("Why?") == adapter.ask("Why?")
+    torch.testing.assert_close(merged(tokens).logits, adapter.local.model(tokens).logits, atol=1e-3, rtol=0)
+    answer = ConfidentModel(tmp_path / "merged", max_new_tokens=4).ask("Why?")
+    assert vars(answer) == pytest.approx(vars(adapter.ask("Why?")), abs=1e-3)
     assert main(command) == 1 and "not empty" in capsys.readouterr().err
 
 

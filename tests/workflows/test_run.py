@@ -133,7 +133,8 @@ def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, 
     capsys.readouterr()
     assert main(["ask", str(tmp_path / "run"), record["question"], "--max_new_tokens", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["response"] == record["response"]
-    monkeypatch.setattr(ask, "state_confidence", lambda *_, **__: [{"answer": "4", "confidence": 0.8, "response": ""}])
+    stated = {"answer": "4", "confidence": 0.8, "response": ""}
+    monkeypatch.setattr(ask, "state_confidence", lambda model, prompt, records: [records[0] | stated])
     answers = [ask.ConfidentModel(tmp_path / "run", threshold, 4).ask("2 + 2?").answer for threshold in (0.8, 0.81)]
     assert answers == ["4", None]
 
@@ -141,7 +142,9 @@ def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, 
 def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, tmp_path, monkeypatch):
     asked, decode = [], local.decode
     monkeypatch.setattr(
-        local, "decode", lambda m, prompts, *rest: asked.append(len(prompts)) or decode(m, prompts, *rest)
+        local,
+        "decode",
+        lambda m, prompts, *rest, **named: asked.append(len(prompts)) or decode(m, prompts, *rest, **named),
     )
 
     def answers_training_set(*changes):

@@ -1,0 +1,75 @@
+"""`calibration.json`: how to compute `calibrated` for an adapter, and what its training data looked like."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from conftuner_trl.artifacts.metadata import read_optional
+from conftuner_trl.metrics.calibrator import FEATURES, Calibrator, features
+from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.storage import write_json
+
+FILE_NAME = "calibration.json"
+FORMAT_VERSION = 1
+# What `profile` measures of each row.
+_TRAITS = ("the prompts' length", "the replies' length", "the replies' log-probability")
+# A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
+# three standard errors. The floor is for a trait that never varied.
+_DRIFT, _LEAST_DEVIATION = 0.8, 0.05
+
+
+def slot_features(row: LabelledRow, means: Sequence[float], logprobs: Sequence[float] | None) -> list[list[float]]:
+    """The calibrator's inputs for the whole reply and then for each field, from each one's mean level."""
+    spans = [slice(None), *(slice(field.start, field.stop) for field in row.fields)]
+    return [
+        features(mean, None if logprobs is None else logprobs[span]) for mean, span in zip(means, spans, strict=True)
+    ]
+
+
+def profile(row: LabelledRow, logprobs: Sequence[float]) -> list[float]:
+    """A few numbers that describe a row and give none of its text away."""
+    return [float(np.log(len(row.prompt_ids))), float(np.log(len(row.answer_ids))), features(0.5, logprobs)[2]]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The calibrators for whole replies and for fields, and the mean and deviation of the training rows' `profile`."""
+
+    reply: Calibrator
+    field: Calibrator | None
+    profile_mean: list[float]
+    profile_deviation: list[float]
+
+    @classmethod
+    def of(cls, reply: Calibrator, field: Calibrator | None, profiles: Sequence[Sequence[float]]) -> "Calibration":
+        """The calibration that was fitted on rows with those profiles."""
+        return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist())
+
+    def estimate(self, inputs: list[list[float]]) -> list[float | None]:
+        """`calibrated` for the whole reply and then for each field, from their `slot_features`."""
+        fields = self.field(inputs[1:]).tolist() if self.field else [None] * len(inputs[1:])
+        return [value and round(value, 6) for value in (float(self.reply(inputs[:1])[0]), *fields)]
+
+    def drift(self, profiles: Sequence[Sequence[float]]) -> list[str]:
+        """The traits in which rows with those profiles clearly differ from the training data."""
+        if not profiles:
+            return []
+        moved = np.abs(np.mean(profiles, 0) - self.profile_mean) / np.maximum(self.profile_deviation, _LEAST_DEVIATION)
+        return [trait for trait, gap in zip(_TRAITS, moved, strict=True) if gap > _DRIFT + 3 / len(profiles) ** 0.5]
+
+
+def write_calibration(folder: str | Path, calibration: Calibration) -> None:
+    """Write the file into an adapter's folder."""
+    calibrators = {"reply": calibration.reply.to_dict(), "field": calibration.field and calibration.field.to_dict()}
+    saved = {"format_version": FORMAT_VERSION, "features": FEATURES} | vars(calibration) | calibrators
+    write_json(Path(folder) / FILE_NAME, saved)
+
+
+def read_calibration(name: str) -> Calibration | None:
+    """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
+    if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
+        return None
+    field = Calibrator(**saved["field"]) if saved["field"] else None
+    return Calibration(Calibrator(**saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"])

@@ -1,0 +1,88 @@
+"""The base model's keys and values for tokens that it has already read, so that a later pass can start after them."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conftuner_trl.engine.frozen import FrozenStates, past_key_values, stack_key_values
+from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, batches
+
+Tokens = tuple[int, ...]
+# Sharing fewer tokens than this is not worth a pass of their own.
+_SHORTEST_STEM = 32
+
+
+class KeyValueStore:
+    """Sequences with their [tokens, layers, 2, heads, size] keys and values, in main memory.
+
+    Once `budget` bytes are used, no more are kept until `clear`.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self.used = 0
+        self._sorted: list[Tokens] = []
+        self._entries: dict[Tokens, tuple[Tensor, Tensor]] = {}
+        self._prefixes: dict[Tokens, Tensor] = {}
+
+    def add(self, tokens: Sequence[int], prefix: Tensor, rest: Tensor) -> None:
+        """Keep a sequence, given as the prefix that it shares with others, which is kept once, and the rest."""
+        tokens, opening = tuple(tokens), tuple(tokens[: len(prefix)])
+        size = rest.nbytes + (0 if opening in self._prefixes else prefix.nbytes)
+        if tokens not in self._entries and self.used + size <= self.budget:
+            if opening not in self._prefixes:
+                self._prefixes[opening] = prefix.to("cpu", copy=True)
+            self._entries[tokens] = self._prefixes[opening], rest.to("cpu", copy=True)
+            insort(self._sorted, tokens)
+            self.used += size
+
+    def known(self, tokens: Sequence[int]) -> int:
+        """How many of the first tokens are kept."""
+        return self._longest(tuple(tokens))[0]
+
+    def find(self, tokens: Sequence[int], start: int) -> Tensor | None:
+        """The keys and values from token number `start` on, for as many of the tokens as are kept."""
+        length, nearest = self._longest(tuple(tokens))
+        if length <= start:
+            return None
+        prefix, rest = self._entries[nearest]
+        in_rest = rest[max(0, start - len(prefix)) : max(0, length - len(prefix))]
+        return in_rest if start >= len(prefix) else torch.cat([prefix[start:length], in_rest])
+
+    @torch.no_grad()
+    def prefill_stems(self, model: Any, prefix: Tensor, sequences: Sequence[Sequence[int]], **kwargs: Any) -> None:
+        """Compute once each long opening that some of the sequences share after the `prefix`, such as a passage."""
+        start, stems = len(prefix), []
+        for pair in pairwise(sorted(map(tuple, sequences))):
+            stem = tuple(commonprefix(pair))
+            if len(stem) - max(start, self.known(stem)) >= _SHORTEST_STEM:
+                stems.append(stem)
+        # Of stems that extend one another, the shortest serves all their sequences.
+        roots: list[Tokens] = []
+        for stem in sorted(set(stems)):
+            if not roots or stem[: len(roots[-1])] != roots[-1]:
+                roots.append(stem)
+        past = past_key_values(FrozenStates(key_values=prefix))
+        for batch in batches([len(stem) - start for stem in roots], PREFILL_TOKENS):
+            packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, record=True)
+            if self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget:
+                return
+            packed.run(model, [[0]] * len(batch), **kwargs)
+            parts = stack_key_values(packed.recorded, 0).split([len(roots[i]) - start for i in batch])
+            for i, part in zip(batch, parts, strict=True):
+                self.add(roots[i], prefix, part)
+
+    def _longest(self, tokens: Tokens) -> tuple[int, Tokens]:
+        """The longest opening that a kept sequence shares with the tokens is with a neighbour in sorted order."""
+        at = bisect_left(self._sorted, tokens)
+        neighbours = self._sorted[max(0, at - 1) : at + 1]
+        return max(((len(commonprefix([tokens, other])), other) for other in neighbours), default=(0, ()))

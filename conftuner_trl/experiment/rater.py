@@ -1,0 +1,117 @@
+"""Put ratings into records: the stated confidence and `calibrated`, for each reply and each of its fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from conftuner_trl.artifacts.calibration import Calibration, slot_features
+from conftuner_trl.models.answering import logprob_summary
+from conftuner_trl.models.rating import BaseLevels, Levels
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.rows import LabelledRow, encode_row
+from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.records import FieldRating, Record, has_reply, updated
+
+
+class RatingModel(Protocol):
+    """A model whose distribution over the levels can be read."""
+
+    encoder: ChatEncoder
+
+    def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
+        """The levels with any activated LoRA off, and the log-probabilities of each reply."""
+
+    def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[Levels]:
+        """The levels with the adapter on."""
+
+
+@dataclass
+class Rater:
+    """Rates the replies that were given under one prompt. A record without a reply is left as it is.
+
+    Attributes:
+        model: the model.
+        prompt: how the questions were asked.
+        calibration: what gives `calibrated`, if the adapter has one.
+        with_fields: whether to rate each field of a JSON reply too.
+    """
+
+    model: RatingModel
+    prompt: Prompt
+    calibration: Calibration | None = None
+    with_fields: bool = False
+
+    @cached_property
+    def levels(self) -> LevelTree:
+        """The tokens of the prompt's scale."""
+        return LevelTree(self.model.encoder, get_scale(self.prompt.scale))
+
+    def encode(self, record: Record) -> LabelledRow:
+        """The tokens of a record that has a reply."""
+        return encode_row(record, self.prompt, self.model.encoder, self.levels, self.with_fields)
+
+    def untuned(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
+        """The records with their replies' log-probabilities, and the untuned model's level if they state none."""
+        rated, rows = list(records), self._rows(records)
+        found = self.model.base_levels(list(rows.values()), self.levels, label)
+        for (i, row), levels in zip(rows.items(), found, strict=True):
+            logprobs, stated = [round(value, 5) for value in levels["logprobs"]], records[i].get("confidence")
+            ratings = [logprob_summary(logprobs[field.start : field.stop]) for field in row.fields]
+            rated[i] = updated(_with_fields(records[i], row, ratings), logprob_summary(logprobs))
+            rated[i] |= {"token_logprobs": logprobs, "confidence": levels["stated"][0] if stated is None else stated}
+        return rated
+
+    def inputs(self, records: Sequence[Record], label: str | None = None) -> dict[int, "SlotInputs"]:
+        """What the tuned model and the calibrator make of each record that has a reply, by its index."""
+        rows = self._rows(records)
+        logprobs = {i: records[i].get("token_logprobs") for i in rows}
+        unknown = [i for i, row in rows.items() if len(logprobs[i] or ()) != len(row.answer_ids) - 1]
+        read = self.model.base_levels([rows[i] for i in unknown], self.levels, label)
+        logprobs |= {i: levels["logprobs"] for i, levels in zip(unknown, read, strict=True)}
+        found = self.model.tuned_levels(list(rows.values()), self.levels, label)
+        return {
+            i: SlotInputs(row, levels["stated"], logprobs[i], slot_features(row, levels["mean"], logprobs[i]))
+            for (i, row), levels in zip(rows.items(), found, strict=True)
+        }
+
+    def rate(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
+        """The records with `calibrated`. Under an application's own prompt, also with the stated `confidence`."""
+        return self.apply(records, self.inputs(records, label))
+
+    def apply(self, records: Sequence[Record], inputs: dict[int, "SlotInputs"]) -> list[Record]:
+        """`rate`, from the records' `inputs`."""
+        rated = list(records)
+        for i, slots in inputs.items():
+            estimates = self.calibration.estimate(slots.features) if self.calibration else [None] * len(slots.stated)
+            whole, *fields = (
+                FieldRating(confidence=s, calibrated=e) for s, e in zip(slots.stated, estimates, strict=True)
+            )
+            rated[i] = _with_fields(records[i], slots.row, fields) | {"calibrated": whole["calibrated"]}
+            if self.prompt.is_own:
+                rated[i]["confidence"] = whole["confidence"]
+        return rated
+
+    def _rows(self, records: Sequence[Record]) -> dict[int, LabelledRow]:
+        return {i: self.encode(record) for i, record in enumerate(records) if has_reply(record)}
+
+
+@dataclass(frozen=True)
+class SlotInputs:
+    """One reply's tokens and log-probabilities, and each slot's stated level and inputs to the calibrator."""
+
+    row: LabelledRow
+    stated: list[float]
+    logprobs: list[float] | None
+    features: list[list[float]]
+
+
+def _with_fields(record: Record, row: LabelledRow, ratings: Sequence[FieldRating]) -> Record:
+    if not row.fields:
+        return record
+    graded = record.get("fields", {})
+    return record | {
+        "fields": graded | {f.name: graded.get(f.name, {}) | r for f, r in zip(row.fields, ratings, strict=True)}
+    }

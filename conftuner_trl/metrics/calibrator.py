@@ -1,0 +1,114 @@
+"""`calibrated`: the best estimate that a reply is right, from the model's levels and the reply's log-probabilities.
+
+It is a logistic regression on a few numbers that any server can give, so it needs no hidden states and no torch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from conftuner_trl.metrics.scores import Array
+
+# The inputs, in order. Each rises with the chance of being right, so no weight may be negative.
+FEATURES = ("level", "sum", "mean", "least", "first")
+_LEVEL_EDGE = 1e-3
+# Log-probabilities are taken as -log(floor - logprob), which spreads out the many that are close to 0.
+_LOGPROB_FLOOR = 1e-3
+# The ridge penalty on the standardised weights of the log-probabilities, and the smaller one on the level's.
+_RIDGE, _LEVEL_RIDGE = 2.0, 0.5
+# The level gets no weight until it helps by about this many standard errors.
+_EVIDENCE = 1.0
+
+
+def features(mean_level: float, logprobs: Sequence[float] | None) -> list[float]:
+    """The inputs for one reply or field, from the mean of the model's levels and its tokens' log-probabilities.
+
+    Where those are not known, their inputs are NaN.
+    """
+    level = float(logit(np.clip(mean_level, _LEVEL_EDGE, 1 - _LEVEL_EDGE)))
+    if logprobs is None:
+        return [level, *[np.nan] * (len(FEATURES) - 1)]
+    tokens = np.minimum(np.array(logprobs or [0.0], dtype=float), 0)
+    summaries = np.array([tokens.sum(), tokens.mean(), tokens.min(), tokens[0]])
+    return [level, *(-np.log(_LOGPROB_FLOOR - summaries)).tolist()]
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """The intercept and then a weight for each of `FEATURES`, and the same for the level alone."""
+
+    weights: list[float]
+    without_logprobs: list[float]
+
+    def __call__(self, inputs: Array | Sequence[Sequence[float]]) -> Array:
+        """[rows] probabilities for [rows, features] inputs."""
+        x = np.array(inputs, dtype=float).reshape(-1, len(FEATURES))
+        full = self.weights[0] + x @ self.weights[1:]
+        return expit(np.where(np.isnan(full), self.without_logprobs[0] + x[:, 0] * self.without_logprobs[1], full))
+
+    @property
+    def uses_level(self) -> bool:
+        """Whether the model's own confidence adds anything to the log-probabilities."""
+        return self.weights[1] > 0
+
+    @classmethod
+    def fit(cls, inputs: Array, correct: Array) -> "Calibrator":
+        """Fit on [rows, features] inputs, whose levels come from a model that was not trained on those rows."""
+        return cls(_logistic(inputs, correct), _logistic(inputs[:, :1], correct))
+
+    @classmethod
+    def fit_on_training_rows(cls, inputs: Array, stand_in: Array, correct: Array) -> "Calibrator":
+        """Fit on the rows that the model was trained on, whose levels would flatter it.
+
+        The weights are fitted with `stand_in` in the level's place: the log-odds of the teacher's probe, scored out of
+        fold. The level then takes that place to the extent that it has learned to follow the probe. Rows whose level
+        was not read have NaN there.
+        """
+        fitted = cls.fit(np.column_stack([stand_in, inputs[:, 1:]]), correct)
+        read = ~np.isnan(inputs[:, 0])
+        level, probe = inputs[read, 0], stand_in[read]
+        slope = max(0.0, float(np.mean((level - level.mean()) * probe) / (level.var() + 1e-2)))
+        offset = float(probe.mean() - slope * level.mean())
+        return cls(*([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (fitted.weights, fitted.without_logprobs)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The calibrator as JSON values."""
+        return asdict(self)
+
+
+def out_of_fold(inputs: Array, correct: Array, folds: Array) -> Array:
+    """[rows] probabilities, each from a calibrator fitted on the rows of the other `folds`."""
+    estimates = np.zeros(len(correct))
+    for fold in np.unique(folds):
+        held = folds == fold
+        estimates[held] = Calibrator.fit(inputs[~held], correct[~held])(inputs[held])
+    return estimates
+
+
+def _logistic(inputs: Array, correct: Array) -> list[float]:
+    """The intercept and the weights of a penalised logistic regression whose weights are 0 or more."""
+    mean, deviation = inputs.mean(0), inputs.std(0) + 1e-6
+    x = np.column_stack([np.ones(len(inputs)), (inputs - mean) / deviation])
+    ridge = np.array([0.01, _LEVEL_RIDGE, *[_RIDGE] * (inputs.shape[1] - 1)])
+    # The slope of the log-likelihood has this standard error at a weight that is truly 0.
+    lasso = np.zeros(x.shape[1])
+    lasso[1] = _EVIDENCE * np.sqrt(len(correct) * correct.var())
+
+    def solve(lasso: Array, bounds: list[tuple[float | None, float | None]]) -> Array:
+        def loss(w: Array) -> tuple[float, Array]:
+            z = x @ w
+            value = np.sum(np.logaddexp(0, z) - correct * z) + ridge @ w**2 / 2 + lasso @ w
+            return value, x.T @ (expit(z) - correct) + ridge * w + lasso
+
+        return minimize(loss, np.zeros(x.shape[1]), jac=True, bounds=bounds).x
+
+    free: list[tuple[float | None, float | None]] = [(None, None), *[(0, None)] * inputs.shape[1]]
+    w = solve(lasso, free)
+    if w[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
+        w = solve(0 * lasso, free)
+    weights = w[1:] / deviation
+    return [float(w[0] - weights @ mean), *weights.tolist()]

@@ -1,0 +1,55 @@
+"""Rate replies: read a model's distribution over the confidence levels after each, and after each of its fields."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.packing import PREFILL_TOKENS, batches
+from conftuner_trl.models.base_pass import lay_out, read_rows
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.rows import LabelledRow
+
+
+class Levels(TypedDict):
+    """For each slot of a row, the level that greedy decoding among valid tokens writes, and the mean of all levels."""
+
+    stated: list[float]
+    mean: list[float]
+
+
+class BaseLevels(Levels):
+    """The untuned model's levels, and the log-probabilities that it gives the reply's tokens."""
+
+    logprobs: list[float]
+
+
+def levels_from(forks: Tensor, levels: LevelTree) -> Levels:
+    """From the [slots, forks, width] logits of each fork's children."""
+    values = levels.scale.values
+    means = levels.log_q(forks.float()).exp().cpu() @ torch.tensor(values)
+    return {"stated": [values[i] for i in levels.greedy(forks).tolist()], "mean": means.tolist()}
+
+
+def base_levels(
+    forward: CachedForward, rows: Sequence[LabelledRow], levels: LevelTree
+) -> Iterator[tuple[int, BaseLevels]]:
+    """Each row's index and its levels with any activated LoRA off, in any order."""
+    for i, features in read_rows(forward, rows, [lay_out(row, levels) for row in rows], levels):
+        yield i, {**levels_from(features.forks, levels), "logprobs": features.written.tolist()}
+
+
+@torch.no_grad()
+def tuned_levels(
+    forward: CachedForward, model: Any, rows: Sequence[LabelledRow], levels: LevelTree
+) -> Iterator[tuple[int, Levels]]:
+    """Each row's index and its levels with the adapter on, in any order. `model` may be wrapped for distribution."""
+    layouts = [lay_out(row, levels) for row in rows]
+    for batch in batches([forward.cost(layout.tree) for layout in layouts], PREFILL_TOKENS):
+        keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
+        logits = forward.logits(model, [layouts[i].tree for i in batch], keep)
+        forks = levels.children_logits(logits.unflatten(0, (-1, len(levels.forks))))
+        for i, part in zip(batch, forks.split([len(layouts[i].slots) for i in batch]), strict=True):
+            yield i, levels_from(part, levels)

@@ -1,0 +1,79 @@
+"""Refit `calibrated` on new labels, without training."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from conftuner_trl.artifacts.calibration import Calibration, profile, write_calibration
+from conftuner_trl.artifacts.upload import MODEL_FILES
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.experiment import rivals
+from conftuner_trl.experiment.rater import SlotInputs
+from conftuner_trl.grading import Grader, grade_ungraded
+from conftuner_trl.metrics.calibrator import Calibrator, out_of_fold
+from conftuner_trl.metrics.diagnosis import check_labels_differ
+from conftuner_trl.metrics.scores import Metrics, calibration_metrics
+from conftuner_trl.models.answering import logprob_summary
+from conftuner_trl.outputs import new_folder
+from conftuner_trl.records import Record, by_question, updated
+from conftuner_trl.workflows.ask import ConfidentModel
+
+_FOLDS, _FEWEST_QUESTIONS = 10, 20
+
+
+def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, output: Path) -> dict[str, Metrics]:
+    """Write a copy of the model with a new calibration to `output`.
+
+    Returns the metrics on these records of the stated confidence, and of `calibrated` before and, out of fold, after.
+    A stored threshold is left behind, since its guarantee was for other ratings.
+    """
+    with new_folder(output) as folder:
+        pairs: list[tuple[Record, SlotInputs]] = []
+        for chunk, inputs in model.answer_and_read(records, "Rating", always=True):
+            graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
+            pairs += [(graded[i], slots) for i, slots in inputs.items() if graded[i]["correct"] is not None]
+        rated = [updated(record, logprob_summary(slots.logprobs or [])) for record, slots in pairs]
+        if len(questions := by_question(rated)) < _FEWEST_QUESTIONS:
+            raise ConfTunerError(f"Only {len(questions)} questions have a graded reply. Give about 100.")
+        check_labels_differ(rated)
+
+        features = np.array([slots.features[0] for _, slots in pairs])
+        correct = np.array([record["correct"] for record in rated], dtype=float)
+        profiles = [profile(slots.row, slots.logprobs or []) for _, slots in pairs]
+        _copy_model(model.name, folder)
+        write_calibration(
+            folder, Calibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
+        )
+
+    fold_of = {id(record): i % _FOLDS for i, rows in enumerate(questions.values()) for record in rows}
+    estimates = {
+        "stated": [record["confidence"] for record in rated],
+        "logprob": [record["confidence"] for record in rivals.logprob(rated, rated)],
+        "calibrated, before": [record.get("calibrated") for record in rated],
+        "calibrated, after": out_of_fold(features, correct, np.array([fold_of[id(r)] for r in rated])).tolist(),
+    }
+    return {name: calibration_metrics(values, correct) for name, values in estimates.items()}
+
+
+def _fit_fields(model: ConfidentModel, pairs: list[tuple[Record, SlotInputs]]) -> Calibrator | None:
+    """From the graded fields if there are enough, or else the model's own."""
+    graded = [
+        [label, *features]
+        for record, slots in pairs
+        for field, features in zip(slots.row.fields, slots.features[1:], strict=True)
+        if (label := record["fields"][field.name].get("correct")) is not None
+    ]
+    if len(graded) < _FEWEST_QUESTIONS:
+        return model.rater.calibration.field if model.rater.calibration else None
+    table = np.array(graded, dtype=float)
+    return Calibrator.fit(table[:, 1:], table[:, 0])
+
+
+def _copy_model(name: str, target: Path) -> None:
+    source = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(MODEL_FILES)))
+    for path in {path for pattern in MODEL_FILES for path in source.glob(pattern)}:
+        if path.name != "threshold.json":
+            shutil.copyfile(path, target / path.name)

@@ -1,0 +1,24 @@
+"""Answer and rate a whole file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import read_table
+from conftuner_trl.data.writing import write_table
+from conftuner_trl.grading import Grader, get_grader, grade_ungraded
+from conftuner_trl.models.roles import Roles
+from conftuner_trl.records import Record
+from conftuner_trl.workflows.ask import ConfidentModel, with_rating
+
+
+def predict_file(
+    model: ConfidentModel, file: str, output: str, columns: Columns, grader: str = "auto", roles: Roles | None = None
+) -> Sequence[Record]:
+    """Write the file's rows with their replies and ratings, and a grade where a row says what is right."""
+    table = read_table(Path(file), columns.file_format())
+    records = model.read(table, columns, file)
+    grade: Grader = get_grader(grader, roles, records)
+    rated = grade_ungraded(model.rate_records(records, Path(file).name), grade, model.prompt.scale)
+    write_table(output, [with_rating(row, record) for (_, row), record in zip(table, rated, strict=True)])
+    return rated

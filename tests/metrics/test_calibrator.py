@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from conftuner_trl.experiment import rivals
+from conftuner_trl.metrics.calibrator import Calibrator, features, out_of_fold
+from conftuner_trl.metrics.scores import auroc
+
+
+def simulated(count, level_weight, seed=0):
+    rng = np.random.default_rng(seed)
+    inputs = rng.normal(size=(count, 5))
+    return inputs, (rng.random(count) < expit(-0.5 + level_weight * inputs[:, 0] + inputs[:, 1])).astype(float)
+
+
+def test_the_inputs_by_hand():
+    expected = [np.log(4), -np.log(3.001), -np.log(1.501), -np.log(2.001), -np.log(1.001)]
+    assert features(0.8, [-1.0, -2.0]) == pytest.approx(expected)
+    calibrator = Calibrator([1.0, 0, 1, 0, 0, 0], [0.0, 1])
+    assert calibrator([features(0.8, [-1.0, -2.0]), features(0.8, None)]) == pytest.approx(
+        [expit(1 + expected[1]), 0.8]
+    )
+
+
+def test_the_true_weights_are_found():
+    assert Calibrator.fit(*simulated(20_000, 2)).weights == pytest.approx([-0.5, 2, 1, 0, 0, 0], abs=0.1)
+
+
+def test_a_useless_or_misleading_level_costs_little_beside_logprob():
+    inputs, correct = simulated(5000, 0, seed=99)
+    fitted = [Calibrator.fit(*simulated(100, 0, seed)) for seed in range(20)]
+    assert sum(calibrator.uses_level for calibrator in fitted) <= 6
+    assert np.mean([auroc(c(inputs), correct) for c in fitted]) > auroc(inputs[:, 1], correct) - 0.03
+    assert not Calibrator.fit(*simulated(100, -2)).uses_level
+
+
+def test_a_level_that_memorised_the_training_labels_gets_no_weight_for_it():
+    inputs, correct = simulated(500, 0)
+    memorised = np.column_stack([8 * correct - 4, inputs[:, 1:]])
+    assert Calibrator.fit_on_training_rows(memorised, inputs[:, 0], correct).weights[1] < 0.01
+    inputs, correct = simulated(5000, 2)
+    doubled = np.column_stack([2 * inputs[:, 0], inputs[:, 1:]])
+    assert Calibrator.fit_on_training_rows(doubled, inputs[:, 0], correct).weights[1] == pytest.approx(1, abs=0.1)
+
+
+def test_an_out_of_fold_estimate_ignores_its_own_label():
+    inputs, correct = simulated(60, 1)
+    flipped, folds = np.concatenate([1 - correct[:1], correct[1:]]), np.arange(60) % 5
+    before, after = (out_of_fold(inputs, labels, folds) for labels in (correct, flipped))
+    assert before[0] == after[0] and before[1] != after[1]
+
+
+def test_logprob_is_the_summary_that_ranks_the_training_rows_best():
+    train = [
+        {"response": "", "correct": i > 1, "logprob": -i, "mean_logprob": -1, "least_logprob": i - 9} for i in range(4)
+    ]
+    new = [{"response": "", "logprob": -1, "mean_logprob": -1, "least_logprob": least} for least in (-9, -6)]
+    low, high = (record["confidence"] for record in rivals.logprob(train, new))
+    assert low < 0.5 < high
