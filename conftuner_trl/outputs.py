@@ -32,15 +32,16 @@ def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[
 
 @contextmanager
 def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | Path] = ()) -> Iterator[None]:
-    """Check the outputs, let the block write them, and note that `command` may replace them next time."""
+    """Check the outputs, let the block write them, and note that `command` may replace them next time.
+
+    The block should do nothing else, since an edit that is made while it runs would be lost.
+    """
     check_outputs(command, outputs, inputs)
-    try:
-        yield
-    finally:
-        for note in (_note(command, Path(path)) for path in outputs if os.path.isfile(path)):
-            with suppress(OSError):  # without its note, a file is only refused next time
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+    yield
+    for note in (_note(command, Path(path)) for path in outputs):
+        with suppress(OSError):  # without its note, a file is only refused next time
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 
 def set_aside(command: str, paths: Sequence[Path], inputs: Iterable[str | Path]) -> None:

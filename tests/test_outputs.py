@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import metrics, rows
 
+from conftuner_trl.artifacts.run_files import own_files
 from conftuner_trl.cli import main
 from conftuner_trl.data.writing import write_table
 
@@ -82,3 +83,19 @@ def test_no_model_command_changes_a_users_file(flags, model_dir, tmp_path, capsy
     assert unchanged(inputs | finished)
     (run / "README.md").write_text("My card")
     assert main(command) == 1 and (run / "README.md").read_text() == "My card"
+
+
+def test_an_edit_that_is_made_while_a_command_runs_is_kept(tmp_path):
+    write_table(tmp_path / "log.csv", rows(2))
+    (tmp_path / "edit.py").write_text(f"def edit(*_): open({str(tmp_path / 'out.csv')!r}, 'w').write('mine')")
+    command = ["grade", str(tmp_path / "log.csv"), "--output", str(tmp_path / "out.csv")]
+    assert main([*command, "--grader", f"{tmp_path}/edit.py:edit"]) == main(command) == 1
+    assert (tmp_path / "out.csv").read_text() == "mine"
+
+
+def test_an_unfinished_run_does_not_take_a_users_files_for_its_own(tmp_path):
+    for name in ("report.html", "checkpoint-9/notes.txt", "checkpoint-9/optimizer.pt", "tokenizer.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    assert own_files(tmp_path, {"stage": "started"}) == ["checkpoint-9/optimizer.pt"]
+    assert own_files(tmp_path, {"stage": "trained", "files": {}}) == []

@@ -105,3 +105,12 @@ def test_old_import_paths():
 
     assert read_adapter_file(str(FIXTURE / "plain"))["format_version"] == 1
     assert "| a " in metrics_table({"a": score([{"confidence": 1, "correct": True}])})
+
+
+def test_an_adapter_of_format_2_gives_the_same_ratings():
+    folder = FIXTURE.with_name("format_v2")
+    model = ConfidentModel(folder / "rater", base_model=str(FIXTURE / "model"))
+    for case in json.loads((folder / "rated.json").read_text()):
+        found, expected = model.rate(case["messages"]), case["rating"]
+        assert found.pop("fields") == {k: pytest.approx(v, abs=1e-3) for k, v in expected.pop("fields").items()}
+        assert found == pytest.approx(expected, abs=1e-3)

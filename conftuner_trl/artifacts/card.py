@@ -114,7 +114,7 @@ def _public(key: str, value: Any) -> Any:
     """A file or folder by its name alone."""
     if isinstance(value, list):
         return [_public(key, item) for item in value]
-    if not isinstance(value, str) or key in ("system_prompt", "examples"):
+    if not isinstance(value, str) or key in ("system_prompt", "examples", "user_template"):
         return value
     task, _, rest = value.partition(":")
     if task in TASKS and rest:

@@ -15,6 +15,9 @@ _MODEL_FILES = (
 )
 _RESULTS = r"metrics\.json|report\.html|_records/(train|unlabelled|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
 _CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
+_IN_CHECKPOINTS = rf"{_MODEL_FILES}|.*\.(pt|pth|bin|distcp)|trainer_state\.json|latest|zero_to_fp32\.py|[._].*"
+# Text that our own files with these common names always hold.
+_MARKS = {"README.md": b"library_name: peft", "report.html": b"Confidence report", "metrics.json": b'"unparsed_share"'}
 _METHODS = "base|tuned_cued|ensemble|constant|p_true|(tuned|calibrated|logprob)(_fields)?"
 
 
@@ -39,8 +42,11 @@ def own_files(folder: Path, manifest: dict[str, Any]) -> list[str]:
     def is_own(name: str) -> bool:
         if is_complete or (name in listed and re.fullmatch(_MODEL_FILES, name)):
             return listed.get(name) == digest(folder / name)
-        if name == "README.md":  # PEFT's card, or ours
-            return b"library_name: peft" in (folder / name).read_bytes()
+        if re.fullmatch(_CHECKPOINTS, name):
+            is_training = "files" not in manifest or manifest["stage"] == "started"
+            return name in listed or (is_training and bool(re.fullmatch(_IN_CHECKPOINTS, Path(name).name)))
+        if name in _MARKS:
+            return _MARKS[name] in (folder / name).read_bytes()
         # The model's other files are saved after the adapter, so without one they are someone else's.
         return not re.fullmatch(_MODEL_FILES, name) or any(folder.glob("adapter_*"))
 

@@ -13,7 +13,7 @@ from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
-from conftuner_trl.outputs import writing
+from conftuner_trl.outputs import check_outputs, writing
 from conftuner_trl.records import Record, counted, failures
 
 if TYPE_CHECKING:
@@ -51,8 +51,12 @@ def revise_answers(args: argparse.Namespace) -> None:
 
 
 def route_answers(args: argparse.Namespace) -> None:
-    if args.question is not None and (args.threshold is None or args.budget is not None):
-        raise ConfTunerError("A live question is routed by --threshold, such as 0.5, and takes no --budget.")
+    if args.question is not None and (
+        args.threshold is None or args.budget is not None or args.route_by != "confidence"
+    ):
+        raise ConfTunerError(
+            "A live question is routed by --threshold, such as 0.5, and takes no --budget or --route_by."
+        )
 
     from conftuner_trl.experiment.saved_recipe import load_saved
     from conftuner_trl.workflows.ask import ConfidentModel
@@ -60,7 +64,7 @@ def route_answers(args: argparse.Namespace) -> None:
 
     recipe = load_saved(args.model, args.overrides, "cascade")
     if args.question is None:
-        cascade(recipe, args.budget, args.threshold)
+        cascade(recipe, args.budget, args.threshold, args.route_by)
         return
     small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens)
     print(json.dumps(asdict(ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold))))
@@ -186,11 +190,12 @@ def ask_question(args: argparse.Namespace) -> None:
 
 def predict_file(args: argparse.Namespace) -> None:
     check_suffix(args.output)
-    with writing("predict", [args.output], [args.file]):
-        from conftuner_trl.workflows.predict import predict_file
+    check_outputs("predict", [args.output], [args.file])
 
-        model = _model(args, _roles(args).cache())
-        rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args))
+    from conftuner_trl.workflows.predict import predict_file
+
+    model = _model(args, _roles(args).cache())
+    rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args))
     abstained = f" {sum(record['abstained'] for record in rated)} are below the threshold." * bool(model.threshold)
     print(f"{len(rated)} rows are rated in {args.output}.{abstained}")
 

@@ -84,6 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     cascade = with_recipe_keys("cascade", commands.route_answers, "send the least confident answers to --strong_model")
     cascade.add_argument("--budget", type=float, help="the largest share of questions to send, such as 0.3")
     cascade.add_argument("--threshold", type=float, help="send the answers below this confidence")
+    cascade.add_argument(
+        "--route_by", choices=["confidence", "calibrated", "gain"], default="confidence", help="what orders the answers"
+    )
     cascade.add_argument("--question", help="route this one question, and print the result as JSON")
 
     export = subcommands.add_parser("export", help="merge an adapter into its base model, and measure the effect")

@@ -8,10 +8,11 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_grade, read_object
 from conftuner_trl.data.choices import read_choices
-from conftuner_trl.data.conversations import read_tools
+from conftuner_trl.data.conversations import read_messages, read_tools
 from conftuner_trl.data.files import FileFormat, Table, column_key, is_blank
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import option
+from conftuner_trl.prompting.replies import parse_reply
 
 # For each key of a record, the column names that usually hold it, best first.
 USUAL_NAMES = {
@@ -28,7 +29,7 @@ USUAL_NAMES = {
     "correct": "correct is_correct correctness grade label feedback thumbs vote",
     "confidence": "confidence conf probability",
 }
-# These names often mean other things, so such a column is taken only if all its cells can be read that way.
+# These names often mean other things, so such a column is taken only if its cells can be read that way.
 _IF_READABLE: dict[str, Callable[[Any], Any]] = {
     "tools": read_tools,
     "choices": read_choices,
@@ -116,7 +117,14 @@ def _take_usual(found: Found, free: Found, table: Table, required: Collection[st
     # In a log with no column of replies, "output" or "answer" is what the model said.
     has_replies = "response" in found or set(USUAL_NAMES["response"].split()).intersection(free)
     is_log = "response" in required or "correct" in found or {"correct", "is_correct"}.intersection(free)
-    if is_log and not has_replies and (said := [name for name in ("output", "answer") if name in free]):
+    if _is_taken_from_replies(table, free):
+        del free["answer"]
+    if (
+        is_log
+        and not has_replies
+        and not _ends_with_replies(table, free)
+        and (said := [name for name in ("output", "answer") if name in free])
+    ):
         found["response"] = free.pop(said[0])
     for key, usual in USUAL_NAMES.items():
         # "label" is a grade where grades are what is wanted, and a class elsewhere.
@@ -127,11 +135,28 @@ def _take_usual(found: Found, free: Found, table: Table, required: Collection[st
 
 
 def _fits(name: str, free: Found, table: Table) -> bool:
+    """Whether the column holds what its name says. Among grades, a stray value then gets an error with its row."""
     if name not in _IF_READABLE:
         return True
-    with suppress(ConfTunerError):
-        return any(read is not None for read in [_IF_READABLE[name](cell) for cell in _cells(table, free[name])])
+    cells, readable = _cells(table, free[name]), 0
+    for cell in cells:
+        with suppress(ConfTunerError):
+            readable += _IF_READABLE[name](cell) is not None
+    return readable > 0 and (readable == len(cells) or _IF_READABLE[name] is read_grade)
+
+
+def _ends_with_replies(table: Table, free: Found) -> bool:
+    conversations = (cell for name in USUAL_NAMES["messages"].split() for cell in _cells(table, free.get(name, [])))
+    with suppress(ConfTunerError):  # reading the rows says what is wrong with them
+        return any(turns[-1]["role"] == "assistant" for turns in map(read_messages, conversations))
     return False
+
+
+def _is_taken_from_replies(table: Table, free: Found) -> bool:
+    """Whether `answer` is the one that we write into graded records, and so not what is accepted."""
+    return {"answer", "response", "correct"} <= set(free) and all(
+        str(row.get("answer") or "") == parse_reply(str(row.get("response") or "")).answer for _, row in table
+    )
 
 
 def _holds_objects(table: Table, spellings: list[str]) -> bool:

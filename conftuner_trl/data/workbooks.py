@@ -28,7 +28,7 @@ def read_sheets(path: Path) -> dict[str, list[list[Any]]]:
 
     try:
         values, formulas = (openpyxl.load_workbook(path, data_only=stored) for stored in (True, False))
-    except (zipfile.BadZipFile, KeyError) as error:
+    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise ConfTunerError(f"{path} is not an xlsx workbook ({error}). Save it again.") from error
     sheets = {}
     for sheet in values.worksheets:
@@ -44,7 +44,7 @@ def read_sheets(path: Path) -> dict[str, list[list[Any]]]:
 def _shown(cell: Any, as_written: Any) -> Any:
     from openpyxl.utils.escape import unescape
 
-    value, style = cell.value, re.sub(r'\[[^]]*\]|"[^"]*"', "", cell.number_format.casefold())
+    value, style = cell.value, re.sub(r'\[[^]]*\]|"[^"]*"|\\.', "", cell.number_format.casefold())
     if cell.data_type == "e":
         return Unreadable(value, f"cell {cell.coordinate} holds the spreadsheet error {value}. Correct it")
     # A formula whose result is empty text has a stored value, of type str.
@@ -55,6 +55,9 @@ def _shown(cell: Any, as_written: Any) -> Any:
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, datetime.datetime):
         return _date(value, style)
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02d}" + f":{seconds:02d}" * bool(seconds)
     if isinstance(value, datetime.time):
         return _time(value)
     return _number(value, style) if type(value) in (int, float) else value
@@ -65,7 +68,7 @@ def _date(value: datetime.datetime, style: str) -> str | Unreadable:
         problem = f"holds the date {value.date()} shown without a year, as when 1/2 is typed. Format the column as text"
         return Unreadable(str(value.date()), problem)
     if "d" not in style:
-        return f"{value:%B %Y}"
+        return f"{value:%B %Y}" if "m" in style else str(value.year)
     return str(value.date()) if value.time() == datetime.time() else f"{value.date()} {_time(value.time())}"
 
 

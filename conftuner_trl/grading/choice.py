@@ -8,7 +8,7 @@ from conftuner_trl.grading.words import ARTICLES, PUNCTUATION, fold, words
 
 LETTERS = "ABCDEFGHIJ"
 _OPTION = re.compile(r"(?:^|(?<=\s))\(?([A-J])[.):]\s+(.+?)(?=\s+\(?[A-J][.):]\s|$)", re.M)
-_DENIED = r"(?<!not )(?<!n't )(?<!not \()"
+_DENIED = r"(?<!not )(?<!n't )(?<!not \()(?<!not option )"
 
 
 def options_in(question: str) -> dict[str, str]:
@@ -45,15 +45,15 @@ def _picked(answer: str, options: Mapping[str, str]) -> set[str]:
     labels = rf"(?:{keys})\b[)*]*(?:(?:, ?| ?/ ?|,? or |,? and )[(*]*(?:{keys})\b(?! [a-z]{{3}})[)*]*)*"
     # "A" and "I" are also words, so before another word they don't count.
     not_a_word = r"(?!(?:A|I) (?!(?:or|and|is|because)\b)[a-z]|I')"
-    for pattern in (
-        rf"(?i:answer|option|choice)(?: is| would be)?[ :*(]+{not_a_word}({labels})",
-        rf"\A[\s*(]*({labels})(?:[.):,]|\s-|\s*$|\n)",
-        rf"\A[\s*(]*((?i:{keys}))[.)] ",
-        rf"{_DENIED}(?<![\w°'-]){not_a_word}({labels})(?![\w'-])",
-    ):
-        if found := re.findall(pattern, answer):
-            mentions = found[-1:] if "answer" in pattern else found
-            return {key for key in options for text in mentions if re.search(rf"(?i)\b{re.escape(key)}\b", text)}
+    stated = re.findall(
+        rf"(?i:answer)(?: is| would be)?[ :*(]+(?i:option )?{not_a_word}({labels}|(?i:{keys})\b(?! \w))", answer
+    )
+    opening = re.findall(rf"\A[\s*(]*(?i:option )?({labels}(?=[.):,]|\s-|\s\(|\s*$|\n)|(?i:{keys})(?=[.)] ))", answer)
+    elsewhere = re.findall(
+        rf"{_DENIED}(?<![\w°'-]){not_a_word}({labels})(?![\w'-]| is (?:not|wrong|incorrect))", answer
+    )
+    if mentions := stated[-1:] or opening or elsewhere:
+        return {key for key in options for text in mentions if re.search(rf"(?i)\b{re.escape(key)}\b", text)}
     return _named(answer, options)
 
 

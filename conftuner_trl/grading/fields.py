@@ -10,7 +10,8 @@ from conftuner_trl.prompting.json_replies import call_arguments, json_object, re
 def grade_fields(reply: str, expected: dict[str, Any]) -> tuple[bool, dict[str, bool]]:
     """Whether the whole reply is right, and whether each field that either side has is.
 
-    A field that is left out counts as null. If `expected` is itself a tool call, the tool's name must match too.
+    A field that is left out counts as null. If `expected` is itself a tool call, the tool's name must match too. A
+    second tool call makes the reply wrong.
     """
     arguments = call_arguments(expected)
     wanted, given = expected if arguments is None else arguments, reply_fields(reply)
@@ -18,7 +19,9 @@ def grade_fields(reply: str, expected: dict[str, Any]) -> tuple[bool, dict[str, 
         return False, dict.fromkeys(wanted, False)
     verdicts = {name: _same(given.get(name), wanted.get(name)) for name in {**wanted, **given}}
     same_tool = arguments is None or (json_object(reply) or {}).get("name") == expected["name"]
-    return same_tool and all(verdicts.values()), verdicts
+    # Calls stand on lines of their own, in a log and in what a model writes.
+    calls = sum(call_arguments(json_object(line) or {}) is not None for line in reply.split("\n"))
+    return same_tool and calls <= 1 and all(verdicts.values()), verdicts
 
 
 def _same(given: Any, wanted: Any) -> bool:

@@ -21,6 +21,8 @@ _DENIALS = {
 }
 _DENIALS_AFTER = {"ではない", "ではありません", "じゃない", "아니", "아닙"}
 _ALTERNATIVES = {*words("or oder ou o oppure eller lub или"), "或", "还是"}
+# These may stand between a denial and what it denies: "I don't think it is in Oslo".
+_BETWEEN = set(words("in by be think believe it is was that"))
 _LIST_MARKS = {",", ";", "/", "and"}
 _VERBS = set(words("is was are were did does do could can has had"))
 # A long reference is stated if this share of its words is.
@@ -102,11 +104,18 @@ def _find(said: list[str], key: str, is_part: bool) -> list[int]:
             and len(longer) - len(shorter) <= 2
         ):
             return True
+        if not is_part:  # alone, one letter makes another word: Iceland and Ireland, nitrate and nitrite
+            return len(key) >= _LONG_WORD and _sound(word) == _sound(key)
         same_ends = len(key) >= _LONG_WORD and (word[0], word[-1]) == (key[0], key[-1])
         return same_ends and len(longer) - len(shorter) <= 1 and SequenceMatcher(None, word, key).ratio() >= _ALIKE
 
     exact = [i for i, word in enumerate(said) if word == key]
     return exact or [i for i, pair in enumerate(pairwise([*said, ""])) if key.isalpha() and is_near(*pair)]
+
+
+def _sound(word: str) -> str:
+    """The word without the differences that spellings of it commonly have."""
+    return re.sub(r"(.)\1", r"\1", word).replace("ou", "o").replace("ph", "f").translate(str.maketrans("yzk", "isc"))
 
 
 def _is_enough(said: list[str], keys: list[str], found: set[str], asked: set[str]) -> bool:
@@ -129,7 +138,7 @@ def _is_enough(said: list[str], keys: list[str], found: set[str], asked: set[str
         return True
     if {keys[0], keys[-1]} <= found and len(missing) <= len(found):  # without the middle names
         return True
-    is_replaced = bool(others) and len(own) <= len(keys)  # "South Atlantic Ocean" for "North Atlantic Ocean"
+    is_replaced = bool(others) and len(said) <= _BARE_WORDS  # "South Atlantic Ocean" for "North Atlantic Ocean"
     return not is_replaced and len(found - asked) >= _LEAST_SHARE * len(set(keys) - asked)
 
 
@@ -141,7 +150,7 @@ def _kind(word: str) -> str:
 
 def is_denied(said: list[str], places: Sequence[int], wanted: Sequence[str]) -> bool:
     """Whether the words right beside `places` deny them: "not Oslo", "Oslo is not", "larger than Oslo"."""
-    before = [word for word in said[: places[0]] if word not in ARTICLES | {"in", "by", "be"}]
+    before = [word for word in said[: places[0]] if word not in ARTICLES | _BETWEEN]
     after = said[places[-1] + 1 :]
     is_bare = len(said) <= _BARE_WORDS
     denials = (_DENIALS | {"than"} if is_bare and not wanted[0][-1].isdigit() else _DENIALS).difference(wanted)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from conftuner_trl.grading.words import DIGITS, MONTHS, spelled_to_digits
 
@@ -18,12 +19,14 @@ _QUANTITY = re.compile(
     rf"(?: (?P<magnitude>{'|'.join(_MAGNITUDES)})\b)?(?P<percent> ?(?:%|per ?cent))?"
 )
 # Ways of writing a plain number, in Markdown, LaTeX or Unicode, and what each is replaced by.
-_NOTATION = [
+_NOTATION: list[tuple[str, Any]] = [
     (r"\*\*|\\[()\[\]!]|\\?\$|\\left|\\right|\^\{?\\circ\}?", ""),
     (r"(?<=\d)(?:\\[,; ]|\{,\}|[\u2009\u202f\xa0])(?=\d{3})", ","),
     (r"\\(?:text|mathrm|textbf|mbox)\{([^{}]*)\}", r" \1"),
     (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r" \1/\2"),
     (r"(?<![\w)])- +(?=\d+/)", "-"),
+    (r"(?<![\d.,])\d{1,3}(?: \d{3})+(?![\d/])", lambda found: found[0].replace(" ", ",")),
+    (r"(?<=[a-z])\d(?=[a-z]\b)", ""),  # as in H2O
     (r"\\times|\\cdot", "×"),
     (r"\\%", "%"),
     (r"\\[,; ]", " "),
@@ -35,6 +38,7 @@ _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
 _MATHS = re.compile(r"\\[a-z]|[√π^]|\bsqrt\b|\dpi\b")
 _MONTH = "|".join(MONTHS)
 _DAY = re.compile(rf"\b\d\d?(?:st|nd|rd|th)? (?:of )?(?:{_MONTH})\b|\b(?:{_MONTH}) \d\d?(?:st|nd|rd|th)?\b")
+_BOUND = r"(?:more|less|fewer|greater) than |between "
 _LIST_MARKS = re.compile(r"(?:[\s,;.]|\b(?:and|or)\b)*")
 
 
@@ -64,6 +68,8 @@ def number(answer: str, references: Sequence[str], is_final: bool = True) -> boo
     stated = _statement(_plain(answer), is_final)
     if re.search(r"\d\S{0,3} or \S?\d|(?:\bnot|n't) \S?[\d,.]{1,40}\D*$", stated):
         return False
+    if re.match(_BOUND, stated) and not any(re.search(_BOUND, reference.casefold()) for reference in references):
+        return False
     return any(_equal(stated, _plain(reference).rpartition("=")[2], is_final) for reference in references)
 
 
@@ -87,7 +93,10 @@ def _plain(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans("−–⁄’", "--/'"))
     for pattern, replacement in _NOTATION:
         text = re.sub(pattern, replacement, text)
-    return text if re.search(r"\d", text) else spelled_to_digits(text)
+    if re.search(r"\d", text):
+        return text
+    hundreds = r"\b(\d\d?) hundred(?: and)? (\d\d?)\b"
+    return re.sub(hundreds, lambda found: str(100 * int(found[1]) + int(found[2])), spelled_to_digits(text))
 
 
 def _braced(text: str) -> str:

@@ -54,7 +54,12 @@ def _number(record: Record, key: AnswerKey) -> Record:
     if not any(map(has_number, record["references"])):
         return {"correct": None}
     is_final = parse_reply(record["response"] or "").is_labelled
-    return {"correct": number(record["answer"], record["references"], is_final)}
+    if number(record["answer"], record["references"], is_final):
+        return {"correct": True}
+    # One plain sentence is no worked solution, so its number needn't come last: "In 1969, during Apollo 11".
+    is_prose = not is_final and not re.search(r"[=+*×/^\\\n]|\. |\d - \d|\d, \d", record["answer"])
+    clauses = record["answer"].split(", ")[:-1] if is_prose else []
+    return {"correct": any(number(clause, record["references"], False) for clause in clauses[:1])}
 
 
 def _yesno(record: Record, key: AnswerKey) -> Record:

@@ -52,8 +52,17 @@ def words(text: str) -> list[str]:
     text = re.sub(r"\b(?:[a-z]\.){2,}", lambda found: found[0].replace(".", "") + " ", text)  # U.S.A.
     text = re.sub(r"\b([a-z]|st|mt|dr|mrs?|jr)\.", r"\1 ", text)  # a full stop that ends no sentence
     text = re.sub(r"\b(\d{4})-(0[1-9]|1[0-2])-0?(\d\d?)\b", lambda d: f"{d[3]} {MONTHS[int(d[2]) - 1]} {d[1]}", text)
+    text = re.sub(r"\b(\d\d?)([./])(\d\d?)\2(\d{4})\b", _spelled_date, text)
     text = re.sub(r"(?<=\d)(?:st|nd|rd|th|s)\b", "", spelled_to_digits(text))
     return [_standard(word) for word in _WORD.findall(text.replace("\n", " . "))]
+
+
+def _spelled_date(found: re.Match[str]) -> str:
+    """The day comes first between full stops. Between slashes, a date that could be read either way is left alone."""
+    first, second = int(found[1]), int(found[3])
+    day, month = (first, second) if found[2] == "." else (max(first, second), min(first, second))
+    is_clear = 1 <= month <= 12 and (found[2] == "." or day > 12 or day == month)
+    return f"{day} {MONTHS[month - 1]} {found[4]}" if is_clear else found[0]
 
 
 def _standard(word: str) -> str:

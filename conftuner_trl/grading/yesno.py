@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from conftuner_trl.grading.words import fold
 
 _YES_NO = {"yes": True, "true": True, "no": False, "false": False}
+_CLAUSE_STARTS = r"(?:it|he|she|they|we|you|i|the|a|an|there|that|this|not|because|since|as)\b"
 
 
 def is_yes_or_no(text: str) -> bool:
@@ -18,7 +19,9 @@ def read_yes_no(text: str) -> bool | None:
     text = fold(text).strip(" \n*_`\"'")
     if re.search(r"\b(?:yes|no|true|false) ?(?:or|and|/) ?(?:yes|no|true|false)\b", text):
         return None
-    if first := re.match(r"(yes|true|false|no(?![- ](?:one|idea|clue|doubt|way to)\b))\b", text):
+    # "No" also opens a phrase, as in "No other planet", so it counts only before a pause or a new clause.
+    opens = rf"(yes|true|false|no(?![- ](?!{_CLAUSE_STARTS})\w))\b"
+    if first := re.match(opens, text) or re.search(rf"\b(?:answer|statement|claim) is[ :*]+{opens}", text):
         return _YES_NO[first[1]]
     closing = re.findall(r"(\bnot |n't )?\b(yes|true|false|no)\b(?=[*_\"']*\s*(?:[.,;!]|$))", text)
     verdicts = {_YES_NO[word] != bool(denied) for denied, word in closing}

@@ -49,7 +49,7 @@ class ConfTuner(Method):
         fit(trainer)
         with saving(folder.path):
             trainer.save_model()
-            trainer.create_model_card()
+            trainer.create_model_card(str(folder.path))
         if trainer.calibration and not trainer.calibration.reply.uses_level:
             print_main(
                 "Warning: tuning adds nothing to log-probability on these rows, so `calibrated` rests on that alone."

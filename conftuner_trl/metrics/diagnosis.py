@@ -26,7 +26,7 @@ def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
 def training_warnings(accuracy: float, rows: int, own_prompt: bool = False) -> list[str]:
     """Warnings about training answers that are too few, or nearly all alike."""
     is_few = rows < (_FEW_ROWS_TO_RATE if own_prompt else _FEW_ROWS)
-    few = [f"{rows} training answers are too few to learn much from. Add questions."] if is_few else []
+    few = [f"{rows} training answers are too few to learn much from. Add more graded rows."] if is_few else []
     if _LOPSIDED <= accuracy <= 1 - _LOPSIDED:
         return few
     kind, fix = ("wrong", "Check the grader, or add easier") if accuracy < 0.5 else ("right", "Add harder")

@@ -1,19 +1,24 @@
 """Which answers to hand on, and what accuracy each share of them buys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
+from conftuner_trl.metrics.platt import platt
 from conftuner_trl.metrics.scores import Array, Metrics
 from conftuner_trl.records import Record, updated
 
 BUDGETS = tuple(step / 10 for step in range(11))
+_FOLDS, _EDGE = 5, 1e-3
 
 
 def _confidences(records: Sequence[Record]) -> Array:
     """No stated confidence counts as the lowest."""
-    return np.array([-1 if record["confidence"] is None else record["confidence"] for record in records], dtype=float)
+    return np.array(
+        [-np.inf if record["confidence"] is None else record["confidence"] for record in records], dtype=float
+    )
 
 
 def least_confident(records: Sequence[Record], budget: float | None, threshold: float | None) -> list[int]:
@@ -63,3 +68,39 @@ def changes(merged: Sequence[Mapping[str, Any]], flag: str) -> Metrics:
         "accuracy_before": sum(before for before, _ in graded) / len(graded) if graded else None,
         "accuracy_after": sum(after for _, after in graded) / len(graded) if graded else None,
     }
+
+
+def expected_gain(pilot: Sequence[Record], strong: Sequence[Record], records: Sequence[Record]) -> Array:
+    """[records] the strong model's chance of being right on each question, less the small one's.
+
+    The strong model's chance is learned from the `pilot` questions, which it answered as `strong`. It is a curve in
+    the small model's estimate, because a question that is hard for one model tends to be hard for both.
+    """
+
+    def chances(rows: Sequence[Record]) -> Array:
+        return np.array([row.get("calibrated") or row["confidence"] or 0.0 for row in rows]).clip(_EDGE, 1 - _EDGE)
+
+    def curve(rows: Sequence[Record]) -> Array:
+        return np.column_stack([logit(chances(rows)), chances(rows)])
+
+    graded = [i for i, record in enumerate(strong) if record["correct"] is not None]
+    if not graded:
+        return -chances(records)
+    correct = np.array([strong[i]["correct"] for i in graded], dtype=float)
+    return platt(curve([pilot[i] for i in graded]), correct, curve(records)) - chances(records)
+
+
+def cross_fitted_gain(small: Sequence[Record], strong: Sequence[Record]) -> Array:
+    """`expected_gain` for questions that both models answered, with the other folds as each one's pilot."""
+    gains = np.zeros(len(small))
+    for fold in range(min(_FOLDS, len(small))):
+        others = [i for i in range(len(small)) if i % _FOLDS != fold]
+        gains[fold::_FOLDS] = expected_gain(
+            [small[i] for i in others], [strong[i] for i in others], small[fold::_FOLDS]
+        )
+    return gains
+
+
+def ranked_by(records: Sequence[Record], scores: Iterable[float | None]) -> list[Record]:
+    """The records with these scores in the place of their confidence, so that the lowest are sent on first."""
+    return [record | {"confidence": score} for record, score in zip(records, scores, strict=True)]

@@ -8,6 +8,7 @@ from conftuner_trl.data.files import read_table
 from conftuner_trl.data.writing import write_table
 from conftuner_trl.grading import Grader, get_grader, grade_ungraded
 from conftuner_trl.models.roles import Roles
+from conftuner_trl.outputs import writing
 from conftuner_trl.records import Record
 from conftuner_trl.workflows.ask import ConfidentModel, with_rating
 
@@ -20,5 +21,6 @@ def predict_file(
     records = model.read(table, columns, file)
     grade: Grader = get_grader(grader, roles, records)
     rated = grade_ungraded(model.rate_records(records, Path(file).name), grade, model.prompt.scale)
-    write_table(output, [with_rating(row, record) for (_, row), record in zip(table, rated, strict=True)])
+    with writing("predict", [output], [file]):
+        write_table(output, [with_rating(row, record) for (_, row), record in zip(table, rated, strict=True)])
     return rated

@@ -39,6 +39,9 @@ def verdict(grader, answer, *references):
         ("Wolfgang Amadeus Mozart", "Wolfgang Mozart"),
         ("It was Wolfgang Mozart, at five", "Wolfgang Amadeus Mozart"),
         ("Mozart", "Wolfgang Amadeus Mozart"),
+        ("07/20/1969", "1969-07-20"),
+        ("20.07.1969", "July 20, 1969"),
+        ("Phillipines", "Philippines"),
         ("Batteries", "battery"),
         ("€70", "70"),
         ("'Never Let Me Go' is by Ishiguro", "Ishiguro"),
@@ -79,6 +82,10 @@ def test_match_accepts(answer, reference):
         ("10 November 1989", "9 November 1989"),
         ("Blue and red", "yellow and blue"),
         ("Nigeria", "Niger"),
+        ("Ireland", "Iceland"),
+        ("nitrite", "nitrate"),
+        ("The answer is white blood cells.", "red blood cells"),
+        ("I don't think it's Paris.", "Paris"),
         ("10%", "1 in 10"),
         ("Yellow, blue, and red", "blue and yellow"),
         ("Nicht Wien", "Wien"),
@@ -133,6 +140,11 @@ def test_match_rejects(answer, reference):
         (r"$2\sqrt{2}$", r"\sqrt{8}", True),
         ("4π", r"4\pi", True),
         (r"$4\pi$", "4", False),
+        ("more than 5", "5", False),
+        ("between 3 and 5", "5", False),
+        ("H2O", "2", False),
+        ("two hundred and fifty", "250", True),
+        ("1 000 000", "1000000", True),
         ("2^10", "1024", True),
         ("9", "4 and 9", False),
         ("9, 4", "4 and 9", True),
@@ -157,6 +169,9 @@ def test_number(answer, reference, expected):
         ("That is not true.", "yes", False),
         ("Nobody knows", "no", False),
         ("No one knows", "no", False),
+        ("The answer is no because it sinks.", "no", True),
+        ("No other planet is larger, so yes.", "yes", True),
+        ("No information is available.", "no", False),
         ("Yesterday", "yes", False),
         ("Yes and no", "yes", False),
         ("", "yes", False),
@@ -179,3 +194,8 @@ def test_a_users_grader(tmp_path):
         verdict(f"{tmp_path}/mine.py:vague", "a", "x")
     with pytest.raises(ConfTunerError, match="Unknown grader"):
         get_grader("mtach")
+
+
+def test_a_plain_sentences_number_need_not_come_last():
+    record = {"response": "It happened in 1969, during Apollo 11.", "references": ["1969"]}
+    assert grade([record], get_grader("auto"))[0]["correct"] is True

@@ -32,6 +32,8 @@ def verdicts(*arguments):
     [
         *((text, "B") for text in ("B", "b)", "(B) Lead", "**B.** It is dense", "lead", "I think it is B, not C")),
         *((text, "B") for text in ("A soft metal is (B).", "Not A. The answer is B", "Option B", "B\n\nA is light.")),
+        *((text, "B") for text in ("The answer is B. Option A is wrong.", "B) Lead. Option C is an alloy.")),
+        *((text, "B") for text in ("B (not option A)", "The answer is b")),
         ("A", "A"),
         ("A is right", "A"),
         ("It is white gold.", "C"),
@@ -61,6 +63,7 @@ def test_json_is_graded_field_by_field():
     assert grade_fields('{"room": {"city": "Bergen"}, "nights": ', {"city": "Bergen"}) == (False, {"city": False})
     call = {"name": "book", "arguments": {"nights": 2}}
     assert grade_fields(f"<tool_call>{json.dumps(call)}</tool_call>", {"nights": 2})[0]
+    assert not grade_fields(f"{json.dumps(call)}\n{json.dumps(call | {'name': 'cancel'})}", call)[0]
     assert grade_fields(json.dumps(call | {"name": "cancel"}), call) == (False, {"nights": True})
 
 
@@ -120,3 +123,14 @@ def test_the_users_own_values_are_kept_and_an_empty_reply_is_ungraded(tmp_path):
         True,
         False,
     ]
+
+
+def test_a_chat_logs_last_turn_is_the_reply_and_a_stray_grade_is_named(tmp_path, capsys):
+    def row(reply, **columns):
+        return {"messages": [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": reply}], **columns}
+
+    assert verdicts(tmp_path, [row("Bergen", answer="Oslo"), row("Oslo", answer="Oslo")]) == [False, True]
+    assert verdicts(tmp_path, [row('{"city": "Oslo"}', feedback="up"), row("Bergen", feedback="down")]) == [True, False]
+    assert main(["score", str(tmp_path / "out.jsonl")]) == 0
+    file = write_jsonl(tmp_path / "odd.jsonl", [row("Oslo", feedback=value) for value in ("up", "neutral")])
+    assert main(["run", "rater", "--train_data", file]) == 1 and "line 2, column 'feedback'" in capsys.readouterr().err

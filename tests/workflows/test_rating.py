@@ -83,7 +83,7 @@ def test_replies_are_plain_generates_and_the_cards_snippet_gives_the_same_confid
     (code,) = re.findall(r"^```python\n(.*?)^```", (run / "README.md").read_text(), re.S | re.M)
     assert "conftuner_trl" not in code
     card = {}
-    exec(code.replace("name = 'run'", f"name = {str(run)!r}"), card)
+    exec(code, card)
     base = AutoModelForCausalLM.from_pretrained(card["base"])
     for row in ConfidentModel(run).predict([{"messages": chat(i)} for i in range(7)]):
         prompt = card["tokenizer"].apply_chat_template(row["messages"], add_generation_prompt=True, return_dict=False)

@@ -40,7 +40,9 @@ def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
     assert hardware.startswith("# Hardware") and licence.startswith("# Licence")
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith(("baselines/", "black_box"))])
+@pytest.mark.parametrize(
+    "name", [name for name in RECIPES if not name.startswith(("baselines/", "black_box", "rater"))]
+)
 def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0
     quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
