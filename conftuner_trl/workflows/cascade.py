@@ -86,7 +86,7 @@ def cascade(
     answers = _first_answers(experiment, experiment.evaluation + pilots)
     tried = [(answers.pop(), graded_answers(strong, pilot, "Pilot, strong model")) for pilot in pilots]
     for split, first in zip(experiment.evaluation, answers, strict=True):
-        scores = -expected_gain(*tried[0], first) if tried else [record.get(route_by) for record in first]
+        scores: Any = -expected_gain(*tried[0], first) if tried else [record.get(route_by) for record in first]
         unsure = least_confident(ranked_by(first, scores), budget, threshold)
         handed = replace(split, records=[split.records[i] for i in unsure])
         second = graded_answers(strong, handed, f"{split.name}, strong model")
