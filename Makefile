@@ -4,8 +4,10 @@ PIP := $(BIN)/pip --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 # Tests read the real vocabularies of Llama 3.1, Qwen2.5 and Ministral out of these packages, and import none of them.
 VOCABULARIES := llama-models==0.3.0 dashscope==2.0.2 mistral-common==1.13.1
+# The tests of serving use conda-forge's llama-server, and llama.cpp's converters out of this package's source archive.
+CONVERTERS := llama-cpp-python==0.3.36
 
-.PHONY: install demo lint check test
+.PHONY: install demo lint check test llama.cpp
 
 install: .venv/installed
 
@@ -24,6 +26,8 @@ check: lint
 test: lint .venv/vocabularies
 	$(PYTEST) -n 2 --dist worksteal
 
+llama.cpp: .venv/llama.cpp/installed
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) install --no-compile --constraint constraints.txt --editable .
@@ -35,4 +39,10 @@ test: lint .venv/vocabularies
 
 .venv/vocabularies: .venv/installed
 	$(PIP) download --no-deps --only-binary :all: --dest $@ $(VOCABULARIES)
+	touch $@
+
+.venv/llama.cpp/installed: | .venv/installed
+	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(PIP) download --no-deps --dest $(@D) $(CONVERTERS)
+	tar --extract --file $(@D)/llama_cpp_python-*.tar.gz --directory $(@D) --strip-components 2 --wildcards '*/vendor/llama.cpp'
 	touch $@

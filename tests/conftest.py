@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import zipfile
+from functools import cache
 from pathlib import Path
 
 from servers import free_port
@@ -168,18 +169,23 @@ def _from_ranks(ranks, special, template, pattern=None, **named):
 @pytest.fixture(scope="session", params=["llama", "qwen2", "mistral"])
 def real(request):
     """An architecture's name, and its family's real tokenizer."""
-    if request.param == "llama":
+    return request.param, real_tokenizer(request.param)
+
+
+@cache
+def real_tokenizer(family):
+    if family == "llama":
         ranks = _packaged("llama_models", "llama3/tokenizer.model").split()[::2]
         special = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
         template = (TEMPLATES / "llama3_1.jinja").read_text()
-        return "llama", _from_ranks(ranks, special, template, bos_token=special[0], eos_token=special[-1])
-    if request.param == "qwen2":
+        return _from_ranks(ranks, special, template, bos_token=special[0], eos_token=special[-1])
+    if family == "qwen2":
         ranks = _packaged("dashscope", "qwen.tiktoken").split()[::2]
         template = (TEMPLATES / "qwen2_5.jinja").read_text()
         special = ["<|im_start|>", "<|im_end|>"]
-        return "qwen2", _from_ranks(ranks, special, template, PRETOKENIZE_REGEX, eos_token=special[-1])
+        return _from_ranks(ranks, special, template, PRETOKENIZE_REGEX, eos_token=special[-1])
     tekken = json.loads(_packaged("mistral_common", "tekken_240718.json"))
     size = tekken["config"]["default_vocab_size"] - tekken["config"]["default_num_special_tokens"]
     ranks = [entry["token_bytes"] for entry in tekken["vocab"][:size]]
     special, pattern = ["<s>", "</s>", "[INST]", "[/INST]"], tekken["config"]["pattern"]
-    return "mistral", _from_ranks(ranks, special, MISTRAL_TEMPLATE, pattern, bos_token="<s>", eos_token="</s>")
+    return _from_ranks(ranks, special, MISTRAL_TEMPLATE, pattern, bos_token="<s>", eos_token="</s>")

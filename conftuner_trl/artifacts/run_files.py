@@ -9,7 +9,8 @@ from conftuner_trl.storage import digest
 
 # Every path that a run may write, relative to its folder.
 _MODEL_FILES = (
-    r"README\.md|adapter_config\.json|adapter_model\.safetensors|(conftuner|calibration|threshold)\.json|training_args\.bin|"
+    r"README\.md|adapter_config\.json|adapter_model\.safetensors|training_args\.bin|"
+    r"(conftuner|calibration|checks|threshold)\.json|"
     r"tokenizer\.(json|model)|(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|"
     r"chat_template\.jinja"
 )

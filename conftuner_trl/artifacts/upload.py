@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, get_token, snapshot_download
 from huggingface_hub.utils import validate_repo_id
 
 from conftuner_trl.artifacts.card import DIAGRAM, write_card
@@ -37,8 +37,16 @@ MODEL_FILES = (
     "chat_template.jinja",
     FILE_NAME,
     "calibration.json",
+    "checks.json",
     "threshold.json",
 )
+
+
+def model_folder(name: str, revision: str | None = None) -> Path:
+    """The folder of that name, or else one with the model's files from the Hub."""
+    return Path(
+        name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES))
+    )
 
 
 @dataclass(frozen=True)

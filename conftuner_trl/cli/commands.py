@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import shlex
 import sys
+from contextlib import suppress
 from dataclasses import asdict, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +18,8 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import check_outputs, writing
 from conftuner_trl.records import Record, counted, failures
+from conftuner_trl.serving.reply_log import ReplyLog
+from conftuner_trl.serving.settings import ServerSettings
 
 if TYPE_CHECKING:
     from conftuner_trl.workflows.ask import ConfidentModel
@@ -71,6 +76,9 @@ def route_answers(args: argparse.Namespace) -> None:
 
 
 def export_model(args: argparse.Namespace) -> None:
+    if args.engine or args.llama_cpp:
+        return export_for_engine(args)
+
     from conftuner_trl.metrics.formatting import figure
     from conftuner_trl.workflows.export import export
 
@@ -81,6 +89,34 @@ def export_model(args: argparse.Namespace) -> None:
         f"confidences changed; the mean shift is {figure(found['mean_shift'])}, and the largest "
         f"{figure(found['max_shift'])}."
     )
+
+
+def export_for_engine(args: argparse.Namespace) -> None:
+    if (args.engine == "llama.cpp") != bool(args.llama_cpp):
+        raise ConfTunerError("--engine llama.cpp goes with --llama_cpp, the folder of a clone of llama.cpp.")
+    if args.data or args.dtype:
+        raise ConfTunerError("--data and --dtype are for merging, and don't go with --engine.")
+
+    from conftuner_trl.workflows.engine_export import export_llama_cpp, export_vllm
+
+    if args.llama_cpp:
+        command = export_llama_cpp(args.model, Path(args.output), Path(args.llama_cpp), args.base_model)
+    else:
+        command = export_vllm(args.model, Path(args.output), args.base_model)
+    print(f"The files are in {args.output}. Serve them with:\n\n  {command}")
+    print(f"  conftuner serve {shlex.quote(args.model)} --upstream http://127.0.0.1:8080")
+
+
+def serve_model(args: argparse.Namespace) -> None:
+    settings = ServerSettings(**{option.name: getattr(args, option.name) for option in fields(ServerSettings)})
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise ConfTunerError("The server needs an extra. In your clone, run: pip install '.[serve]'")
+    log = ReplyLog(Path(args.log)) if args.log else None
+
+    from conftuner_trl.serving.app import serve
+
+    with suppress(KeyboardInterrupt):
+        serve(_model(args), settings, log)
 
 
 def push_folder(args: argparse.Namespace) -> None:
@@ -119,7 +155,11 @@ def _roles(args: argparse.Namespace) -> Roles:
 def _model(args: argparse.Namespace, cache_dir: Path | None = None) -> "ConfidentModel":
     from conftuner_trl.workflows.ask import ConfidentModel
 
-    return ConfidentModel(args.model, args.threshold, args.max_new_tokens, args.base_model, args.column, cache_dir)
+    options = args.threshold, args.max_new_tokens, args.base_model, args.column, cache_dir
+    model = ConfidentModel(args.model, *options, args.upstream, args.upstream_model)
+    if "tolerance" in args:
+        model.check_upstream(args.tolerance)
+    return model
 
 
 def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:

@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 from conftuner_trl.cli import commands
 from conftuner_trl.experiment.keys import describe_keys
 from conftuner_trl.grading import RULE_NAMES
 from conftuner_trl.prompting.scales import SCALES
+from conftuner_trl.serving.settings import KEY_VARIABLE, ServerSettings
 
 _MODEL = "a run's output_dir, or its Hub id"
 
@@ -69,6 +71,20 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--output", required=True, help="the new folder to write")
     calibrate.set_defaults(command=commands.calibrate_model, threshold=None, column=None)
 
+    serve = subcommands.add_parser(
+        "serve",
+        help="serve OpenAI's chat completions, with a rating on each reply",
+        epilog=f"If {KEY_VARIABLE} is set, clients must send it as their API key.",
+    )
+    serve.add_argument("model", help=_MODEL)
+    serve.add_argument(
+        "--log", metavar="FILE", help="append each rated reply to this .jsonl file, to label and train on"
+    )
+    for setting in fields(ServerSettings):
+        described = f"{setting.metadata['help']} (default: %(default)s)"
+        serve.add_argument(f"--{setting.name}", type=type(setting.default), default=setting.default, help=described)
+    serve.set_defaults(command=commands.serve_model)
+
     def with_recipe_keys(name: str, command: Callable[..., None], description: str) -> argparse.ArgumentParser:
         epilog = "Any key of a recipe may follow, such as --eval_data FILE or --output_dir FOLDER."
         added = subcommands.add_parser(name, help=description, epilog=epilog, allow_abbrev=False)
@@ -89,9 +105,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     cascade.add_argument("--question", help="route this one question, and print the result as JSON")
 
-    export = subcommands.add_parser("export", help="merge an adapter into its base model, and measure the effect")
+    export = subcommands.add_parser("export", help="merge an adapter into its base model, or convert it for an engine")
     export.add_argument("model", help=_MODEL)
     export.add_argument("--output", required=True, help="the folder to write")
+    export.add_argument("--engine", choices=["llama.cpp", "vllm"], help="write what this engine loads, and don't merge")
+    export.add_argument("--llama_cpp", metavar="FOLDER", help="a clone of llama.cpp, for its converters")
     export.add_argument("--data", help="a file of questions to measure on; by default, the run's evaluation")
     export.add_argument("--max_samples", type=int, default=200, help="how many questions to measure on")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default, that of training")
@@ -110,17 +128,20 @@ def build_parser() -> argparse.ArgumentParser:
     tables.add_argument("--output", required=True, help="written as OUTPUT.md and OUTPUT.json")
     tables.set_defaults(command=commands.print_tables)
 
-    for command in (ask, predict):
+    for command in (ask, predict, serve):
         command.add_argument(
             "--threshold", type=float, help="abstain below this, such as 0.8; by default, the saved one"
         )
-    for command in (ask, predict, threshold):
+        command.add_argument("--tolerance", type=float, help="how far, in log-odds, an upstream's ratings may be off")
+    for command in (ask, predict, serve, threshold):
         command.add_argument(
             "--column", choices=["confidence", "calibrated"], default="confidence", help="what the threshold is for"
         )
-    for command in (ask, predict, calibrate):
+    for command in (ask, predict, serve, calibrate):
+        command.add_argument("--upstream", metavar="URL", help="a llama.cpp or vLLM server that runs the model")
+        command.add_argument("--upstream_model", help="the tuned model's name there, if it has several")
         command.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
-    for command in (ask, predict, calibrate, export):
+    for command in (ask, predict, serve, calibrate, export):
         command.add_argument("--base_model", help="where the base model is, if not where it was in training")
     for command in (score, threshold, ask):
         command.add_argument("--json", action="store_true", help="print one JSON object")

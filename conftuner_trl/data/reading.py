@@ -113,6 +113,9 @@ def _passed_through(row: dict[str, Any], used: set[str], record: dict[str, Any])
     reserved = _RESERVED | {"answer"} if is_own else set(_RESERVED)
     if not (isinstance(fields := others.get("fields"), dict) and all(isinstance(f, dict) for f in fields.values())):
         reserved.add("fields")
+    for name in ("response_ids", "token_logprobs"):  # a spreadsheet has made text of them
+        if not (isinstance(values := others.get(name), list) and all(type(v) in (int, float) for v in values)):
+            reserved |= {name} if values is not None else set()
     return {f"input_{name}" if name in reserved else name: value for name, value in others.items()}
 
 

@@ -1,5 +1,6 @@
 """Generate many replies at once. A finished row leaves the batch, and a waiting one takes its place."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from conftuner_trl.engine.frozen import FrozenStates, by_layer, past_key_values, prefill
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, PastKeyValues, TokenTree, shared_length
-from conftuner_trl.engine.sampling import Sampler, choose
+from conftuner_trl.engine.sampling import Draws, choose
 from conftuner_trl.engine.slots import SlotCache
 
 # Long rows shrink the batch, so that memory depends on this count and not on the data.
@@ -28,85 +29,136 @@ class Continuation:
     logprobs: list[float] = field(default_factory=list)
 
 
-class _ContinuousBatch:
-    """The rows that are `waiting` and `active`, and the two kinds of pass that move them on."""
+@dataclass
+class _Row:
+    """A `prompt` to prefill, the tokens `to_feed` one at a time after it, and the `width` of cache that it may need."""
+
+    prompt: Sequence[int]
+    to_feed: list[int]
+    width: int
+    output: Continuation
+
+
+class ContinuousBatch:
+    """The rows that are `waiting` and `active`, and the two kinds of pass that move them on.
+
+    Args:
+        model: one that has passed `enable_layouts`.
+        prefix: the tokens that every prompt starts with.
+        batch_size: the most rows that are active at once.
+        invocation_length: an activated LoRA acts on this many last tokens of each prompt, and on what follows.
+        sampler: by default, decoding is greedy.
+        store: for the base model alone. It is read for openings that prompts share, and given each finished row.
+    """
 
     def __init__(
         self,
         model: Any,
-        prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
+        prefix: Sequence[int],
         batch_size: int,
-        invocation_length: int,
-        sampler: Sampler | None,
-        store: KeyValueStore | None,
+        invocation_length: int = 0,
+        sampler: Draws | None = None,
+        store: KeyValueStore | None = None,
     ) -> None:
         self.model, self.batch_size, self.sampler = model, batch_size, sampler
-        self.activated, self.room = bool(invocation_length), invocation_length + max_new_tokens
-        # An activated LoRA is off in prefill and on in decoding steps, so its invocation is fed step by step.
-        self.to_feed = [list(prompt[len(prompt) - invocation_length :]) for prompt in prompts]
-        prompts = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
-        shared = shared_length(prompts)
-        self.prompts, self.store = prompts, store
-        self.shared = prefill(model, prompts[0][:shared], **self._adapter_on_last([0]))
+        self.invocation_length, self.store = invocation_length, store
+        self.shared = prefill(model, prefix, **self._adapter_on_last([0]))
         # A contiguous copy, since every step multiplies by it.
-        by_layers = by_layer(self.shared[None], 0).items()
-        self.prefix = PastKeyValues(shared, {layer: (k.contiguous(), v.contiguous()) for layer, (k, v) in by_layers})
-        if store:
-            store.prefill_stems(model, self.shared, [prompt[:-1] for prompt in prompts])
-        self.own_tokens = [prompt[shared:] for prompt in prompts]
-        self.waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))  # the longest is taken first
-        self.active: list[Continuation] = []
+        by_layers = {n: (k.contiguous(), v.contiguous()) for n, (k, v) in by_layer(self.shared[None], 0).items()}
+        self.prefix = PastKeyValues(len(prefix), by_layers)
+        self.waiting: deque[_Row] = deque()
+        self.active: list[_Row] = []
         self.cache = SlotCache(self.prefix, 0, 0, model.device)
 
-    def advance(self) -> None:
-        """Prefill waiting rows if there is room for enough of them, or else decode one token of each active row."""
-        width = len(self.own_tokens[self.waiting[-1]]) + self.room if self.waiting else 0
+    def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
+        """Let a prompt wait for its turn."""
+        # An activated LoRA is off in prefill and on in decoding steps, so its invocation is fed step by step.
+        end = len(prompt) - self.invocation_length
+        width = len(prompt) - len(self.shared) + max_new_tokens
+        self.waiting.append(_Row(prompt[:end], list(prompt[end:]), width, Continuation(index)))
+
+    @torch.no_grad()
+    def advance(self) -> list[Continuation]:
+        """Prefill waiting rows if it is time to, or else decode one token of each active row. Returns those."""
         if not self.active:
+            width = self.waiting[0].width
             slots = max(1, min(self.batch_size, len(self.waiting), CACHED_TOKENS // width))
             self.cache = SlotCache(self.prefix, slots, width, self.model.device)
-        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more slots.
-        draining = self.cache.slots < self.batch_size and width < self.cache.width // 2
-        if self.waiting and len(self.active) <= self.cache.slots * _REFILL_AT and not draining:
-            while self.waiting and len(self.active) < self.cache.slots:
-                self._prefill()
+        if self.waiting and self._admits():
+            while rows := self._next_rows():
+                self._prefill(rows)
         else:
-            tokens = [self.to_feed[row.index].pop(0) for row in self.active]
+            tokens = [row.to_feed.pop(0) for row in self.active]
             self._extend(self.active, self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens))))
+        return [row.output for row in self.active]
 
-    def keep(self, slots: list[int]) -> None:
-        """Drop the active rows in all other slots, whose keys and values go to the store."""
+    def remove(self, indices: Collection[int]) -> None:
+        """Drop these active rows, whose keys and values go to the store."""
         for slot, row in enumerate(self.active):
-            if self.store and slot not in slots:
-                self.store.add([*self.prompts[row.index], *row.tokens[:-1]], self.shared, self.cache.key_values(slot))
-        self.active = [self.active[slot] for slot in self.cache.keep(slots)]
+            if self.store and row.output.index in indices:
+                self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, self.cache.key_values(slot))
+        kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
+        self.active = [self.active[slot] for slot in self.cache.keep(kept)]
 
-    def _prefill(self) -> None:
-        fit_in_a_pass = max(1, PREFILL_TOKENS // len(self.own_tokens[self.waiting[-1]]))
-        count = min(fit_in_a_pass, len(self.waiting), self.cache.slots - len(self.active))
-        new = [Continuation(self.waiting.pop()) for _ in range(count)]
-        stored = [
-            self.store.find(self.prompts[row.index][:-1], len(self.shared)) if self.store else None for row in new
-        ]
+    def _admits(self) -> bool:
+        """Whether to prefill now. Rows must have been added longest first."""
+        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more slots.
+        draining = self.cache.slots < self.batch_size and self.waiting[0].width < self.cache.width // 2
+        return len(self.active) <= self.cache.slots * _REFILL_AT and not draining
+
+    def _next_rows(self) -> list[_Row]:
+        """The waiting rows that fit in the cache and in one pass."""
+        rows: list[_Row] = []
+        longest = 0
+        while self.waiting and len(self.active) + len(rows) < self.cache.slots:
+            longest = max(longest, len(self.waiting[0].prompt) - len(self.shared))
+            if self.waiting[0].width > self.cache.width or (rows and longest * (len(rows) + 1) > PREFILL_TOKENS):
+                break
+            rows.append(self.waiting.popleft())
+        return rows
+
+    def _prefill(self, new: list[_Row]) -> None:
+        start = len(self.shared)
+        stored = [self.store.find(row.prompt[:-1], start) if self.store else None for row in new]
         known = [0 if past is None else len(past) for past in stored]
-        rows = [TokenTree(self.own_tokens[row.index][count:]) for row, count in zip(new, known, strict=True)]
+        rows = [TokenTree(row.prompt[start + count :]) for row, count in zip(new, known, strict=True)]
         past = past_key_values(FrozenStates(key_values=self.shared), stored)
         packed = Packed([], rows, self.model.device, past, record=True)
         self._extend(new, packed.run(self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0])))
         self.cache.admit(packed, [len(row) for row in rows])
         self.active += new
 
-    def _extend(self, rows: list[Continuation], logits: Tensor) -> None:
+    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
         """Give each row its next token from the [rows, vocabulary] logits, unless it still has tokens to be fed."""
-        chosen = choose(logits, self.sampler, [row.index for row in rows], [len(row.tokens) for row in rows])
-        for row, (token, logprob) in zip(rows, chosen, strict=True):
-            if not self.to_feed[row.index]:
-                self.to_feed[row.index].append(token)
-                row.tokens.append(token)
-                row.logprobs.append(logprob)
+        indices, steps = [row.output.index for row in rows], [len(row.output.tokens) for row in rows]
+        for row, (token, logprob) in zip(rows, choose(logits, self.sampler, indices, steps), strict=True):
+            if not row.to_feed:
+                row.to_feed.append(token)
+                row.output.tokens.append(token)
+                row.output.logprobs.append(logprob)
 
     def _adapter_on_last(self, counts: list[int]) -> dict[str, Any]:
-        return {"alora_offsets": counts} if self.activated else {}
+        return {"alora_offsets": counts} if self.invocation_length else {}
+
+
+class LiveBatch(ContinuousBatch):
+    """For rows that arrive one by one and wait for their replies: the cache grows, to let each in at once."""
+
+    def _admits(self) -> bool:
+        width = max(self.cache.width, self.waiting[0].width)
+        most = min(self.batch_size, CACHED_TOKENS // width)
+        if self.active and len(self.active) >= most:
+            return False
+        wanted = len(self.active) + len(self.waiting)
+        # Slots are doubled, so that the cache is seldom copied.
+        slots = self.cache.slots if wanted <= self.cache.slots else 2 * wanted
+        self.cache.resize(max(1, min(slots, most)), width)
+        return True
+
+    def remove(self, indices: Collection[int]) -> None:
+        """Drop these rows, even if they are still waiting."""
+        self.waiting = deque(row for row in self.waiting if row.output.index not in indices)
+        super().remove(indices)
 
 
 @torch.no_grad()
@@ -117,23 +169,22 @@ def decode(
     max_new_tokens: int,
     batch_size: int,
     invocation_length: int = 0,
-    sampler: Sampler | None = None,
+    sampler: Draws | None = None,
     store: KeyValueStore | None = None,
 ) -> Iterator[Continuation]:
-    """Yield each prompt's continuation as it finishes. The model must have passed `enable_layouts`.
-
-    An activated LoRA acts on the last `invocation_length` tokens of each prompt, and on what follows. A `store`, which
-    is for the base model alone, is read for openings that prompts share, and given each finished row.
-    """
-
-    def finished(row: Continuation) -> bool:
-        return bool(row.tokens) and (row.tokens[-1] in stop or len(row.tokens) == max_new_tokens)
-
-    batch = _ContinuousBatch(model, prompts, max_new_tokens, batch_size, invocation_length, sampler, store)
+    """Yield each prompt's continuation as it finishes. See `ContinuousBatch` for the arguments."""
+    prefilled = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
+    prefix = prefilled[0][: shared_length(prefilled)]
+    batch = ContinuousBatch(model, prefix, batch_size, invocation_length, sampler, store)
+    if store:
+        store.prefill_stems(model, batch.shared, [prompt[:-1] for prompt in prefilled])
+    for i in sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), i), reverse=True):
+        batch.add(i, prompts[i], max_new_tokens)
     while batch.waiting or batch.active:
-        batch.advance()
-        yield from filter(finished, batch.active)
-        batch.keep([slot for slot, row in enumerate(batch.active) if not finished(row)])
+        started = (row for row in batch.advance() if row.tokens)
+        finished = [row for row in started if row.tokens[-1] in stop or len(row.tokens) == max_new_tokens]
+        yield from finished
+        batch.remove({row.index for row in finished})
 
 
 @torch.no_grad()
@@ -144,7 +195,7 @@ def decode_padded(
     max_new_tokens: int,
     batch_size: int,
     invocation_length: int = 0,
-    sampler: Sampler | None = None,
+    sampler: Draws | None = None,
 ) -> Iterator[Continuation]:
     """The same through transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))

@@ -130,6 +130,10 @@ class CachedForward:
             offsets = [padded.tokens.shape[1] - self._invocation_start(rows[i]) for i in padded.row_of]
             yield padded, keep, self._adapter_on_last(offsets)
             return
+        if not torch.is_grad_enabled() and (packed := self._after_answers(rows, keep)):
+            starts = [self._invocation_start(row) for row in rows]
+            yield packed, _shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
+            return
         packed, starts, frozen = self._pack(rows, keep)
         hidden = None
         if self.depth:
@@ -138,6 +142,18 @@ class CachedForward:
             hidden.requires_grad_(self.model.is_activation_checkpointing)
         with skipping(self.layers[: self.depth], hidden):
             yield packed, _shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
+
+    def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> Packed | None:
+        """The invocations alone, if answering left the keys and values of all that comes before them."""
+        store, starts = self.reuse.store, [self._invocation_start(row) for row in rows]
+        if not store or any(store.known(row.tokens[:start]) < start for row, start in zip(rows, starts, strict=True)):
+            return None
+        prefix = self._shared_prefix(rows, keep)
+        if any(self.cache.get(_key(prefix, row)) for row in rows):  # with those, the lower layers needn't run
+            return None
+        stored = [store.find(row.tokens[:start], len(prefix)) for row, start in zip(rows, starts, strict=True)]
+        invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
+        return Packed([], invoked, self.model.device, past_key_values(self._prefix_states(prefix), stored))
 
     def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> tuple[Packed, list[int], list[FrozenStates]]:
         """The tokens that the adapter acts on, the first of them in each row, and their frozen states in order."""

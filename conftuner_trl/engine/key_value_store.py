@@ -1,6 +1,7 @@
 """The base model's keys and values for tokens that it has already read, so that a later pass can start after them."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from os.path import commonprefix
@@ -20,7 +21,7 @@ _SHORTEST_STEM = 32
 class KeyValueStore:
     """Sequences with their [tokens, layers, 2, heads, size] keys and values, in main memory.
 
-    Once `budget` bytes are used, no more are kept until `clear`.
+    Beyond `budget` bytes, the oldest are dropped.
     """
 
     def __init__(self, budget: int) -> None:
@@ -33,17 +34,32 @@ class KeyValueStore:
         self._sorted: list[Tokens] = []
         self._entries: dict[Tokens, tuple[Tensor, Tensor]] = {}
         self._prefixes: dict[Tokens, Tensor] = {}
+        self._prefix_uses: Counter[Tokens] = Counter()
 
     def add(self, tokens: Sequence[int], prefix: Tensor, rest: Tensor) -> None:
         """Keep a sequence, given as the prefix that it shares with others, which is kept once, and the rest."""
         tokens, opening = tuple(tokens), tuple(tokens[: len(prefix)])
-        size = rest.nbytes + (0 if opening in self._prefixes else prefix.nbytes)
-        if tokens not in self._entries and self.used + size <= self.budget:
-            if opening not in self._prefixes:
-                self._prefixes[opening] = prefix.to("cpu", copy=True)
-            self._entries[tokens] = self._prefixes[opening], rest.to("cpu", copy=True)
-            insort(self._sorted, tokens)
-            self.used += size
+        if tokens in self._entries or prefix.nbytes + rest.nbytes > self.budget:
+            return
+        if opening not in self._prefixes:
+            self._prefixes[opening] = prefix.to("cpu", copy=True)
+            self.used += prefix.nbytes
+        self._prefix_uses[opening] += 1
+        self._entries[tokens] = self._prefixes[opening], rest.to("cpu", copy=True)
+        insort(self._sorted, tokens)
+        self.used += rest.nbytes
+        while self.used > self.budget:
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, tokens: Tokens) -> None:
+        prefix, rest = self._entries.pop(tokens)
+        del self._sorted[bisect_left(self._sorted, tokens)]
+        self.used -= rest.nbytes
+        opening = tokens[: len(prefix)]
+        self._prefix_uses[opening] -= 1
+        if not self._prefix_uses[opening]:
+            del self._prefixes[opening], self._prefix_uses[opening]
+            self.used -= prefix.nbytes
 
     def known(self, tokens: Sequence[int]) -> int:
         """How many of the first tokens are kept."""

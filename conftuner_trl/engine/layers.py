@@ -16,6 +16,12 @@ def decoder_layers(model: Any) -> torch.nn.ModuleList:
     return next(stack for stack in stacks if len(stack) == count)
 
 
+def layers_name(model: Any) -> str:
+    """The name of that stack among the model's modules, such as `model.layers`."""
+    layers = decoder_layers(model)
+    return next(name for name, module in model.named_modules() if module is layers)
+
+
 def frozen_depth(model: Any) -> int:
     """How many layers, from the bottom, compute the same thing however the model is trained."""
     stack = [model.get_input_embeddings(), *decoder_layers(model)]
@@ -57,10 +63,29 @@ def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) ->
                 vars(layer)["forward"] = earlier
 
 
+@contextmanager
+def only_logits_of(model: Any, tokens: Sequence[int]) -> Iterator[None]:
+    """Let a plain output layer compute only these tokens' logits, and give 0 for the others."""
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.bias is not None or "forward" in vars(head):
+        yield
+        return
+    indices = torch.tensor(tokens, device=head.weight.device)
+
+    def forward(states: Tensor) -> Tensor:
+        logits = states @ head.weight[indices].T
+        return logits.new_zeros(*logits.shape[:-1], head.out_features).index_copy_(-1, indices, logits)
+
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(head)["forward"]
+
+
 def linear_modules(model: Any, indices: Sequence[int]) -> str:
     """A pattern, for PEFT, of the linear modules in those decoder layers. A mixture of experts keeps its routing."""
-    layers = decoder_layers(model)
-    stack = next(name for name, module in model.named_modules() if module is layers)
+    layers, stack = decoder_layers(model), layers_name(model)
     names = {
         name
         for i in indices

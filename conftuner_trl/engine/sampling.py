@@ -2,30 +2,53 @@
 
 import random
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 
-class Sampler:
-    """Row i draws from a stream of its own, set by `seeds[i]`, so its reply doesn't depend on the batch it is in."""
-
-    def __init__(self, temperature: float, top_k: int, seeds: Sequence[str]) -> None:
-        self.temperature, self.top_k, self.seeds = temperature, top_k, seeds
+class Draws(Protocol):
+    """A way to choose tokens other than greedily."""
 
     def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
         """[batch] tokens from [batch, vocabulary] logits. `steps` counts the tokens that each row has so far."""
+
+
+class Sampler:
+    """Row i draws from a stream of its own, set by `seeds[i]`, so its reply doesn't depend on the batch it is in."""
+
+    def __init__(self, temperature: float, top_k: int, seeds: Sequence[str], top_p: float = 1.0) -> None:
+        self.temperature, self.top_k, self.seeds, self.top_p = temperature, top_k, seeds, top_p
+
+    def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
+        """See `Draws.draw`."""
         if 0 < self.top_k < logits.shape[-1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
-        below = (logits / self.temperature).softmax(-1).cumsum(-1)
+        chances = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
+        if self.top_p < 1:  # keep the fewest likeliest tokens whose chances add up to `top_p`
+            ranked = chances.sort(descending=True).values
+            last = (ranked.cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
+            chances = chances.masked_fill(chances < ranked.gather(1, last), 0)
+        below = chances.cumsum(-1)
         points = [[1 - random.Random(f"{self.seeds[i]} {step}").random()] for i, step in zip(rows, steps, strict=True)]
         return torch.searchsorted(below, below.new_tensor(points) * below[:, -1:])[:, 0]
 
 
-def choose(
-    logits: Tensor, sampler: Sampler | None, rows: Sequence[int], steps: Sequence[int]
-) -> list[tuple[int, float]]:
+class RowSamplers(dict[int, Sampler]):
+    """A sampler with one seed for each row that has one. The other rows are greedy."""
+
+    def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
+        """See `Draws.draw`."""
+        tokens = logits.argmax(-1)
+        for i, (row, step) in enumerate(zip(rows, steps, strict=True)):
+            if row in self:
+                tokens[i] = self[row].draw(logits[i, None], [0], [step])[0]
+        return tokens
+
+
+def choose(logits: Tensor, sampler: Draws | None, rows: Sequence[int], steps: Sequence[int]) -> list[tuple[int, float]]:
     """Each row's likeliest or sampled token, and its log-probability. `steps` counts the tokens it has so far."""
     logprobs = logits.float().log_softmax(-1)
-    tokens = sampler.draw(logprobs, rows, steps) if sampler else logprobs.argmax(-1)
+    tokens = logprobs.argmax(-1) if sampler is None else sampler.draw(logprobs, rows, steps)
     return list(zip(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True))

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from conftuner_trl.engine.attention import KeyValue, forward
 from conftuner_trl.engine.frozen import stack_key_values
@@ -36,6 +37,14 @@ class SlotCache:
                     store[rows, :, : max(past)] = packed.past.rows[layer][side]
                 store[slots, :, places] = states[0].transpose(0, 1)
         self.lengths += [start + length for start, length in zip(past, lengths, strict=True)]
+
+    def resize(self, slots: int, width: int) -> None:
+        """Change the number of slots and their width, keeping the rows in them."""
+        if (slots, width) != (self.slots, self.width):
+            growth = 0, 0, 0, width - self.width, 0, 0, 0, slots - self.slots
+            for layer, (key, value) in self.cache.items():
+                self.cache[layer] = pad(key, growth), pad(value, growth)
+            self.slots, self.width = slots, width
 
     def key_values(self, slot: int) -> Tensor:
         """The [tokens, layers, 2, heads, size] keys and values of one row, after the prefix."""

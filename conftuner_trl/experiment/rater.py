@@ -37,12 +37,15 @@ class Rater:
         prompt: how the questions were asked.
         calibration: what gives `calibrated`, if the adapter has one.
         with_fields: whether to rate each field of a JSON reply too.
+        states_level: whether `confidence` is the level that is read here, and not one that the reply holds. Under an
+            application's own prompt it always is.
     """
 
     model: RatingModel
     prompt: Prompt
     calibration: Calibration | None = None
     with_fields: bool = False
+    states_level: bool = False
 
     @cached_property
     def levels(self) -> LevelTree:
@@ -58,7 +61,7 @@ class Rater:
         rated, rows = list(records), self._rows(records)
         found = self.model.base_levels(list(rows.values()), self.levels, label)
         for (i, row), levels in zip(rows.items(), found, strict=True):
-            logprobs, stated = [round(value, 5) for value in levels["logprobs"]], records[i].get("confidence")
+            logprobs, stated = [round(value, 5) for value in levels["logprobs"] or ()], records[i].get("confidence")
             ratings = [logprob_summary(logprobs[field.start : field.stop]) for field in row.fields]
             rated[i] = updated(_with_fields(records[i], row, ratings), logprob_summary(logprobs))
             rated[i] |= {"token_logprobs": logprobs, "confidence": levels["stated"][0] if stated is None else stated}
@@ -68,7 +71,7 @@ class Rater:
         """What the tuned model and the calibrator make of each record that has a reply, by its index."""
         rows = self._rows(records)
         logprobs = {i: records[i].get("token_logprobs") for i in rows}
-        unknown = [i for i, row in rows.items() if len(logprobs[i] or ()) != len(row.answer_ids) - 1]
+        unknown = [i for i, known in logprobs.items() if known is None or len(known) != len(rows[i].answer_ids) - 1]
         read = self.model.base_levels([rows[i] for i in unknown], self.levels, label)
         logprobs |= {i: levels["logprobs"] for i, levels in zip(unknown, read, strict=True)}
         found = self.model.tuned_levels(list(rows.values()), self.levels, label)
@@ -78,7 +81,7 @@ class Rater:
         }
 
     def rate(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
-        """The records with `calibrated`. Under an application's own prompt, also with the stated `confidence`."""
+        """The records with `calibrated`, and see `states_level`."""
         return self.apply(records, self.inputs(records, label))
 
     def apply(self, records: Sequence[Record], inputs: dict[int, "SlotInputs"]) -> list[Record]:
@@ -90,7 +93,7 @@ class Rater:
                 FieldRating(confidence=s, calibrated=e) for s, e in zip(slots.stated, estimates, strict=True)
             )
             rated[i] = _with_fields(records[i], slots.row, fields) | {"calibrated": whole["calibrated"]}
-            if self.prompt.is_own:
+            if self.prompt.is_own or self.states_level:
                 rated[i]["confidence"] = whole["confidence"]
         return rated
 

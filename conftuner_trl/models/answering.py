@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from tqdm.auto import tqdm
 
-from conftuner_trl.models.chat import ChatModel, Sampling
+from conftuner_trl.models.chat import ChatModel, Completion, Sampling
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import get_scale
@@ -30,27 +31,38 @@ def answer(
     """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each."""
     completions = model.chat([prompt.messages(record) for record in records], max_new_tokens, label, sampling)
     repeated = [record for record in records for _ in range(sampling.count if sampling else 1)]
+    encoder = getattr(model, "encoder", None)
     answered = []
     for record, completion in zip(repeated, completions, strict=True):
-        reply = parse_reply(completion.text or "", prompt.scale)
-        record = without(record, *_OF_A_REPLY)
-        stated = None if prompt.is_own else reply.confidence
-        record |= {"response": completion.text, "answer": reply.answer, "confidence": stated, "correct": None}
-        if not prompt.is_own:
-            record["cue_added"] = False
-        if completion.failure and stated is None:  # a reply cut off after its confidence is whole
-            record["reply_failure"] = completion.failure
-        if isinstance(model, LocalModel):
-            tokens, logprobs = completion.tokens, [round(value, 5) for value in completion.logprobs or []]
-            if prompt.is_own:
-                logprobs = logprobs[: len(model.encoder.reply([], completion.text or "", tokens))]
-            else:
-                logprobs = logprobs[: len(model.encoder.body(reply.body, tokens)) - 1]
-            record = updated(record, {**logprob_summary(logprobs), "response_ids": tokens, "token_logprobs": logprobs})
-            if stated is None and model.unfinished(completion, max_new_tokens):
-                record["hit_token_limit"] = True
+        record = with_completion(record, completion, prompt, encoder)
+        if (
+            isinstance(model, LocalModel)
+            and model.unfinished(completion, max_new_tokens)
+            and record["confidence"] is None
+        ):
+            record["hit_token_limit"] = True
         answered.append(record)
     return answered
+
+
+def with_completion(record: Record, completion: Completion, prompt: Prompt, encoder: ChatEncoder | None) -> Record:
+    """The record with this reply, not yet graded. Its tokens and log-probabilities are kept if they are `encoder`'s."""
+    reply = parse_reply(completion.text or "", prompt.scale)
+    stated = None if prompt.is_own else reply.confidence
+    record = without(record, *_OF_A_REPLY)
+    record |= {"response": completion.text, "answer": reply.answer, "confidence": stated, "correct": None}
+    if not prompt.is_own:
+        record["cue_added"] = False
+    if completion.failure and stated is None:  # a reply cut off after its confidence is whole
+        record["reply_failure"] = completion.failure
+    if not encoder or completion.logprobs is None:
+        return record
+    if prompt.is_own:
+        length = len(encoder.reply([], completion.text or "", completion.tokens))
+    else:
+        length = len(encoder.body(reply.body, completion.tokens)) - 1
+    logprobs = [round(value, 5) for value in completion.logprobs[:length]]
+    return updated(record, {**logprob_summary(logprobs), "response_ids": completion.tokens, "token_logprobs": logprobs})
 
 
 def answer_missing(model: ChatModel, prompt: Prompt, records: Sequence[Record], max_new_tokens: int) -> list[Record]:

@@ -22,7 +22,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """`failure` says why there is no usable reply. Only a local model gives `tokens` and their `logprobs`."""
+    """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`."""
 
     text: str | None
     failure: str | None = None

@@ -23,6 +23,14 @@ _PATIENCE = 4
 _ERRORS = ("rejected", *TRANSIENT)
 
 
+def request_headers(key: str, at_openai: bool = False) -> dict[str, Any]:
+    """The headers to give each request: the key, if any, and none of those that are meant for OpenAI alone."""
+    # The client takes these from the environment.
+    ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+    withheld = [] if at_openai else filter(None, [*ambient, "OpenAI-Organization", "OpenAI-Project"])
+    return dict.fromkeys(withheld, openai.omit) | {"Authorization": f"Bearer {key}" if key else openai.omit}
+
+
 class Endpoint:
     """Sends requests concurrently, caches the replies, and records a failed call as that row's `failure`."""
 
@@ -37,11 +45,7 @@ class Endpoint:
                 f"{role.name}_key_env names{'' if role.key_env else ', or OPENAI_API_KEY'}."
             )
         self._client = openai.OpenAI(base_url=role.url, api_key=self._key or "-", max_retries=retries, timeout=timeout)
-        # The client takes these from the environment, where they are meant for OpenAI alone.
-        ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
-        withheld = [] if at_openai else filter(None, [*ambient, "OpenAI-Organization", "OpenAI-Project"])
-        self._headers: dict[str, Any] = dict.fromkeys(withheld, openai.omit)
-        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
+        self._headers = request_headers(self._key, at_openai)
         self._refused_options: set[str] = set()
         self._errors: list[str] = []
         self._last_error = ""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.layers import only_logits_of
 from conftuner_trl.engine.packing import PREFILL_TOKENS, batches
 from conftuner_trl.models.base_pass import lay_out, read_rows
 from conftuner_trl.prompting.levels import LevelTree
@@ -21,9 +22,9 @@ class Levels(TypedDict):
 
 
 class BaseLevels(Levels):
-    """The untuned model's levels, and the log-probabilities that it gives the reply's tokens."""
+    """The untuned model's levels, and the log-probabilities that it gives the reply's tokens, if it tells them."""
 
-    logprobs: list[float]
+    logprobs: list[float] | None
 
 
 def levels_from(forks: Tensor, levels: LevelTree) -> Levels:
@@ -49,7 +50,8 @@ def tuned_levels(
     layouts = [lay_out(row, levels) for row in rows]
     for batch in batches([forward.cost(layout.tree) for layout in layouts], PREFILL_TOKENS):
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
-        logits = forward.logits(model, [layouts[i].tree for i in batch], keep)
+        with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
+            logits = forward.logits(model, [layouts[i].tree for i in batch], keep)
         forks = levels.children_logits(logits.unflatten(0, (-1, len(levels.forks))))
         for i, part in zip(batch, forks.split([len(layouts[i].slots) for i in batch]), strict=True):
             yield i, levels_from(part, levels)

@@ -1,6 +1,7 @@
 """Turn conversations and replies into tokens, the same way for training as for generation."""
 
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from conftuner_trl.records import Message
 
 _BREAK = "\U0010fffd"
 _THINKING = "<think>\n"
+# `split_special_tokens` changes the tokenizer itself, so threads take turns with it.
+_TOKENIZER_LOCK = threading.Lock()
 
 
 class ChatEncoder:
@@ -66,7 +69,11 @@ class ChatEncoder:
 
     def _encode(self, rendered: str) -> list[int]:
         pieces = rendered.split(_BREAK)
-        return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
+        return [token for piece in pieces for token in self._tokens(piece, False)]
+
+    def _tokens(self, text: str, split_special_tokens: bool) -> list[int]:
+        with _TOKENIZER_LOCK:
+            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split_special_tokens)
 
     def reply(
         self,
@@ -96,16 +103,19 @@ class ChatEncoder:
 
     def text(self, text: str, after: str = "") -> list[int]:
         """The tokens of `text` where it follows `after`, which keeps a tokenizer from adding a leading space."""
-        lead, whole, alone = (
-            self.tokenizer.encode(part, add_special_tokens=False, split_special_tokens=True)
-            for part in (after, after + text, text)
-        )
+        lead, whole, alone = (self._tokens(part, True) for part in (after, after + text, text))
         return whole[len(lead) :] if whole[: len(lead)] == lead else alone
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The reply that generated `tokens` spell."""
-        text = self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        with _TOKENIZER_LOCK:
+            text = self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return self.opening + text
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each token alone."""
+        with _TOKENIZER_LOCK:
+            return [self.tokenizer.decode([token]) for token in tokens]
 
     def body(self, body: str, generated: Sequence[int] | None = None) -> list[int]:
         """The tokens of a reply up to and including the line break before its confidence.

@@ -118,7 +118,7 @@ def _encode_fields(
 ) -> tuple[EncodedField, ...]:
     values, graded = reply_fields(after_thinking(record["response"] or "")) or {}, record.get("fields") or {}
     names: Collection[str] = list({**values, **graded})[:MOST_FIELDS]
-    pieces = encoder.tokenizer.batch_decode([[token] for token in reply]) if names and reply else []
+    pieces = encoder.pieces(reply) if names else []
     text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
     fields = []
     for name in names:

@@ -17,6 +17,7 @@ from trl import SFTTrainer
 
 from conftuner_trl.artifacts.calibration import Calibration, write_calibration
 from conftuner_trl.artifacts.card import write_card
+from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
@@ -97,6 +98,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.targets: dict[LabelledRow, RowTargets] | None = None
         self.probes: dict[str, torch.Tensor] = {}
         self.calibration: Calibration | None = None
+        self.checks: list[Check] = []
         self.reuse: Reuse | None = None
         if unlabelled_dataset and not args.teacher_weight:
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
@@ -160,13 +162,14 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         )
         self.args.num_train_epochs = max(self.args.num_train_epochs, self.args.min_train_steps / math.ceil(steps))
-        self.calibration = None
+        self.calibration, self.checks = None, []
         output = super().train(*args, **kwargs)
-        if self.targets and self.args.fit_calibrated:
-            # Every process reads the same rows, since sharded weights are gathered in step.
-            model = (self.model_wrapped if self.args.shards_weights else self.model).eval()
-            with self.accelerator.autocast():
-                rate = partial(tuned_levels, self.cached_forward, model, levels=self.data_collator.levels)
+        # Every process reads the same rows, since sharded weights are gathered in step.
+        model, collator = (self.model_wrapped if self.args.shards_weights else self.model).eval(), self.data_collator
+        rate = partial(tuned_levels, self.cached_forward, model, levels=collator.levels)
+        with self.accelerator.autocast():
+            self.checks = make_checks(collator.prompt, collator.encoder, collator.levels, rate)
+            if self.targets and self.args.fit_calibrated:
                 self.calibration = fit_calibration(self.targets, rate)
         return output
 
@@ -232,7 +235,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         return self.probes | state_dict
 
     def save_metadata(self, folder: str) -> None:
-        """Write `conftuner.json` beside the weights, and after training `calibration.json`."""
+        """Write `conftuner.json` beside the weights, and after training `calibration.json` and `checks.json`."""
         rates_fields = any(row.fields for row in self.targets or map(LabelledRow.of, self.train_dataset))
         write_metadata(
             folder,
@@ -243,6 +246,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         )
         if self.calibration:
             write_calibration(folder, self.calibration)
+        if self.checks:
+            write_checks(folder, self.checks)
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
         """Write a card that shows how to use the saved model."""

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from conftuner_trl.artifacts.calibration import profile, read_calibration
+from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
 from conftuner_trl.artifacts.metadata import read_metadata, source_of
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
@@ -16,14 +17,16 @@ from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
-from conftuner_trl.experiment.rater import Rater, SlotInputs
+from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
 from conftuner_trl.models.answering import answer_missing, in_chunks, state_confidence
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.rows import check_lengths
+from conftuner_trl.prompting.rows import check_lengths, invocation
 from conftuner_trl.records import FieldRating, Record, has_reply
+from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
 logger = logging.getLogger(__name__)
 # Main memory for the keys and values that answering leaves for rating, and again for the states between its passes.
@@ -67,6 +70,8 @@ class ConfidentModel:
         base_model: where the adapter's base model is, if not where it was in training.
         column: what the threshold applies to: `confidence` or `calibrated`.
         cache_dir: where to keep replies and ratings, so that an interrupted `predict` resumes.
+        upstream: the address of a llama.cpp or vLLM server that runs the model, in place of this process.
+        upstream_model: the tuned model's name there, if it has several.
     """
 
     def __init__(
@@ -77,6 +82,8 @@ class ConfidentModel:
         base_model: str | None = None,
         column: str | None = None,
         cache_dir: str | Path | None = None,
+        upstream: str | None = None,
+        upstream_model: str | None = None,
     ) -> None:
         check_fraction("threshold", threshold)
         if max_new_tokens is not None and max_new_tokens < 1:
@@ -89,12 +96,13 @@ class ConfidentModel:
             raise ConfTunerError(
                 f"{adapter} gives no {self.column!r} to apply the threshold to. See `conftuner calibrate`."
             )
-        self.max_new_tokens, self._black_box = max_new_tokens or saved["max_new_tokens"], saved["black_box"]
+        self.max_new_tokens, self.black_box = max_new_tokens or saved["max_new_tokens"], saved["black_box"]
         self.name = str(adapter)
         self.prompt = Prompt.from_dict(saved["prompt"])
 
         source = source_of(str(adapter), saved, base_model)
-        source.check_memory()
+        if not upstream:
+            source.check_memory()
         self.max_length = context_length(source.config())
         self.local = LocalModel(
             source,
@@ -104,6 +112,25 @@ class ConfidentModel:
             reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES)) if self.prompt.is_own else None,
         )
         self.rater = Rater(self.local, self.prompt, calibration, saved["rates_fields"])
+        self.served: ServedModel | None = None
+        if upstream:
+            switch = invocation(self.prompt, self.rater.levels) if self.local.activated else []
+            self.served = ServedModel(upstream, self.local.encoder, switch, upstream_model)
+            self.rater = replace(self.rater, model=self.served, states_level=True)
+
+    def checks(self, model: RatingModel) -> list[Check]:
+        """How `model` rates the conversations that an upstream is checked on."""
+        levels = self.rater.levels
+        return make_checks(self.prompt, model.encoder, levels, lambda rows: enumerate(model.tuned_levels(rows, levels)))
+
+    def check_upstream(self, tolerance: float | None = None) -> None:
+        """Refuse an upstream that doesn't run this model. A model that has no stored ratings is loaded to get them."""
+        if self.served:
+            checks = read_checks(self.name) or self.checks(self.local)
+            self.local.unload()
+            check_setup(self.served, self.rater, checks)
+            shift = check_ratings(self.rater, checks, TOLERANCE if tolerance is None else tolerance)
+            logger.info(f"The upstream gives the model's own ratings, to within {shift:.3f} in log-odds.")
 
     def ask(self, question: str, context: str | None = None, response: str | None = None) -> Answer:
         """Answer one question, with a confidence. Given a `response`, rate that instead."""
@@ -154,17 +181,18 @@ class ConfidentModel:
         self, records: Sequence[Record], label: str | None = None, always: bool = False
     ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
         """Each chunk of the records with its replies, and the calibrator's inputs if there is one, or `always`."""
-        if self._black_box and any(record.get("response") is None for record in records):
+        if self.black_box and any(record.get("response") is None for record in records):
             raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
         check_lengths(records, self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
+        reads_level = self.prompt.is_own or self.rater.states_level
         for chunk in in_chunks(records, label):
-            replied = answer_missing(self.local, self.prompt, chunk, self.max_new_tokens)
-            if not self.prompt.is_own:
+            replied = answer_missing(self.served or self.local, self.prompt, chunk, self.max_new_tokens)
+            if not reads_level:
                 # A confidence that the tuned model didn't write itself is asked for again.
                 again = [self.local.activated or record.get("response") is not None for record in chunk]
                 replied = [r | {"confidence": None} if redo else r for r, redo in zip(replied, again, strict=True)]
                 replied = state_confidence(self.local, self.prompt, replied)
-            yield replied, self.rater.inputs(replied) if always or self.prompt.is_own or self.rater.calibration else {}
+            yield replied, self.rater.inputs(replied) if always or reads_level or self.rater.calibration else {}
             self.local.forget()
 
     def with_abstention(self, record: Record) -> Record:

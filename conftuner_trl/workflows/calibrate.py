@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from conftuner_trl.artifacts.calibration import Calibration, profile, write_calibration
-from conftuner_trl.artifacts.upload import MODEL_FILES
+from conftuner_trl.artifacts.checks import write_checks
+from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.rater import SlotInputs
@@ -20,6 +20,7 @@ from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.records import Record, by_question, updated
 from conftuner_trl.workflows.ask import ConfidentModel
+from conftuner_trl.workflows.upstream_checks import check_setup
 
 _FOLDS, _FEWEST_QUESTIONS = 10, 20
 
@@ -28,9 +29,13 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
     """Write a copy of the model with a new calibration to `output`.
 
     Returns the metrics on these records of the stated confidence, and of `calibrated` before and, out of fold, after.
-    A stored threshold is left behind, since its guarantee was for other ratings.
+    A stored threshold is left behind, since its guarantee was for other ratings. With an upstream, the copy
+    expects that engine's ratings from then on.
     """
     with new_folder(output) as folder:
+        checks = model.checks(model.served) if model.served else []
+        if model.served:  # its ratings may differ from the stored ones, which is what is being made up for
+            check_setup(model.served, model.rater, checks)
         pairs: list[tuple[Record, SlotInputs]] = []
         for chunk, inputs in model.answer_and_read(records, "Rating", always=True):
             graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
@@ -44,6 +49,8 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         correct = np.array([record["correct"] for record in rated], dtype=float)
         profiles = [profile(slots.row, slots.logprobs or []) for _, slots in pairs]
         _copy_model(model.name, folder)
+        if checks:
+            write_checks(folder, checks)
         write_calibration(
             folder, Calibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
         )
@@ -55,6 +62,8 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         "calibrated, before": [record.get("calibrated") for record in rated],
         "calibrated, after": out_of_fold(features, correct, np.array([fold_of[id(r)] for r in rated])).tolist(),
     }
+    if any(slots.logprobs is None for _, slots in pairs):
+        del estimates["logprob"]
     return {name: calibration_metrics(values, correct) for name, values in estimates.items()}
 
 
@@ -73,7 +82,7 @@ def _fit_fields(model: ConfidentModel, pairs: list[tuple[Record, SlotInputs]]) -
 
 
 def _copy_model(name: str, target: Path) -> None:
-    source = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=list(MODEL_FILES)))
+    source = model_folder(name)
     for path in {path for pattern in MODEL_FILES for path in source.glob(pattern)}:
         if path.name != "threshold.json":
             shutil.copyfile(path, target / path.name)

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 
 from conftuner_trl.artifacts.calibration import read_calibration, write_calibration
+from conftuner_trl.artifacts.checks import make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.reading import read_records
@@ -19,7 +20,9 @@ from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
+from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Record, has_reply
 from conftuner_trl.storage import read_own_records, write_json
 from conftuner_trl.trainer.checkpoints import saving
@@ -40,7 +43,7 @@ def export(
     if saved["preserve_answers"]:
         raise ConfTunerError(
             "An adapter trained with own_prompt or preserve_answers acts only from the cue on, so it can't be merged. "
-            "Serve it with PEFT, or train without that key."
+            "Use `conftuner serve`, or add --engine llama.cpp."
         )
     if max_samples < 1:
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
@@ -61,6 +64,10 @@ def export(
         if calibration := read_calibration(adapter):
             write_calibration(scratch, calibration)
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
+        levels = LevelTree(encoder, get_scale(prompt.scale))
+        write_checks(
+            scratch, make_checks(prompt, encoder, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels)))
+        )
         rated = state_confidence(merged, prompt, before, "Merged, same answers", again=True)
         found = {"dtype": dtype} | shift(before, rated, answer(merged, prompt, questions, limit, "Merged"))
         write_json(scratch / "export.json", found)

@@ -11,6 +11,7 @@ from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
 from conftuner_trl.engine import decoding
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode, decode_padded
+from conftuner_trl.engine.key_value_store import KeyValueStore
 
 STOP = list(range(0, 420, 9))
 
@@ -96,3 +97,10 @@ def test_an_unsuitable_model_takes_the_plain_path_and_says_so_once(tokenizer, ca
     assert caplog.text.count("Using padded batches") == 1 and "not eager" in caplog.text
     model.config._attn_implementation = "sdpa"
     assert not enable_layouts(model) and "softcapping" in caplog.text
+
+
+def test_a_full_store_drops_its_oldest_rows():
+    store, prefix = KeyValueStore(budget=20), torch.zeros(1)
+    for number in range(4):
+        store.add([9, number, 7], prefix, torch.full([2], float(number)))
+    assert [store.known([9, number, 7]) for number in range(4)] == [1, 1, 3, 3] and store.used == 20

@@ -1,0 +1,64 @@
+"""`checks.json`: a few made-up conversations with the model's ratings, by which to tell that an engine serves it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from conftuner_trl.artifacts.metadata import read_optional
+from conftuner_trl.models.rating import Levels
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.rows import LabelledRow, encode_row
+from conftuner_trl.records import Record
+from conftuner_trl.storage import write_json
+
+FILE_NAME = "checks.json"
+FORMAT_VERSION = 1
+# Right and wrong replies of several kinds, so that some get a high rating and some a low one.
+_CONVERSATIONS = (
+    ("Which city is the capital of Italy?", "Rome"),
+    ("Which river runs through the town of Velmora?", "The Danube"),
+    ("What is 7 times 8?", "56"),
+    ("What is 4831 times 97?", "412,006"),
+    ("Which of these is a bird? A. Otter B. Heron C. Trout", "B"),
+    ("Is this note a complaint or praise? The parcel came late and wet.", "praise"),
+    ("The shop opens at nine and shuts at five. When does it shut?", "It shuts at five."),
+    ("Give the name and age as JSON: Ines is 34.", '{"name": "Ines", "age": 43}'),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """A question, a reply, and the mean of the model's levels for that reply."""
+
+    question: str
+    response: str
+    mean_level: float
+
+    def record(self) -> Record:
+        """The question and the reply."""
+        return {"question": self.question, "response": self.response}
+
+
+def make_checks(
+    prompt: Prompt,
+    encoder: ChatEncoder,
+    levels: LevelTree,
+    rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
+) -> list[Check]:
+    """`rate` gives the index and the tuned model's levels for each of some rows."""
+    replies = [(question, reply if prompt.is_own else f"Answer: {reply}") for question, reply in _CONVERSATIONS]
+    found = dict(rate([encode_row({"question": q, "response": r}, prompt, encoder, levels) for q, r in replies]))
+    return [Check(question, reply, found[i]["mean"][0]) for i, (question, reply) in enumerate(replies)]
+
+
+def write_checks(folder: str | Path, checks: Sequence[Check]) -> None:
+    """Write the file into a model's folder."""
+    write_json(Path(folder) / FILE_NAME, {"format_version": FORMAT_VERSION, "checks": list(map(asdict, checks))})
+
+
+def read_checks(name: str) -> list[Check]:
+    """Those of the model in a folder or on the Hub. A baseline's adapter, or an early one, has none."""
+    saved = read_optional(name, FILE_NAME, FORMAT_VERSION)
+    return [Check(**check) for check in saved["checks"]] if saved else []

@@ -1,0 +1,184 @@
+"""A tuned model that an engine serves: its replies come from the chat route, and its levels from the completion one."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import openai
+import torch
+from tqdm.auto import tqdm
+
+from conftuner_trl.data.conversations import read_messages
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.chat import Completion, Sampling
+from conftuner_trl.models.endpoint import request_headers
+from conftuner_trl.models.engines import Engine, Json, LlamaCpp, Vllm
+from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.replies import is_thinking
+from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.records import Message
+
+KEY_VARIABLE = "CONFTUNER_UPSTREAM_KEY"
+TIMEOUT_SECONDS = 600
+_CONCURRENT_ROWS = 4
+# Where a level takes several tokens, each fork costs a request. One that is less likely than this is taken as even.
+_LEAST_FORK_CHANCE = 0.01
+
+
+class UpstreamError(ConfTunerError):
+    """The engine failed. `status` is the one to pass on: its own if it refused the request, or else 502."""
+
+    def __init__(self, message: str, status: int = 502) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextmanager
+def upstream_errors() -> Iterator[None]:
+    """Turn the client's errors, and those of reading a response of the wrong shape, into `UpstreamError`."""
+    try:
+        yield
+    except openai.APIStatusError as error:
+        cause = error.body.get("message") if isinstance(error.body, dict) else error.body
+        status = error.status_code if error.status_code in (400, 413, 422, 429) else 502
+        raise UpstreamError(f"The upstream answered {error.status_code}: {cause!s:.500}", status) from error
+    except openai.APIError as error:
+        raise UpstreamError(f"The upstream failed: {error}") from error
+    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise UpstreamError("The upstream's response is not that of llama.cpp or vLLM.") from error
+
+
+class ServedModel:
+    """A `ChatModel` and a `RatingModel` behind llama.cpp's server or vLLM.
+
+    Args:
+        url: the engine's address, with or without /v1.
+        encoder: the tuned model's tokenizer and chat template.
+        invocation: the tokens that switch an activated LoRA on. Empty for any other model.
+        name: the tuned model's name in the engine, if that has several.
+    """
+
+    def __init__(self, url: str, encoder: ChatEncoder, invocation: Sequence[int], name: str | None = None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfTunerError(f"The upstream is {url!r}. Give its address, such as http://127.0.0.1:8080.")
+        self.encoder, self.url = encoder, url.rstrip("/").removesuffix("/v1")
+        self.options: Any = {"headers": request_headers(os.environ.get(KEY_VARIABLE, "").strip())}
+        self._client = openai.OpenAI(base_url=self.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
+        try:
+            with upstream_errors():
+                self.engine = self._engine(invocation, name)
+        except UpstreamError as error:
+            raise ConfTunerError(
+                f"Could not list the models at {self.url}. Start the engine, and put any key in {KEY_VARIABLE}. {error}"
+            ) from error
+
+    def _engine(self, invocation: Sequence[int], name: str | None) -> Engine:
+        models = self.get("/v1/models")["data"]
+        chosen = [model for model in models if (model["id"] == name if name else model.get("parent"))]
+        if len(chosen := chosen or ([] if name else models)) != 1:
+            names = ", ".join(model["id"] for model in models)
+            raise ConfTunerError(f"Say with --upstream_model which of the upstream's models is the tuned one: {names}.")
+        if chosen[0].get("owned_by") == "llamacpp":
+            return LlamaCpp(chosen[0]["id"], self.get("/lora-adapters"), invocation)
+        return Vllm(chosen[0], bool(invocation))
+
+    def get(self, path: str) -> Any:
+        """The JSON at one of the engine's routes."""
+        return self._client.get(path, cast_to=object, options=self.options)
+
+    def post(self, path: str, body: Json) -> Any:
+        """The JSON that one of the engine's routes answers with."""
+        return self._client.post(path, body=body, cast_to=object, options=self.options)
+
+    def chat_request(self, body: Json, prompt: Sequence[int]) -> Json:
+        """A chat request as the engine must get it. `prompt` is its messages as tokens."""
+        if options := self.encoder.chat_template_kwargs:
+            body = body | {"chat_template_kwargs": options}
+        return body | self.engine.for_reply(body, prompt)
+
+    def reply_to(self, messages: Sequence[Message], max_new_tokens: int) -> Json:
+        """The engine's whole response to one conversation, decoded greedily."""
+        body = {"messages": list(map(as_sent, messages)), "max_tokens": max_new_tokens, "temperature": 0}
+        body |= {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
+        return self.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
+
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Message]],
+        max_new_tokens: int,
+        label: str | None = None,
+        sampling: Sampling | None = None,
+    ) -> list[Completion]:
+        """See `ChatModel.chat`. It doesn't sample."""
+        assert sampling is None
+        with upstream_errors(), ThreadPoolExecutor(_CONCURRENT_ROWS) as pool:
+            replies = pool.map(lambda messages: self.reply_to(messages, max_new_tokens)["choices"][0], conversations)
+            return list(map(self.completion, tqdm(replies, label, len(conversations), disable=not label)))
+
+    def completion(self, choice: Json) -> Completion:
+        """What the model wrote for one choice. Its tokens tell that best, since the engine takes tool calls apart."""
+        message, entries = choice["message"], (choice.get("logprobs") or {}).get("content") or []
+        content, logprobs = message.get("content") or "", [entry["logprob"] for entry in entries]
+        tokens = [entry["id"] for entry in entries if "id" in entry]
+        text = self.encoder.decode(tokens)
+        if not tokens or not (message.get("tool_calls") or text.strip().endswith(content.strip())):
+            (turn,) = read_messages([{**message, "role": "assistant", "content": content}])
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
+            text = "\n".join(filter(None, [content, *calls]))
+            if thought := message.get("reasoning_content") or message.get("reasoning"):
+                text = f"<think>\n{thought.strip()}\n</think>\n\n{text.lstrip()}"
+            # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.
+            if len(logprobs) - len(self.encoder.reply([], text)) not in (0, 1) and not tokens:
+                logprobs = []
+        return Completion(text, "cut_off" if is_thinking(text) else None, tokens or None, logprobs or None)
+
+    def choice_logits(self, prompt: Sequence[int], tokens: Sequence[int], adapter: bool = True) -> list[float]:
+        """How likely each of the tokens is to follow the prompt, as logits."""
+        body = {"prompt": list(prompt), "max_tokens": 1} | self.engine.for_choice(tokens) | self.engine.adapter(adapter)
+        with upstream_errors():
+            return self.engine.read_choice(self.post("/v1/completions", body)["choices"][0]["logprobs"], tokens)
+
+    def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
+        """Nothing: an engine tells the log-probabilities only of the replies that it writes."""
+        return [{"stated": [], "mean": [], "logprobs": None} for _ in rows]
+
+    def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[Levels]:
+        """The levels with the adapter on."""
+        found = []
+        for row in tqdm(rows, label, disable=not label):
+            start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
+            with self.engine.rating_turn:
+                slots = [self._forks([*start, *cue], levels) for cue in ((), *(f.cue_ids for f in row.fields))]
+            found.append(levels_from(torch.tensor(slots), levels))
+        return found
+
+    def _forks(self, start: list[int], levels: LevelTree) -> list[list[float]]:
+        """The [forks, width] logits of each fork's children, after the tokens `start`."""
+        logits = {fork: [0.0] * len(levels.children[fork]) for fork in levels.forks}
+        # Each node to visit, its chance, and whether greedy decoding passes through it.
+        waiting: list[tuple[tuple[int, ...], float, bool]] = [((), 1.0, True)]
+        while waiting:
+            node, chance, is_greedy = waiting.pop()
+            children = levels.children.get(node, [])
+            if node in logits and (is_greedy or chance >= _LEAST_FORK_CHANCE):
+                logits[node] = self.choice_logits([*start, *node], children)
+            own = logits.get(node, [0.0] * len(children))
+            total = sum(map(math.exp, own))
+            for token, logit in zip(children, own, strict=True):
+                waiting.append(((*node, token), chance * math.exp(logit) / total, is_greedy and logit == max(own)))
+        return [[*logits[fork], *[0.0] * (levels.width - len(logits[fork]))] for fork in levels.forks]
+
+
+def as_sent(turn: Message) -> Message:
+    """A turn in OpenAI's form, where a call's arguments are JSON text."""
+    calls = [
+        {"id": "call", **call, "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | ({"tool_calls": calls} if calls else {})

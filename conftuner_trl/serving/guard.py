@@ -1,0 +1,64 @@
+"""What every request passes first: the key, the limits on its size and on the queue, and a watch on its client."""
+
+import asyncio
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from conftuner_trl.serving.errors import ApiError
+
+
+class Guard:
+    """ASGI middleware. It leaves the body in `request.state.body`, and cancels the work of a client that has gone."""
+
+    def __init__(self, app: ASGIApp, api_key: str, max_body_bytes: int, max_queue: int) -> None:
+        self.app, self.api_key, self.max_body_bytes, self.max_queue = app, api_key, max_body_bytes, max_queue
+        self.in_progress = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Handle one request."""
+        if scope["type"] != "http" or scope["path"] == "/health":
+            return await self.app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            self._check_key(request.headers)
+            request.state.body = await self._read(request)
+            if self.in_progress >= self.max_queue:
+                raise ApiError(
+                    429, f"The server has {self.max_queue} requests in progress. Try again.", code="queue_full"
+                )
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        except ClientDisconnect:
+            return
+
+        self.in_progress += 1
+        # After the body, all that is left to receive is the news that the client has gone.
+        work, gone = asyncio.ensure_future(self.app(scope, _never, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            self.in_progress -= 1
+            work.cancel()
+            gone.cancel()
+
+    def _check_key(self, headers: Headers) -> None:
+        given = headers.get("authorization", "").encode("latin-1")
+        if self.api_key and not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    async def _read(self, request: Request) -> bytes:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if len(body) > self.max_body_bytes:
+                raise ApiError(413, f"The request is over {self.max_body_bytes} bytes.", code="request_too_large")
+        return bytes(body)
+
+
+async def _never() -> Message:
+    return await asyncio.Future()

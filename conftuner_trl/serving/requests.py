@@ -1,0 +1,103 @@
+"""Read and check a request, before it takes any of the model's time."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from conftuner_trl.records import Record
+from conftuner_trl.serving.errors import ApiError
+from conftuner_trl.workflows.ask import ConfidentModel
+
+_MOST_CHOICES, _MOST_STOPS = 16, 16
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    """The fields of OpenAI's request that we act on. Any others are kept in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    tools: list[dict[str, Any]] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=_MOST_CHOICES)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(max_length=_MOST_STOPS)] | None = None
+    logprobs: bool | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A checked chat request.
+
+    Attributes:
+        body: what the client sent.
+        record: its conversation.
+        prompt: that conversation as tokens.
+        max_tokens: the longest reply.
+        stop: texts that end the reply, and are left out of it.
+    """
+
+    body: Body
+    record: Record
+    prompt: list[int]
+    max_tokens: int
+    stop: list[str]
+
+
+class RequestReader:
+    """Reads the requests for one model."""
+
+    def __init__(self, model: ConfidentModel, max_prompt_tokens: int) -> None:
+        self.model, levels = model, model.rater.levels
+        # The model's context must also hold the rating.
+        room = (model.max_length or 2**31) - len(levels.cue) - max(map(len, levels.paths)) - 1
+        self.room, self.max_prompt_tokens = room, min(max_prompt_tokens, room - 1)
+
+    def chat(self, content: bytes) -> Chat:
+        """A request for a reply."""
+        if self.model.black_box:
+            raise ApiError(400, "This adapter rates another model's replies. Send them to /v1/rate.")
+        body, record = self._read(content, ends_with_reply=False)
+        prompt = self.model.local.encoder.prompt(self.model.prompt.messages(record))
+        self._check_length(len(prompt))
+        limit = body.max_completion_tokens or body.max_tokens or self.model.max_new_tokens
+        stop = [body.stop] if isinstance(body.stop, str) else list(body.stop or ())
+        if not self.model.prompt.is_own:  # the confidence goes into the rating, and not into the text
+            stop.append("\nConfidence:")
+        return Chat(body, record, prompt, min(limit, self.room - len(prompt)), list(filter(None, stop)))
+
+    def reply(self, content: bytes) -> Record:
+        """A request to rate the reply that ends a conversation."""
+        _, record = self._read(content, ends_with_reply=True)
+        record["response"] = record["response"] or ""
+        row = self.model.rater.encode(record)
+        self._check_length(len(row.prompt_ids) + len(row.answer_ids))
+        return record
+
+    def _read(self, content: bytes, ends_with_reply: bool) -> tuple[Body, Record]:
+        try:
+            body = Body.model_validate_json(content, strict=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise ApiError(400, f"{param or 'The body'}: {first['msg']}.", param) from error
+        if (str(body.messages[-1].get("role")).lower() == "assistant") != ends_with_reply:
+            wanted = "the assistant's reply, which is what is rated" if ends_with_reply else "a user's or a tool's turn"
+            raise ApiError(400, f"The conversation must end with {wanted}.", "messages")
+        (record,) = self.model.read([("The conversation", {"messages": body.messages, "tools": body.tools})])
+        return body, record
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens > self.max_prompt_tokens:
+            message = f"The conversation has {tokens} tokens, and the limit is {self.max_prompt_tokens}."
+            raise ApiError(400, message, "messages", "context_length_exceeded")

@@ -1,0 +1,107 @@
+"""Leave generation to an engine, and ask it for each finished reply's rating."""
+
+from collections.abc import AsyncGenerator
+
+import openai
+from starlette.concurrency import run_in_threadpool
+
+from conftuner_trl.models.answering import with_completion
+from conftuner_trl.models.engines import Json
+from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, as_sent, upstream_errors
+from conftuner_trl.records import Record
+from conftuner_trl.serving.backend import RATED
+from conftuner_trl.serving.requests import Chat
+from conftuner_trl.workflows.ask import ConfidentModel
+
+_CHAT = "/v1/chat/completions"
+_HEALTH_SECONDS = 5
+
+
+class Upstream:
+    """A `Backend` that passes requests on, with the fields that we don't know."""
+
+    def __init__(self, model: ConfidentModel, served: ServedModel) -> None:
+        self.model, self.served = model, served
+        self.client = openai.AsyncOpenAI(base_url=served.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
+
+    async def complete(self, chat: Chat) -> Json:
+        """See `Backend.complete`."""
+        with upstream_errors():
+            response: Json = await self.client.post(
+                _CHAT, body=self._body(chat), cast_to=object, options=self.served.options
+            )
+            for choice in response["choices"]:
+                choice[RATED] = await self._rate_choice(chat, choice)
+                _trim_logprobs(choice, chat)
+        return response
+
+    async def stream(self, chat: Chat) -> AsyncGenerator[Json]:
+        """See `Backend.stream`. A choice's last chunk waits for its rating."""
+        so_far: dict[int, Json] = {}
+        unfinished = chat.body.n or 1
+        with upstream_errors():
+            chunks = await self.client.post(
+                _CHAT,
+                body=self._body(chat),
+                cast_to=object,
+                options=self.served.options,
+                stream=True,
+                stream_cls=openai.AsyncStream[Json],
+            )
+            async with chunks:
+                async for chunk in chunks:
+                    for choice in chunk["choices"]:
+                        whole = so_far.setdefault(choice["index"], {"message": {}, "logprobs": {"content": []}})
+                        _add_delta(whole, choice)
+                        if choice.get("finish_reason"):
+                            choice[RATED], unfinished = await self._rate_choice(chat, whole), unfinished - 1
+                        _trim_logprobs(choice, chat)
+                    yield chunk
+        if unfinished > 0:
+            raise UpstreamError("The upstream's stream ended before the reply did.")
+
+    async def rate(self, record: Record) -> Record:
+        """See `Backend.rate`."""
+        (rated,) = await run_in_threadpool(self.model.rater.rate, [record])
+        return self.model.with_abstention(rated)
+
+    async def check_health(self) -> None:
+        """See `Backend.check_health`."""
+        with upstream_errors():
+            await self.client.get(
+                "/v1/models", cast_to=object, options=self.served.options | {"timeout": _HEALTH_SECONDS}
+            )
+
+    async def close(self) -> None:
+        """See `Backend.close`."""
+        await self.client.close()
+
+    def _body(self, chat: Chat) -> Json:
+        body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
+        body |= {"max_tokens": chat.max_tokens, "stop": chat.stop, "temperature": chat.body.temperature or 0}
+        if not self.model.prompt.is_own:
+            body["messages"] = list(map(as_sent, self.model.prompt.messages(chat.record)))
+        return self.served.chat_request(body, chat.prompt)
+
+    async def _rate_choice(self, chat: Chat, choice: Json) -> Record:
+        record = with_completion(chat.record, self.served.completion(choice), self.model.prompt, self.served.encoder)
+        return await self.rate(record)
+
+
+def _add_delta(whole: Json, choice: Json) -> None:
+    """Add one chunk of a choice to the choice so far."""
+    message, delta = whole["message"], choice.get("delta") or {}
+    whole["logprobs"]["content"] += (choice.get("logprobs") or {}).get("content") or []
+    for key in ("content", "reasoning_content", "reasoning"):
+        message[key] = message.get(key, "") + (delta.get(key) or "")
+    for part in delta.get("tool_calls") or ():
+        calls = message.setdefault("tool_calls", [])
+        calls += ({"function": {"name": "", "arguments": ""}} for _ in range(part["index"] + 1 - len(calls)))
+        for key in ("name", "arguments"):
+            calls[part["index"]]["function"][key] += (part.get("function") or {}).get(key) or ""
+
+
+def _trim_logprobs(choice: Json, chat: Chat) -> None:
+    """The rating needs log-probabilities, and the client gets them only if it asked."""
+    if not chat.body.logprobs:
+        choice["logprobs"] = None
