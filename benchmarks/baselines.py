@@ -1,9 +1,12 @@
 """What the product is timed against."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import openai
 import torch
 from datasets import Dataset
+from transformers import ContinuousBatchingConfig, GenerationConfig
 from trl import SFTConfig, SFTTrainer
 from workload import Workload, lora
 
@@ -54,3 +57,24 @@ def padded_generate(model: Any, tokenizer: Any, prompts: list[list[int]], batch_
         )
         replies += tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
     return replies
+
+
+def continuous_generate(model: Any, tokenizer: Any, prompts: list[list[int]], limit: int) -> list[str]:
+    """transformers' own continuous batching."""
+    settings = GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+    # Left to itself on a CPU, it sizes its cache by all of the machine's memory.
+    room = ContinuousBatchingConfig(page_size=32, num_blocks=512, max_batch_tokens=512)
+    outputs = model.generate_batch(prompts, settings, room if model.device.type == "cpu" else None)
+    by_prompt = {tuple(output.prompt_ids): output.generated_tokens for output in outputs.values()}
+    return tokenizer.batch_decode([by_prompt[tuple(prompt)] for prompt in prompts], skip_special_tokens=True)
+
+
+def llama_server_generate(url: str, prompts: list[list[int]], limit: int) -> list[str]:
+    """A running llama-server, which is sent as many prompts at once as it has slots."""
+    client = openai.OpenAI(base_url=url, api_key="-")
+
+    def complete(prompt: list[int]) -> str:
+        return client.completions.create(model="-", prompt=prompt, max_tokens=limit, temperature=0).choices[0].text
+
+    with ThreadPoolExecutor(len(client.get("/slots", cast_to=object))) as pool:
+        return list(pool.map(complete, prompts))

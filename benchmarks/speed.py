@@ -5,10 +5,21 @@ import contextlib
 import json
 import sys
 import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 import torch
-from baselines import PAPER_BATCH, padded_generate, paper_backward, stock_trainer
+from baselines import (
+    PAPER_BATCH,
+    continuous_generate,
+    llama_server_generate,
+    padded_generate,
+    paper_backward,
+    stock_trainer,
+)
+from jobs import time_default_job, time_rater_job
 from meters import matmul_rate, peak_bytes, timed
 from peft import get_peft_model
 from transformers import AutoTokenizer, set_seed
@@ -20,7 +31,8 @@ from conftuner_trl.engine.decoding import decode
 from conftuner_trl.records import Record
 
 Figures = dict[str, Any]
-REPLY_TOKENS = 64
+REPLY_TOKENS, PADDED_BATCH = 64, 32
+PARTS = ("step", "memory", "answering", "default_job", "rater_job")
 
 
 def backward(trainer: ConfTunerTrainer, rows: list[Record]) -> float:
@@ -99,18 +111,29 @@ def measure_memory(workload: Workload, rows: list[Record]) -> Figures:
     }
 
 
-def time_answering(workload: Workload, rows: list[Record], batch_sizes: list[int]) -> Figures:
+def time_answering(workload: Workload, rows: list[Record], batch_sizes: list[int], llama_server: str | None) -> Figures:
     encoder, model, tokenizer = workload.collator().encoder, workload.model(), workload.tokenizer
     prompts = [encoder.prompt(PROMPT.messages(row)) for row in rows]
-    padded = {}
-    for size in batch_sizes:
-        padded[size], texts = timed(lambda size=size: padded_generate(model, tokenizer, prompts, size, REPLY_TOKENS))  # type: ignore[misc]
+    ways = {f"padded_{n}": partial(padded_generate, model, tokenizer, prompts, n, REPLY_TOKENS) for n in batch_sizes}
+    ways["generate_batch"] = partial(continuous_generate, workload.model(), tokenizer, prompts, REPLY_TOKENS)
+    if llama_server:
+        ways["llama_server"] = partial(llama_server_generate, llama_server, prompts, REPLY_TOKENS)
+    others = {name: timed(way) for name, way in ways.items()}
     enable_layouts(model)
     ours, replies = timed(lambda: list(decode(model, prompts, [tokenizer.eos_token_id], REPLY_TOKENS, 128)))
     return {
-        "generate_seconds": {"conftuner": ours} | {f"padded_{size}": seconds for size, seconds in padded.items()},
-        "same_replies": sum(encoder.decode(row.tokens) == texts[row.index] for row in replies) / len(rows),
-        "generate_speedup": min(padded.values()) / ours,
+        "generate_seconds": {"conftuner": ours} | {name: seconds for name, (seconds, _) in others.items()},
+        "same_replies": min(
+            fmean(encoder.decode(row.tokens) == texts[row.index] for row in replies) for _, texts in others.values()
+        ),
+        "generate_speedup": min(seconds for name, (seconds, _) in others.items() if name != "llama_server") / ours,
+    }
+
+
+def medians(runs: list[Figures]) -> Figures:
+    return {
+        key: medians([run[key] for run in runs]) if isinstance(value, dict) else median(run[key] for run in runs)
+        for key, value in runs[0].items()
     }
 
 
@@ -130,6 +153,15 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=64, help="how many are answered")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[16, 32, 64], help="tried for padded generate")
     parser.add_argument("--job_rows", type=int, help="also run two whole epochs; by default 2,000 rows on a GPU")
+    parser.add_argument("--llama_server", metavar="URL", help="also time answering there, on the same model in float32")
+    parser.add_argument("--questions_folder", type=Path, help="train.jsonl and test.jsonl for the default job")
+    parser.add_argument("--application_folder", type=Path, help="the same for the rater's job")
+    parser.add_argument("--job_size", type=int, nargs=2, default=[500, 250], help="the default job's rows of each")
+    parser.add_argument("--job_dtype", default="float32", help="the precision of both sides of those two jobs")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, help="by default all, but with random weights not the two jobs"
+    )
+    parser.add_argument("--repeats", type=int, default=1, help="give the median of this many runs")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
@@ -141,8 +173,18 @@ def main() -> None:
     figures = {"model": name, "device": args.device, "threads": torch.get_num_threads(), "data": args.data}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         workload = Workload(name, args.device, tokenizer, scratch)
-        figures |= time_training(workload, rows[:BATCH_SIZE]) | measure_memory(workload, rows[:BATCH_SIZE])
-        figures |= time_answering(workload, rows[: args.questions], args.batch_sizes)
+        dtype = [f"--dtype={args.job_dtype}"]
+        sizes = [f"--max_train_samples={args.job_size[0]}", f"--max_eval_samples={args.job_size[1]}"]
+        parts = {
+            "step": partial(time_training, workload, rows[:BATCH_SIZE]),
+            "memory": partial(measure_memory, workload, rows[:BATCH_SIZE]),
+            "answering": partial(time_answering, workload, rows[: args.questions], args.batch_sizes, args.llama_server),
+            "default_job": partial(time_default_job, args.questions_folder, dtype + sizes, PADDED_BATCH),
+            "rater_job": partial(time_rater_job, args.application_folder, dtype),
+        }
+        # The two jobs need trained weights, which the random models lack.
+        for part in args.only or PARTS[: 3 if name in RANDOM_MODELS else None]:
+            figures |= medians([parts[part]() for _ in range(args.repeats)])
         if job_rows:
             figures |= time_whole_job(workload, rows[:job_rows])
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}"))

@@ -41,7 +41,7 @@ def write_metadata(
     saved: dict[str, Any] = {
         "format_version": 2 if prompt.is_own else 1,
         "prompt": prompt.to_dict(),
-        "opening_messages": prompt.opening(),
+        "opening_messages": levels.encoder.fitted(prompt.opening()) if levels else prompt.opening(),
         "preserve_answers": usage.preserve_answers,
         "black_box": usage.black_box,
         "max_new_tokens": usage.max_new_tokens,

@@ -1,12 +1,11 @@
 """The `conftuner` command: argument parsing and printing only."""
 
 import logging
-import re
 import sys
 from collections.abc import Sequence
 
 from conftuner_trl.cli.parser import build_parser
-from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 
 _OUT_OF_MEMORY = (
     "Error: Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
@@ -34,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Error:", *str(error).split(), file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+        if not is_out_of_memory(error):
             raise
         print(_OUT_OF_MEMORY, file=sys.stderr)
         return 1

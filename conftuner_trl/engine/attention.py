@@ -14,6 +14,7 @@ from conftuner_trl.compat import attention_implementation, takes_custom_attentio
 
 logger = logging.getLogger(__name__)
 _NAME = "conftuner"
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 KeyValue = tuple[Tensor, Tensor]
 
 
@@ -62,7 +63,7 @@ def _obstacle(model: Any) -> str | None:
     name = type(model).__name__
     if attention_implementation(config) != "sdpa":
         return f"sharing the prompt needs attn_implementation sdpa, not {attention_implementation(config)}"
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    other_layers = set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
     if other_layers or not takes_custom_attention(model) or config is not model.config:
         return f"{name} is not a plain stack of attention layers"
     for option in ("attn_logit_softcapping", "num_kv_shared_layers", "attention_dropout", "attention_chunk_size"):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conftuner_trl.engine.attention import ATTENTION_LAYERS
 from conftuner_trl.engine.frozen import FrozenStates, by_layer, past_key_values, prefill
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, PastKeyValues, TokenTree, shared_length
@@ -199,9 +200,12 @@ def decode_padded(
 ) -> Iterator[Continuation]:
     """The same through transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    # Only attention layers keep something for each token, so a model with few of them has room for more tokens.
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["full_attention"]
+    room = CACHED_TOKENS * len(kinds) // max(1, sum(kind in ATTENTION_LAYERS for kind in kinds))
     while waiting:
         width = len(prompts[waiting[-1]])
-        size = max(1, min(batch_size, len(waiting), CACHED_TOKENS // (width + max_new_tokens)))
+        size = max(1, min(batch_size, len(waiting), room // (width + max_new_tokens)))
         indices = [waiting.pop() for _ in range(size)]
         padding = [width - len(prompts[i]) for i in indices]
         tokens = [[0] * pad + list(prompts[i]) for i, pad in zip(indices, padding, strict=True)]

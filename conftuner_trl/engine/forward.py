@@ -75,7 +75,13 @@ class CachedForward:
             return len(row.tokens) * max(1, len(row.branches) - 1)
         end = self._invocation_start(row) if first_read is None else first_read
         stored = self.reuse.store.known(row.tokens[:end]) - len(self.prefix) if self.reuse.store else 0
+        if first_read is None and self.invocation_length and self.has_read(row):
+            stored = end - len(self.prefix)
         return len(row) - len(self.prefix) - int(max(0, stored) * _SAVED_SHARE)
+
+    def has_read(self, row: TokenTree) -> bool:
+        """Whether an earlier pass has kept the row's frozen states."""
+        return bool(self.cache.get(_key(self.prefix, row))) or self.reuse.has_states(row, self.depth)
 
     def share_openings(self, openings: Sequence[Sequence[int]]) -> None:
         """Compute once the long openings that some rows share after the prefix, if there is a store to keep them."""

@@ -83,13 +83,13 @@ def only_logits_of(model: Any, tokens: Sequence[int]) -> Iterator[None]:
         del vars(head)["forward"]
 
 
-def linear_modules(model: Any, indices: Sequence[int]) -> str:
-    """A pattern, for PEFT, of the linear modules in those decoder layers. A mixture of experts keeps its routing."""
-    layers, stack = decoder_layers(model), layers_name(model)
-    names = {
-        name
-        for i in indices
-        for name, module in layers[i].named_modules()
-        if type(module) is torch.nn.Linear and not re.search(r"experts|router|(?:^|[._])gate$", name)
-    }
-    return rf"{re.escape(stack)}\.({'|'.join(map(str, indices))})\.({'|'.join(map(re.escape, sorted(names)))})"
+def linear_modules(model: Any, indices: Sequence[int]) -> list[str]:
+    """The names of the linear modules within those decoder layers, other than a mixture's experts and routers."""
+    layers = decoder_layers(model)
+    names = {name for i in indices for name, module in layers[i].named_modules() if type(module) is torch.nn.Linear}
+    return sorted(name for name in names if not re.search(r"expert|router|(?:^|[._])gate$", name))
+
+
+def target_pattern(model: Any, indices: Sequence[int], names: Iterable[str]) -> str:
+    """A pattern, for PEFT, of the modules with those names in those decoder layers, and in no vision tower."""
+    return rf"{re.escape(layers_name(model))}\.({'|'.join(map(str, indices))})\.({'|'.join(map(re.escape, names))})"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -16,6 +17,8 @@ from conftuner_trl.engine.attention import KeyValue, forward
 
 # How many new tokens a pass without gradients takes at once.
 PREFILL_TOKENS = 1_024
+# Every batch has a shape of its own, and cuDNN's attention would make a new plan for each.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,8 @@ class Packed:
         groups = heads // key.shape[1]
         stacked = padded.reshape(rows, -1, groups * width, size)
         mask = self._mask(window, groups, query.dtype)
-        output = scaled_dot_product_attention(stacked, keys, values, attn_mask=mask, scale=scale)
+        with sdpa_kernel(_KERNELS):
+            output = scaled_dot_product_attention(stacked, keys, values, attn_mask=mask, scale=scale)
         output = output.reshape(rows, heads, width, -1).transpose(1, 2).flatten(0, 1).index_select(0, self._to_packed)
         if self.shared:
             output = torch.cat([self._attend_prefix(query, key, value, scale, window), output])
@@ -177,7 +181,8 @@ class Packed:
         if window and window < self.shared:
             mask = query.new_ones(self.shared, self.shared, dtype=torch.bool).tril().triu(1 - window)
         query, key, value = (states[:, :, : self.shared] for states in (query, key, value))
-        output = scaled_dot_product_attention(
-            query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
+        with sdpa_kernel(_KERNELS):
+            output = scaled_dot_product_attention(
+                query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            )
         return output[0].transpose(0, 1)

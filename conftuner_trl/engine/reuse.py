@@ -35,6 +35,10 @@ class Reuse:
             parts = {name: part for name, part in vars(states).items() if part is not None}
             self.files.save(_key(row, depth), parts | {"start": torch.tensor(start)})
 
+    def has_states(self, row: TokenTree, depth: int) -> bool:
+        """Whether a row's frozen states are on disk."""
+        return bool(self.files and self.files.has(_key(row, depth)))
+
     def load_states(self, row: TokenTree, depth: int, prefix: Sequence[int]) -> FrozenStates | None:
         """A row's frozen states after this `prefix`, which may differ from the one that they were saved after."""
         if not self.files or not (saved := self.files.load(_key(row, depth))):

@@ -36,6 +36,10 @@ class StateFiles:
                     path.unlink(missing_ok=True)
                     self.used -= size
 
+    def has(self, key: Any) -> bool:
+        """Whether there is a file for the key."""
+        return self._path(key).exists()
+
     def load(self, key: Any) -> dict[str, Tensor] | None:
         """The tensors stored under the key, if they are there and whole."""
         with suppress(OSError, SafetensorError):

@@ -33,7 +33,7 @@ def check_failures(records: Sequence[Mapping[str, Any]], max_share: float) -> No
         )
 
 
-def graded_answers(model: ChatModel, split: Split, label: str) -> list[Record]:
+def graded_answers(model: ChatModel, split: Split, label: str | None) -> list[Record]:
     """The model's graded reply to each question. `label` names the progress bar."""
     replies = map_across_processes(
         lambda part: answer(model, split.prompt, part, split.max_new_tokens, label), split.records
@@ -70,7 +70,7 @@ class Evaluator:
     tone_judge: Judge | None = None
     black_box: bool = False
 
-    def starting_answers(self, split: Split, label: str) -> list[Record]:
+    def starting_answers(self, split: Split, label: str | None) -> list[Record]:
         """The graded replies before tuning: those that the questions came with, or else the answerer's."""
         if split.prompt.is_own:
             return map_across_processes(lambda part: self._own_prompt_answers(split, part, label), split.records)
@@ -84,7 +84,7 @@ class Evaluator:
             records = [without(record, "response_ids") for record in records]
         return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), records)
 
-    def _own_prompt_answers(self, split: Split, records: Sequence[Record], label: str) -> list[Record]:
+    def _own_prompt_answers(self, split: Split, records: Sequence[Record], label: str | None) -> list[Record]:
         """Each chunk is answered, graded and read by the base model in turn, so that reading starts from its states."""
         rater, done = Rater(self.base, split.prompt, with_fields=split.has_fields), []
         for chunk in in_chunks(records, label):

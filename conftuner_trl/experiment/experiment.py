@@ -27,7 +27,7 @@ from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.chat import ChatModel
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.rows import check_lengths
 from conftuner_trl.records import Record
@@ -64,11 +64,14 @@ class Experiment:
         splits = self.train + self.evaluation + self.unlabelled
 
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
+        self._given_template = tokenizer.chat_template
+        if isinstance(tokenizer.chat_template, str) and not (training.own_prompt or run.adapter):
+            tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
         self.source.check_memory()
         self.reuse = self._reuse(skeleton) if training.own_prompt else None
-        self.encoder = ChatEncoder(tokenizer, self.evaluation[0].prompt.chat_template_kwargs)
+        self.encoder = ChatEncoder.for_prompt(tokenizer, self.evaluation[0].prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
         for split in splits:
             check_lengths(split.records, split.prompt, self.encoder, split.max_new_tokens, limit)
@@ -111,7 +114,7 @@ class Experiment:
         """Digests of the model and the data, by the names under which a change in each is reported."""
         source = replace(self.source, adapter=self.recipe.run.adapter)
         return {
-            "model": fingerprint([source.fingerprint(), self.encoder.tokenizer.chat_template]),
+            "model": fingerprint([source.fingerprint(), self._given_template]),
             "training set": fingerprint([split.fingerprint for split in self.train + self.unlabelled]),
             "evaluation set": fingerprint([split.fingerprint for split in self.evaluation]),
         }

@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import HfArgumentParser
 from trl import ModelConfig, get_peft_config
 
-from conftuner_trl.engine.layers import decoder_layers, linear_modules
+from conftuner_trl.engine.layers import decoder_layers, linear_modules, target_pattern
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.baseline_config import BaselineConfig
 from conftuner_trl.experiment.recipe_file import Settings, check_keys, read_settings
@@ -22,6 +22,8 @@ from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, ProsePrompt, read
 from conftuner_trl.trainer.config import ConfTunerConfig
 
 CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
+# Every linear module of a Llama layer. In a family that has others, a recipe with these names gets those.
+_LLAMA_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
 @dataclass
@@ -89,21 +91,25 @@ class Recipe:
         """The adapter, checked against the model's architecture."""
         config = get_peft_config(self.model)
         assert isinstance(config, LoraConfig)
-        count = len(decoder_layers(skeleton))
-        top = range(self.lowest_adapted_layer(skeleton), count)
-        if self.run.lora_layer_share < 1 and config.target_modules == "all-linear":
-            config.target_modules = linear_modules(skeleton, top)
-        elif self.run.lora_layer_share < 1:
-            if isinstance(config.target_modules, str):
-                raise ConfTunerError("lora_layer_share needs lora_target_modules as all-linear or a list of names.")
-            config.layers_to_transform = list(top)
+        top = range(self.lowest_adapted_layer(skeleton), len(decoder_layers(skeleton)))
+        targets, linear = config.target_modules, linear_modules(skeleton, top)
+        short_names = {name.rpartition(".")[2] for name in linear}
+        if targets == "all-linear" or (targets == _LLAMA_MODULES and short_names != targets):
+            targets = config.target_modules = set(linear)
+        if isinstance(targets, str) and top.start:
+            raise ConfTunerError("lora_layer_share needs lora_target_modules as all-linear or a list of names.")
         names = [name for name, _ in skeleton.named_modules()]
-        for target in config.target_modules if isinstance(config.target_modules, set) else ():
+        for target in targets if isinstance(targets, set) else ():
             if not any(name.endswith(f".{target}") for name in names):
-                linear = {n.rpartition(".")[2] for n, m in skeleton.get_decoder().named_modules() if hasattr(m, "bias")}
                 raise ConfTunerError(
-                    f"lora_target_modules has {target!r}, which the model lacks. It has: {', '.join(sorted(linear))}."
+                    f"lora_target_modules has {target!r}, which the model lacks. "
+                    f"It has: {', '.join(sorted(short_names))}."
                 )
+        if isinstance(targets, set) and skeleton.config.get_text_config() is not skeleton.config:
+            chosen = (name for name in linear if any(f".{name}".endswith(f".{target}") for target in targets))
+            config.target_modules = target_pattern(skeleton, top, chosen)
+        elif self.run.lora_layer_share < 1:
+            config.layers_to_transform = list(top)
         return config
 
 

@@ -18,7 +18,7 @@ class Answers:
 
 
 class Method:
-    """A run calls `prepare`, `train` and `evaluate`, in that order. A method that trains needs only `train`.
+    """A run calls `prepare`, `try_out`, `train` and `evaluate`, in that order. A method that trains needs only `train`.
 
     Attributes:
         trains: whether it saves an adapter.
@@ -31,6 +31,9 @@ class Method:
 
     def prepare(self, experiment: Experiment) -> None:
         """Load whatever else training needs, so that a lack shows before hours of answering."""
+
+    def try_out(self, experiment: Experiment) -> None:
+        """Take a few rows through what training will do, unless it has already begun."""
 
     def train(self, experiment: Experiment, answers: Answers, folder: RunFolder) -> None:
         """Train an adapter, and save it in the folder. It must be able to resume there."""

@@ -1,23 +1,57 @@
 """ConfTuner: fine-tune on one graded reply to each question, with the tokenized Brier score."""
 
 import copy
+import heapq
+from dataclasses import replace
 from typing import Any
 
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.distributed import print_main
+from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
+from conftuner_trl.models.loading import device
+from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.records import Record, has_reply, labelled
 from conftuner_trl.trainer.checkpoints import fit, saving
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.trainer import ConfTunerTrainer
+from conftuner_trl.trainer.trial import try_training
+
+_TRIAL_ROWS, _RECIPES_BATCH = 2, 16
 
 
 class ConfTuner(Method):
     """Hands the run's graded answers to `ConfTunerTrainer`."""
 
     samples = False
+
+    def try_out(self, experiment: Experiment) -> None:
+        """Answer and grade the longest rows, and train a step on them, so that a failure comes before hours of work."""
+        args, split = experiment.recipe.training, experiment.train[0]
+        # A GPU gets a whole batch, to try its memory. On a CPU that would take long, and memory is seldom short.
+        count = _TRIAL_ROWS if device().type == "cpu" else max(_TRIAL_ROWS, args.per_device_train_batch_size)
+        records = heapq.nlargest(count, split.records, key=lambda record: len(str(split.prompt.messages(record))))
+        collator = CorrectnessCollator(experiment.encoder.tokenizer, split.prompt, max_length=None)
+        assert experiment.peft_config
+        try:
+            if experiment.answerer is experiment.base:
+                records = experiment.evaluator.starting_answers(replace(split, records=records), None)
+            # The labels are made up, since the passes need one of each kind.
+            made_up = [
+                {"response": r.get("response") or "?", "correct": i % 2, "fields": {}} for i, r in enumerate(records)
+            ]
+            rows = [LabelledRow.of(collator.encode({**r, **more})) for r, more in zip(records, made_up, strict=True)]
+            rows = [replace(row, fields=tuple(replace(f, correct=row.correct) for f in row.fields)) for row in rows]
+            try_training(experiment.base.model, args, collator, experiment.peft_config, rows)
+        except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise ConfTunerError(
+                f"A trial of {len(records)} rows failed, so {experiment.source.model_name_or_path} may be of a family "
+                f"that isn't supported. Try fast_paths: false. The cause was {type(error).__name__}: {error}"
+            ) from error
 
     def train(self, experiment: Experiment, answers: Answers, folder: RunFolder) -> None:
         """Encode each set with its own prompt, and train on them all."""
@@ -45,6 +79,12 @@ class ConfTuner(Method):
             unlabelled_dataset=unlabelled,
             study_cache=experiment.recipe.run.cache() / "studies" / experiment.source.fingerprint(),
         )
+        batch = args.world_size * args.per_device_train_batch_size
+        if args.world_size > 1 and batch > _RECIPES_BATCH:
+            print_main(
+                f"Warning: {args.world_size} processes make a batch of {batch} rows, and so fewer steps than the "
+                f"recipes' {_RECIPES_BATCH} rows do. per_device_train_batch_size sets each process's share."
+            )
         trainer.usage, trainer.reuse = experiment.usage(), experiment.reuse
         fit(trainer)
         with saving(folder.path):

@@ -71,7 +71,12 @@ class Endpoint:
         settings = ["endpoint", self.role.url, self.role.model]
         self._errors = []
         results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
-        completions = [Completion(**result) for result in results]
+        if len(versions := {result["model"] for result in results if result.get("model")}) > 1:
+            logger.warning(
+                f"Warning: the replies of {self.role.model} come from {' and '.join(sorted(versions))}. If its weights "
+                "have changed, set another cache_dir, so that the cached ones are asked for again."
+            )
+        completions = [Completion(result["text"], result["failure"]) for result in results]
         if failures := Counter(completion.failure for completion in completions if completion.failure):
             cause = f" The last error was: {self._last_error}" if set(failures) & set(_ERRORS) else ""
             logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
@@ -82,33 +87,39 @@ class Endpoint:
         try:
             futures = {pool.submit(self._send, request): i for i, request in enumerate(requests)}
             for future in as_completed(futures):
-                yield futures[future], asdict(future.result())
+                completion, version = future.result()
+                yield futures[future], asdict(completion) | {"model": version}
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _send(self, request: dict[str, Any]) -> Completion:
+    def _send(self, request: dict[str, Any]) -> tuple[Completion, str | None]:
+        """The reply, and the exact name that the endpoint gives for the model that wrote it."""
         if len(errors := self._errors) >= _PATIENCE * self.concurrency:
-            return Completion(None, errors[-1])
+            return Completion(None, errors[-1]), None
         body = {key: value for key, value in request.items() if value is not None and key not in self._refused_options}
         try:
             reply = self._client.chat.completions.create(
                 model=self.role.model, messages=body.pop("messages"), extra_body=body, extra_headers=self._headers
             )
         except (openai.APIError, ValueError) as error:  # a ValueError is a body that isn't JSON
-            if getattr(error, "param", None) == "temperature" and "temperature" in body and "seed" not in body:
+            if getattr(error, "param", None) == "temperature" and "temperature" in body:
                 self._refused_options.add("temperature")  # reasoning models accept only their own
                 return self._send(request)
             if (failure := self._classify(error)) in _ERRORS:
                 self._errors.append(failure)
-            return Completion(None, failure)
+            return Completion(None, failure), None
         self._errors = []
-        return self._read(reply)
+        return self._read(reply), getattr(reply, "model", None)
 
     def _classify(self, error: Exception) -> str:
         self._last_error = self._without_key(str(error))[:300]
         status, name = getattr(error, "status_code", 500), self.role.name
         if getattr(error, "code", None) in ("content_filter", "content_policy_violation"):
             return "refusal"
+        if getattr(error, "code", None) == "insufficient_quota":  # its status is a rate limit's, but waiting won't help
+            raise ConfTunerError(
+                f"The account for {self.role.url} has run out of quota. Add credit, and run the same command again."
+            ) from None
         if status in (401, 403):  # the server's own message may quote part of the key
             raise ConfTunerError(
                 f"{self.role.url} refused access ({status}). Set {name}_key_env to the name of an environment "

@@ -70,7 +70,7 @@ class ModelSource:
         if self.dtype == "auto":
             return str(self.config().dtype or torch.float32).removeprefix("torch.")
         if self.dtype or device().type != "cuda":
-            return self.dtype or "float32"
+            return self.dtype or ("bfloat16" if device().type == "mps" else "float32")
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
     def skeleton(self) -> Any:

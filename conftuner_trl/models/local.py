@@ -1,6 +1,5 @@
 """A model in this process: its replies, and the probabilities that it gives to text."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
@@ -65,8 +65,7 @@ class LocalModel:
     def unload(self) -> None:
         """Free the weights. They are loaded again when needed."""
         if vars(self).pop("model", None) is not None:
-            gc.collect()
-            torch.cuda.empty_cache()
+            clear_device_cache(garbage_collection=True)
 
     def forget(self) -> None:
         """Free the states that were kept in memory between answering and rating."""

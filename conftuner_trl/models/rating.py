@@ -48,6 +48,9 @@ def tuned_levels(
 ) -> Iterator[tuple[int, Levels]]:
     """Each row's index and its levels with the adapter on, in any order. `model` may be wrapped for distribution."""
     layouts = [lay_out(row, levels) for row in rows]
+    forward.share_openings(
+        [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
+    )
     for batch in batches([forward.cost(layout.tree) for layout in layouts], PREFILL_TOKENS):
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
         with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):

@@ -64,7 +64,7 @@ class ServedModel:
         name: the tuned model's name in the engine, if that has several.
     """
 
-    def __init__(self, url: str, encoder: ChatEncoder, invocation: Sequence[int], name: str | None = None) -> None:
+    def __init__(self, url: str, encoder: ChatEncoder, invocation: list[int], name: str | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise ConfTunerError(f"The upstream is {url!r}. Give its address, such as http://127.0.0.1:8080.")
         self.encoder, self.url = encoder, url.rstrip("/").removesuffix("/v1")
@@ -78,7 +78,7 @@ class ServedModel:
                 f"Could not list the models at {self.url}. Start the engine, and put any key in {KEY_VARIABLE}. {error}"
             ) from error
 
-    def _engine(self, invocation: Sequence[int], name: str | None) -> Engine:
+    def _engine(self, invocation: list[int], name: str | None) -> Engine:
         models = self.get("/v1/models")["data"]
         chosen = [model for model in models if (model["id"] == name if name else model.get("parent"))]
         if len(chosen := chosen or ([] if name else models)) != 1:
@@ -104,7 +104,11 @@ class ServedModel:
 
     def reply_to(self, messages: Sequence[Message], max_new_tokens: int) -> Json:
         """The engine's whole response to one conversation, decoded greedily."""
-        body = {"messages": list(map(as_sent, messages)), "max_tokens": max_new_tokens, "temperature": 0}
+        body = {
+            "messages": list(map(as_sent, self.encoder.fitted(messages))),
+            "max_tokens": max_new_tokens,
+            "temperature": 0,
+        }
         body |= {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
         return self.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
 

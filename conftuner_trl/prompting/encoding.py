@@ -3,15 +3,19 @@
 import re
 import threading
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import Message
 
 _BREAK = "\U0010fffd"
 _THINKING = "<think>\n"
+# The date that Llama's templates write when they are told none.
+_FIXED_DATE = datetime(2024, 7, 26)
 # `split_special_tokens` changes the tokenizer itself, so threads take turns with it.
 _TOKENIZER_LOCK = threading.Lock()
 
@@ -21,9 +25,14 @@ class ChatEncoder:
 
     Rendering a finished assistant turn instead would not give what generation sees: some templates then drop the
     system message, trim a trailing space or leave out a thinking block.
+
+    Unless conversations must reach the model `as_given`, a template that refuses a system message gets its text in the
+    first user turn.
     """
 
-    def __init__(self, tokenizer: Any, chat_template_kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, chat_template_kwargs: dict[str, Any] | None = None, as_given: bool = False
+    ) -> None:
         if not tokenizer.chat_template:
             raise ConfTunerError(
                 f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or set "
@@ -37,6 +46,23 @@ class ChatEncoder:
         # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
         opened = self._render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
         self.opening = _THINKING if opened else ""
+        self._takes_system = True
+        try:
+            self._render([{"role": "system", "content": "?"}, {"role": "user", "content": "?"}])
+        except ConfTunerError:
+            self._takes_system = as_given
+
+    @classmethod
+    def for_prompt(cls, tokenizer: Any, prompt: Prompt) -> "ChatEncoder":
+        """The encoder of that prompt's conversations."""
+        return cls(tokenizer, prompt.chat_template_kwargs, as_given=prompt.is_own)
+
+    def fitted(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages in a form that the template takes."""
+        if self._takes_system or len(messages) < 2 or messages[0]["role"] != "system":
+            return list(messages)
+        system, first, *rest = messages
+        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
     def _render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
         try:
@@ -55,7 +81,7 @@ class ChatEncoder:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
-        return self._encode(self._render(*self._defused([list(messages), getattr(messages, "tools", None)])))
+        return self._encode(self._render(*self._defused([self.fitted(messages), getattr(messages, "tools", None)])))
 
     def _defused(self, value: Any) -> Any:
         """The value with a break inside each special token that it spells: in a role, a content or a tool call."""
@@ -131,6 +157,12 @@ class ChatEncoder:
             if line.startswith(spelled) and spelled != self.decode(kept[:-1]):
                 return kept + self.text(line[len(spelled) :], after="0")
         return self.text(line.removeprefix(self.opening))
+
+
+def with_fixed_date(template: str) -> str:
+    """The chat template with a fixed date wherever it would write today's, which would change the prompt daily."""
+    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(today, lambda found: found[1] + _FIXED_DATE.strftime(found[2]) + found[1], template)
 
 
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:

@@ -22,7 +22,7 @@ class LevelTree:
 
     def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
         lines = [encoder.text(CUE + spelling, after="\n") for spelling in scale.spellings]
-        self.scale, self.tokenizer = scale, encoder.tokenizer
+        self.scale, self.encoder, self.tokenizer = scale, encoder, encoder.tokenizer
         self.cue = list(commonprefix(lines))
         self.paths = [(*line[len(self.cue) :], encoder.tokenizer.eos_token_id) for line in lines]
         if len(set(self.paths)) < len(lines) or not self.cue:

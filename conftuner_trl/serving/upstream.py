@@ -80,7 +80,7 @@ class Upstream:
         body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
         body |= {"max_tokens": chat.max_tokens, "stop": chat.stop, "temperature": chat.body.temperature or 0}
         if not self.model.prompt.is_own:
-            body["messages"] = list(map(as_sent, self.model.prompt.messages(chat.record)))
+            body["messages"] = list(map(as_sent, self.served.encoder.fitted(self.model.prompt.messages(chat.record))))
         return self.served.chat_request(body, chat.prompt)
 
     async def _rate_choice(self, chat: Chat, choice: Json) -> Record:

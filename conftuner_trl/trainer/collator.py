@@ -40,7 +40,7 @@ class CorrectnessCollator:
         max_length: int | None = 4096,
     ) -> None:
         self.prompt = prompt or Prompt()
-        self.encoder = ChatEncoder(tokenizer, self.prompt.chat_template_kwargs)
+        self.encoder = ChatEncoder.for_prompt(tokenizer, self.prompt)
         self.levels = LevelTree(self.encoder, get_scale(self.prompt.scale))
         self.max_length = max_length
         self._grade = get_grader(grader)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
@@ -13,6 +14,8 @@ from conftuner_trl.trainer.positions import LossPositions, loss_positions
 from conftuner_trl.trainer.targets import RowTargets
 
 _NO_TOKEN = -1
+# The most logits that are held in float32 at once.
+_CHUNK_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ class Objective:
 
         width = max(map(len, wanted))
         tokens = torch.tensor([row + [_NO_TOKEN] * (width - len(row)) for row in wanted], device=logits.device)
-        logprobs = logits.float().log_softmax(-1).gather(1, tokens.clamp(min=0))
+        logprobs = _logprobs_of(logits, tokens.clamp(min=0))
         k = targets[0].tokens.shape[1] if targets else 0
         return _Logprobs(
             forks=logprobs[tokens.new_tensor(forks)][..., : self.levels.width],
@@ -143,3 +146,19 @@ class Objective:
             written=logprobs[answer, 0],
             likeliest=logprobs[answer, 1 : k + 1],
         )
+
+
+def _logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    """[positions, k] log-probabilities of the [positions, k] tokens, from [positions, vocabulary] logits.
+
+    With a large vocabulary the whole softmax would take gigabytes, so it is done in parts, and again for the gradient.
+    """
+
+    def look_up(part: Tensor, wanted: Tensor) -> Tensor:
+        return part.float().log_softmax(-1).gather(1, wanted)
+
+    size = max(1, _CHUNK_LOGITS // logits.shape[1])
+    if len(logits) <= size:
+        return look_up(logits, tokens)
+    parts = zip(logits.split(size), tokens.split(size), strict=True)
+    return torch.cat([checkpoint(look_up, *part, use_reentrant=False, preserve_rng_state=False) for part in parts])

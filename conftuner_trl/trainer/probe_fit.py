@@ -152,7 +152,9 @@ class Moments:
 
     def fit(self, count: int, ranks: Sequence[int], generator: torch.Generator) -> list[Tensor]:
         """Each layer's [rank, size] `A`, from the `count` rows that all processes added."""
-        moments = {name: reduce(self.sums.pop(name), "sum") / count for name in list(self.sums)}
+        # The regressions need float64, which Apple's GPUs lack.
+        device = self.prefix.device if self.prefix.is_cuda else torch.device("cpu")
+        moments = {name: reduce(self.sums.pop(name), "sum").to(device) / count for name in list(self.sums)}
         by_kind, positions = {kind: moments[kind] for kind in self.places}, len(moments["mean"])
         regression = _Regression(
             self.places,
@@ -161,7 +163,7 @@ class Moments:
             by_kind,
             torch.stack(list(by_kind.values())).sum(0) / positions,
             moments["answer"] / positions,
-            self.prefix,
+            self.prefix.to(device),
         )
         # Probes and detectors alternate, so that a low rank gets some of each.
         probes, detectors = regression.probes(), regression.detectors()

@@ -55,7 +55,11 @@ class _MarkedRow:
 
 @torch.no_grad()
 def fit_probes(
-    forward: CachedForward, objective: Objective, estimates: dict[LabelledRow, list[float]], layers: dict[str, Any]
+    forward: CachedForward,
+    objective: Objective,
+    estimates: dict[LabelledRow, list[float]],
+    layers: dict[str, Any],
+    progress: bool = True,
 ) -> dict[str, Tensor]:
     """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
     generator, state = torch.Generator().manual_seed(0), PartialState()
@@ -74,7 +78,12 @@ def fit_probes(
     probes: dict[str, Tensor] = {}
     for groups in _in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))):
         moments = _measure(
-            forward, [[layers[name] for name in group] for group in groups], marked, scores[share], field_scores[share]
+            forward,
+            [[layers[name] for name in group] for group in groups],
+            marked,
+            scores[share],
+            field_scores[share],
+            progress,
         )
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
@@ -132,6 +141,7 @@ def _measure(
     rows: Sequence[_MarkedRow],
     scores: Tensor,
     field_scores: Sequence[Tensor],
+    progress: bool,
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers."""
     first, activated = rows[0], bool(forward.invocation_length)
@@ -142,7 +152,9 @@ def _measure(
 
     has_fields = any(gather_object([any(row.fields for row in rows)]))
     parts = list(batches([forward.cost(row.tree) for row in rows], PREFILL_TOKENS))
-    for batch in tqdm(parts, desc="Fitting probes", disable=not PartialState().is_main_process, mininterval=1):
+    for batch in tqdm(
+        parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
+    ):
         keep = [[*rows[i].places, *rows[i].answer, *rows[i].fields] for i in batch]
         is_marked = torch.tensor([j < len(first.places) for places in keep for j in range(len(places))])
         is_field = torch.tensor(

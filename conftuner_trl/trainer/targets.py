@@ -46,12 +46,13 @@ def compute_targets(
     levels: LevelTree,
     stop: Sequence[int],
     own_prompt: bool,
+    progress: bool = True,
 ) -> list[RowTargets]:
     """The targets of each row. `layouts` are the rows as training will run them, and `stop` is as for `read_rows`."""
 
     def read(part: Sequence[int]) -> list[RowFeatures]:
         found = read_rows(forward, [rows[i] for i in part], [layouts[i] for i in part], levels, stop)
-        hidden = not PartialState().is_main_process
+        hidden = not (progress and PartialState().is_main_process)
         by_index = dict(tqdm(found, "Reading the answers", len(part), disable=hidden, mininterval=1))
         return [by_index[i] for i in range(len(part))]
 

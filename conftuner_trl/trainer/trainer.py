@@ -30,6 +30,7 @@ from conftuner_trl.metrics.scores import calibration_metrics
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.encoding import stop_tokens
+from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.rows import LabelledRow, invocation
 from conftuner_trl.trainer.calibration import fit_calibration
@@ -85,7 +86,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         _check_arguments(args, data_collator, kwargs)
         data_collator = data_collator or _default_collator(name, processing_class, args)
         if args.preserve_answers:
-            peft_config = _activated(peft_config, invocation(data_collator.prompt, data_collator.levels))
+            peft_config = activated(peft_config, invocation(data_collator.prompt, data_collator.levels))
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
@@ -94,7 +95,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.args, self.data_collator = args, data_collator  # the datasets are encoded before TRL sets these
         self.study_cache = study_cache
         self.usage = Usage((args.model_init_kwargs or {}).get("revision"), args.preserve_answers)
-        self.objective = Objective(data_collator.levels, _loss_weights(args), args.preserve_answers, args.own_prompt)
+        self.objective = objective_for(args, data_collator.levels)
         self.targets: dict[LabelledRow, RowTargets] | None = None
         self.probes: dict[str, torch.Tensor] = {}
         self.calibration: Calibration | None = None
@@ -211,9 +212,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         logits = self.cached_forward.logits(model, [row.tree for row in positions], [row.keep() for row in positions])
         targets = [self.targets[row] for row in rows] if self.model.training and self.targets else None
         wholes = inputs["correct"].tolist()
-        correct = inputs["correct"].new_tensor(
-            [y for row, own in zip(rows, wholes, strict=True) for y in (own, *row.labels()[1:])]
-        )
+        labels = [label for row, own in zip(rows, wholes, strict=True) for label in (own, *row.labels()[1:])]
+        correct = torch.tensor(labels, dtype=torch.float32, device=logits.device)
         output = self.objective(logits, positions, correct, targets)
 
         means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
@@ -311,7 +311,7 @@ def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) ->
     return CorrectnessCollator(tokenizer, prompt, max_length=args.max_length)
 
 
-def _activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraConfig:
+def activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraConfig:
     """A copy of the adapter's config that acts only from the `invocation` tokens on."""
     if not isinstance(peft_config, LoraConfig):
         raise ConfTunerError("preserve_answers needs a LoraConfig as peft_config.")
@@ -320,13 +320,15 @@ def _activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraCon
     return activated
 
 
-def _loss_weights(args: ConfTunerConfig) -> LossWeights:
-    return LossWeights(
+def objective_for(args: ConfTunerConfig, levels: LevelTree) -> Objective:
+    """The loss that the settings ask for."""
+    weights = LossWeights(
         format=args.format_weight,
         answer_loss=args.answer_loss_weight,
         teacher=args.teacher_weight,
         answer_kl=0.0 if args.preserve_answers else args.answer_kl_weight,  # that adapter can't change the answer
     )
+    return Objective(levels, weights, args.preserve_answers, args.own_prompt)
 
 
 def _calibration(prediction: EvalPrediction) -> dict[str, float]:

@@ -106,7 +106,7 @@ class ConfidentModel:
         self.max_length = context_length(source.config())
         self.local = LocalModel(
             source,
-            ChatEncoder(source.tokenizer(), self.prompt.chat_template_kwargs),
+            ChatEncoder.for_prompt(source.tokenizer(), self.prompt),
             Path(cache_dir) if cache_dir else None,
             activated=saved["preserve_answers"],
             reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES)) if self.prompt.is_own else None,

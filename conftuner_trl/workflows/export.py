@@ -52,7 +52,7 @@ def export(
     limit = saved["max_new_tokens"]
     source, prompt = source_of(adapter, saved, base_model), Prompt.from_dict(saved["prompt"])
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
-    encoder = ChatEncoder(source.tokenizer(), prompt.chat_template_kwargs)
+    encoder = ChatEncoder.for_prompt(source.tokenizer(), prompt)
 
     with new_folder(output) as scratch:
         original = LocalModel(source, encoder)

@@ -85,6 +85,8 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     for split in experiment.train + experiment.evaluation:
         if split.auto_rules:
             print_main(f"{split.name}: auto grades {split.auto_rules}.")
+    if train and not run_on_main(folder.has_training):
+        method.try_out(experiment)
     answers = _training_answers(experiment, folder)
     graded = labelled([record for records in answers for record in records]) or experiment.trained_on
     if train and not method.samples:

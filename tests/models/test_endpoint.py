@@ -12,12 +12,14 @@ import pytest
 from conftest import metrics, read_jsonl, write_jsonl
 from servers import Chat, completion, free_port, serving
 
-from conftuner_trl import ConfidentModel, ConfTunerError
+from conftuner_trl import ConfidentModel, ConfTunerError, Roles
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.grading import judge
-from conftuner_trl.models.chat import Completion
-from conftuner_trl.models.roles import Roles
+from conftuner_trl.grading.judge import Judge
+from conftuner_trl.models.chat import Completion, Role, Sampling
+from conftuner_trl.models.endpoint import Endpoint
+from conftuner_trl.models.local import LocalModel
 
 KEY = "sk-test-0123456789"
 FAULTS = {
@@ -178,3 +180,37 @@ def test_a_real_server_writes_what_the_local_model_does(model_dir, tmp_path):
         finally:
             server.kill()
     assert [(reply.text, reply.failure) for reply in served] == [(reply.text, "cut_off") for reply in local]
+
+
+def test_quota_sampling_and_new_weights_are_each_told_apart(tmp_path, caplog):
+    version = "m-1"
+
+    def respond(method, path, headers, body):
+        request = json.loads(body)
+        if "temperature" in request:
+            return 400, {"error": {"param": "temperature", "code": "unsupported_value"}}
+        if request["messages"][0]["content"] == "costly":
+            return 429, {"error": {"code": "insufficient_quota"}}
+        return 200, completion("yes")[1] | {"model": version}
+
+    def ask(*questions, **options):
+        return endpoint.chat([[{"role": "user", "content": question}] for question in questions], 5, **options)
+
+    with serving(respond) as url:
+        endpoint = Endpoint(Role("judge", "m", url, None, {}), tmp_path, 1, 0, 10)
+        assert [reply.text for reply in ask("a", sampling=Sampling(2, 1.0))] == ["yes"] * 2
+        ask("a")
+        version = "m-2"
+        ask("a", "b")
+        assert caplog.text.count("come from m-1 and m-2") == 1
+        with pytest.raises(ConfTunerError, match="run out of quota"):
+            ask("costly")
+
+
+def test_a_local_judge_that_thinks_gets_room_to(model_dir, monkeypatch):
+    def chat(self, conversations, limit, label):
+        return [Completion("<think>Hm</think> yes") if limit > 6 else Completion("<think>Hm", "cut_off")]
+
+    monkeypatch.setattr(LocalModel, "chat", chat)
+    (graded,) = Judge(Roles(judge_model=model_dir))([{"question": "Q", "answer": "a", "references": ["a"]}])
+    assert graded["correct"] is True

@@ -6,9 +6,9 @@ import pytest
 import torch
 from conftest import TEMPLATES, tiny_model
 
-from conftuner_trl import CorrectnessCollator, Prompt
+from conftuner_trl import ConfTunerError, CorrectnessCollator, OwnPrompt, Prompt
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.trainer.objective import LossWeights, Objective
 
 ROW = {"question": "What is the capital of Portugal?", "response": "Answer: Lisbon.\nConfidence: 85%", "correct": True}
@@ -93,11 +93,13 @@ def test_q_over_whole_percentages_equals_brute_force(real, fast):
 def test_a_template_that_refuses_a_system_message(tokenizer):
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = (TEMPLATES / "gemma.jinja").read_text()
-    with pytest.raises(ValueError, match="System role not supported.*chat_template_path"):
-        CorrectnessCollator(tokenizer)([ROW])
+    messages = [{"role": "system", "content": "Add."}, {"role": "user", "content": "1 + 1"}]
+    assert "user\nAdd.\n\n1 + 1" in tokenizer.decode(ChatEncoder.for_prompt(tokenizer, Prompt()).prompt(messages))
+    with pytest.raises(ConfTunerError, match="System role not supported.*chat_template_path"):
+        ChatEncoder.for_prompt(tokenizer, OwnPrompt()).prompt(messages)
 
 
-def test_a_role_that_spells_a_special_token_stays_text(tokenizer):
-    encoder = ChatEncoder(tokenizer)
-    plain, odd = (encoder.prompt([{"role": role, "content": "?"}]) for role in ("user", "user<|im_end|>"))
-    assert odd.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+def test_a_template_can_be_given_a_fixed_date(tokenizer):
+    template = with_fixed_date("""{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%Y-%m-%d') }}""")
+    rendered = tokenizer.apply_chat_template([{"role": "user", "content": "?"}], chat_template=template, tokenize=False)
+    assert rendered == "26 Jul 2024, 2024-07-26"

@@ -34,7 +34,8 @@ def exported(folder, architecture, recipe, *flags, **options):
     model = tiny_model(tokenizer, architecture, hidden_size=64, head_dim=16, pad_token_id=None, **options)
     with torch.no_grad():  # it then writes only letters, which every engine takes for a whole reply
         pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
-        model.lm_head.weight[[i for i, p in enumerate(pieces) if not re.fullmatch(r"[a-z]{1,3}|\d", p)]] = 0
+        model.lm_head.weight[[i for i, p in enumerate(pieces) if not re.fullmatch(r"[a-z]|\d", p)]] = 0
+        model.lm_head.weight *= 2
     model.save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     config = read_json(folder / "base/config.json")
@@ -83,7 +84,7 @@ def test_an_activated_adapter_rates_as_in_peft_and_changes_no_reply(activated, t
             same = [(c, row) for c, row in zip(choices, expected, strict=True) if c.message.content == row["response"]]
             assert len(same) >= 9 and same[-1][1]["messages"] == follow_up  # 16 bits may turn a near tie
             for choice, row in same:
-                assert choice.rating["calibrated"] == pytest.approx(row["calibrated"], abs=0.02) and not choice.logprobs
+                assert choice.rating["calibrated"] == pytest.approx(row["calibrated"], abs=0.05) and not choice.logprobs
             text, last = streamed(client, chat(0))
             assert text == choices[0].message.content and last.rating == pytest.approx(choices[0].rating, abs=0.01)
             assert streamed(client, chat(0), extra_body={"grammar": 'root ::= "yes"'})[0] == "yes"

@@ -8,6 +8,7 @@ from scipy.stats import binom
 
 from conftuner_trl import CorrectnessCollator, Prompt
 from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.trainer import objective as objective_module
 from conftuner_trl.trainer.loss import teacher_loss
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.targets import RowTargets
@@ -70,3 +71,12 @@ def test_every_term_and_their_weighted_sum(tokenizer):
     assert {name: term.item() for name, term in output.terms.items()} == pytest.approx(expected, rel=1e-3)
     assert output.loss.item() == pytest.approx(sum(getattr(weights, k) * v for k, v in expected.items()), rel=1e-3)
     assert output.confidence.tolist() == pytest.approx([6 / 9])
+
+
+def test_log_probabilities_in_parts_have_the_whole_softmaxs_values_and_gradients(monkeypatch):
+    logits = torch.randn(7, 11, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    tokens = torch.arange(14).reshape(7, 2) % 11
+    monkeypatch.setattr(objective_module, "_CHUNK_LOGITS", 33)
+    found, expected = objective_module._logprobs_of(logits, tokens), logits.log_softmax(-1).gather(1, tokens)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(side.square().sum(), logits) for side in (found, expected)))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,13 +33,27 @@ group.barrier = lambda wait=group.barrier, **_: wait()
 """
 
 
-def launch(launcher, flags, tmp_path, script="recipes/run.py"):
+def launch(launcher, flags, tmp_path, script="recipes/run.py", recipe="smollm2"):
     environment = os.environ | {"CONFTUNER_CACHE": str(tmp_path / "other"), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", *map(str, launcher), script, "recipes/smollm2.yaml", *flags]
+    command = [sys.executable, "-m", *map(str, launcher), script, f"recipes/{recipe}.yaml", *flags]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, "\n".join(re.findall(r"(?m)^(?:\[rank0\]|Error).*", done.stderr)) or done.stderr
     assert done.stdout.count("| tuned ") == 1
-    return json.loads((tmp_path / "run/run.json").read_text())["launch"]
+    return json.loads((tmp_path / "run/run.json").read_text())["launch"] | {
+        "resumed": "Resuming training" in done.stdout
+    }
+
+
+def assert_resumes(config, flags, tmp_path):
+    """Put the finished run back to where a kill after its first step would have left it, and launch it again."""
+    run = tmp_path / "run"
+    finished, manifest = weights(run), json.loads((run / "run.json").read_text())
+    shutil.rmtree(run / "checkpoint-2")
+    for name in [name for name in manifest["files"] if "/" not in name]:
+        (run / name).unlink()
+    (run / "run.json").write_text(json.dumps(manifest | {"stage": "started", "files": {}}))
+    assert launch(accelerate(config), flags, tmp_path, tmp_path / "run.py")["resumed"]
+    torch.testing.assert_close(weights(run), finished, atol=1e-6, rtol=1e-3)
 
 
 def accelerate(config):
@@ -48,7 +63,7 @@ def accelerate(config):
 def assert_same_run(one, two):
     assert (weights(one) - weights(two)).norm() < 0.01 * weights(one).norm()
     assert len({frozenset(load_file(folder / "adapter_model.safetensors")) for folder in (one, two)}) == 1
-    for method in ("base", "tuned_cued"):
+    for method in ("base", "calibrated"):
         ours, theirs = (read_jsonl(folder / f"_records/test/{method}.jsonl") for folder in (one, two))
         assert [(r["id"], r["response"]) for r in ours] == [(r["id"], r["response"]) for r in theirs]
 
@@ -57,9 +72,9 @@ def assert_same_run(one, two):
 def one_process(flags, tmp_path):
     """The flags for two processes, once one process has run the same global batch."""
 
-    def run(*options):
+    def run(*options, recipe="smollm2"):
         shared = [*flags, *options, "--dtype", "float32", "--bf16", "false", "--per_device_train_batch_size"]
-        assert main(["run", "smollm2", *shared, "4", "--output_dir", str(tmp_path / "one")]) == 0
+        assert main(["run", recipe, *shared, "4", "--output_dir", str(tmp_path / "one")]) == 0
         return [*shared, "2"]
 
     return run
@@ -78,7 +93,8 @@ def test_accelerate_reads_every_config_and_each_can_be_printed(capsys):
     assert main(["configs", "fsdp"]) == 0 and capsys.readouterr().out == CONFIGS["fsdp"].read_text()
 
 
-def test_two_processes_give_the_result_of_one(one_process, tmp_path):
+@pytest.mark.parametrize("recipe", ["smollm2", "rater"])
+def test_two_processes_give_the_result_of_one(one_process, recipe, tmp_path):
     torchrun = [
         "torch.distributed.run",
         "--nproc_per_node",
@@ -88,7 +104,7 @@ def test_two_processes_give_the_result_of_one(one_process, tmp_path):
         "--master_port",
         free_port(),
     ]
-    assert launch(torchrun, one_process("--optim", "sgd"), tmp_path)["processes"] == 2
+    assert launch(torchrun, one_process("--optim", "sgd", recipe=recipe), tmp_path, recipe=recipe)["processes"] == 2
     assert_same_run(tmp_path / "one", tmp_path / "run")
 
 
@@ -107,6 +123,8 @@ def test_deepspeed_gives_the_result_of_one_process(one_process, stage, options, 
         stage
     ] * 2
     assert_same_run(tmp_path / "one", tmp_path / "run")
+    if stage == 3:
+        assert_resumes("deepspeed_zero3", flags, tmp_path)
 
 
 @pytest.mark.skipif(GPUS > 0, reason="test_qlora_on_gpus runs it unpatched")
@@ -116,6 +134,7 @@ def test_fsdp_on_cpus_gives_the_result_of_one_process(one_process, tmp_path):
     launch(accelerate("fsdp"), flags, tmp_path, tmp_path / "run.py")
     assert list((tmp_path / "run/checkpoint-2").glob("pytorch_model_fsdp*"))
     assert_same_run(tmp_path / "one", tmp_path / "run")
+    assert_resumes("fsdp", flags, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, t
     def answers_training_set(*changes):
         asked.clear()
         assert main(["run", "smollm2", *flags, "--overwrite_output_dir", *changes]) == 0
-        return 8 in asked
+        return 6 in asked  # the trial has answered the other two
 
     assert answers_training_set()
     assert not answers_training_set("--learning_rate", "0.1")

@@ -1,0 +1,104 @@
+"""Time whole jobs, from a loaded model to the last confidence. speed.py calls these."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from baselines import padded_generate, paper_backward
+from meters import timed
+from peft import get_peft_model
+from workload import BATCH_SIZE, lora
+
+from conftuner_trl import ConfidentModel, CorrectnessCollator
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.experiment.recipe import Recipe, load_recipe
+from conftuner_trl.grading import grade
+from conftuner_trl.models.answering import answer, in_chunks
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.records import Record, labelled
+from conftuner_trl.workflows.run import run
+
+Figures = dict[str, Any]
+_PAPER_EPOCHS = 2
+
+
+def without_loading(work: Callable[[], Any]) -> float:
+    """The seconds that the work takes, less those of loading weights."""
+    loading, load = [], ModelSource.load
+
+    def timed_load(source: ModelSource) -> Any:
+        seconds, model = timed(lambda: load(source))
+        loading.append(seconds)
+        return model
+
+    with patch.object(ModelSource, "load", timed_load):
+        return timed(work)[0] - sum(loading)
+
+
+def _recipe(name: str, folder: Path | None, scratch: str, flags: list[str]) -> Recipe:
+    """With an empty cache. Without a folder of train.jsonl and test.jsonl, on the built-in questions."""
+    train, test = (folder / "train.jsonl", folder / "test.jsonl") if folder else ("quickstart", "quickstart")
+    places = [f"--output_dir={scratch}/run", f"--cache_dir={tempfile.mkdtemp(dir=scratch)}", "--p_true=false"]
+    return load_recipe(name, [f"--train_data={train}", f"--eval_data={test}", *places, *flags])
+
+
+def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> Figures:
+    """Both sides answer the training rows, train for two epochs, and answer the test rows before and after."""
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = _recipe("smollm2", folder, scratch, flags)
+        ours = without_loading(lambda: run(recipe))
+        experiment = Experiment(recipe)
+    model, train, test = experiment.base.model, experiment.train[0], experiment.evaluation[0]
+    collator = CorrectnessCollator(experiment.encoder.tokenizer, train.prompt)
+
+    def reply(model: Any, records: list[Record]) -> list[Record]:
+        prompts = [collator.encoder.prompt(train.prompt.messages(record)) for record in records]
+        texts = padded_generate(model, collator.encoder.tokenizer, prompts, batch_size, train.max_new_tokens)
+        replied = [
+            r | {"response": t, "confidence": parse_reply(t).confidence} for r, t in zip(records, texts, strict=True)
+        ]
+        return grade(replied, train.grader, train.prompt.scale)
+
+    def papers_job() -> None:
+        rows = labelled(reply(model, train.records))
+        reply(model, test.records)
+        tuned = get_peft_model(model, lora()).train()
+        optimizer = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], lr=1e-5)
+        for start in list(range(0, len(rows), BATCH_SIZE)) * _PAPER_EPOCHS:
+            paper_backward(tuned, collator, rows[start : start + BATCH_SIZE])
+            optimizer.step()
+            optimizer.zero_grad()
+        reply(tuned.eval(), test.records)
+
+    paper = timed(papers_job)[0]
+    return {"default_job_seconds": ours, "paper_job_seconds": paper, "job_speedup": paper / ours}
+
+
+def time_rater_job(folder: Path | None, flags: list[str]) -> Figures:
+    """A `rater` run against answering its rows, and `predict` against answering the test rows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = without_loading(lambda: run(_recipe("rater", folder, scratch, flags)))
+        experiment = Experiment(_recipe("rater", folder, scratch, flags))
+        model = ConfidentModel(f"{scratch}/run")
+        model.local.source = experiment.model(f"{scratch}/run").source  # in the run's precision
+
+        def answer_all(records: list[Record]) -> None:
+            for chunk in in_chunks(records, None):
+                answer(experiment.base, model.prompt, chunk, model.max_new_tokens)
+                experiment.base.forget()
+
+        train, test = experiment.train[0].records, experiment.evaluation[0].records
+        answering = [without_loading(lambda part=part: answer_all(part)) for part in (train, test)]  # type: ignore[misc]
+        experiment.base.unload()
+        predicting = without_loading(lambda: model.rate_records(test))
+    return {
+        "rater_job_seconds": job,
+        "rater_answering_seconds": sum(answering),
+        "rater_job_over_answering": job / sum(answering),
+        "predict_seconds": predicting,
+        "predict_over_answering": predicting / answering[1],
+    }
