@@ -6,7 +6,10 @@ such as `--max_train_samples 150`, are passed on to each run.
 
 import argparse
 import contextlib
+import random
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -15,33 +18,64 @@ import numpy as np
 from conftuner_trl.artifacts.figures import risk_and_coverage
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import Recipe, load_recipe
+from conftuner_trl.experiment.rater import Rater
+from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.grading.words import words
 from conftuner_trl.methods.samples import sampled_answers
 from conftuner_trl.metrics.comparison import compare
 from conftuner_trl.metrics.formatting import figure, markdown_table
 from conftuner_trl.metrics.scores import columns, complete, score
-from conftuner_trl.models.answering import p_true
+from conftuner_trl.models.answering import p_true, p_true_conversation
 from conftuner_trl.models.chat import Sampling
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, updated
 from conftuner_trl.storage import read_own_records
 from conftuner_trl.workflows.run import run
 
 METHODS = ("logprob", "tuned", "calibrated")
 MAX_ERROR, SAMPLES = 0.1, 5
+HEADINGS = ("Application", "Method", "Rows", "AUROC", "Brier", "ECE", "AUROC less logprob's")
 Methods = dict[str, list[Record]]
 
 
-def costly_rivals(recipe: Recipe, replies: list[Record]) -> Methods:
-    """P(True), and the share of five sampled answers that agree with the reply. Neither is rescaled."""
-    experiment = Experiment(recipe)
-    groups = sampled_answers(experiment.base, experiment.evaluation[0], Sampling(SAMPLES, temperature=1.0))
+def with_tokens(records: list[Record], counts: Iterable[int]) -> list[Record]:
+    """The records, each with the tokens that its confidence took beyond the reply's own."""
+    return [updated(record, {"extra_tokens": count}) for record, count in zip(records, counts, strict=True)]
+
+
+def read_methods(experiment: Experiment, folder: Path) -> Methods:
+    """The run's records. Our rating reads the end token and the cue, and for a field its own cue."""
+    split = experiment.evaluation[0]
+    rater = Rater(experiment.base, split.prompt, with_fields=True)
+    paths = {name + part: folder / f"_records/test/{name}{part}.jsonl" for part in ("", "_fields") for name in METHODS}
+    methods = {name: read_own_records(path) for name, path in paths.items() if path.exists()}
+    forks = len(rater.levels.nodes()) - 1
+    field_cues = [len(field.cue_ids) for record in methods["tuned"] for field in rater.encode(record).fields]
+    for name, records in methods.items():
+        cue = round(fmean(field_cues)) if "fields" in name else len(rater.levels.cue) + 1
+        methods[name] = with_tokens(records, [0 if "logprob" in name else cue + forks] * len(records))
+    return methods
+
+
+def costly_rivals(experiment: Experiment, replies: list[Record], rows: int) -> Methods:
+    """P(True), and the share of five sampled answers that agree with the reply, on a sample. Neither is rescaled."""
+    split, model = experiment.evaluation[0], experiment.base
+    chosen = sorted(random.Random(0).sample(range(len(replies)), min(rows, len(replies))))
+    replies, split = [replies[i] for i in chosen], replace(split, records=[split.records[i] for i in chosen])
+    groups = sampled_answers(model, split, Sampling(SAMPLES, temperature=1.0))
     shares = [
         fmean(words(sample["answer"]) == words(reply["answer"]) for sample in group)
         for reply, group in zip(replies, groups, strict=True)
     ]
-    confidences = {"p_true": p_true(experiment.base, replies, "P(True)"), "agreement": shares}
-    return {name: rivals.with_confidences(replies, values) for name, values in confidences.items()}
+    return {
+        "p_true": with_tokens(
+            rivals.with_confidences(replies, p_true(model, replies, "P(True)")),
+            (len(model.encoder.prompt(p_true_conversation(reply))) for reply in replies),
+        ),
+        "agreement": with_tokens(
+            rivals.with_confidences(replies, shares),
+            (sum(len(sample["response_ids"] or ()) for sample in group) for group in groups),
+        ),
+    }
 
 
 def accepted_share(records: list[Record]) -> float:
@@ -54,7 +88,8 @@ def line(name: str, method: str, records: list[Record], rival: list[Record]) -> 
     metrics, gain = score(records), compare(records, rival).get("auroc") if records is not rival else None
     interval = f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})" if gain else ""
     figures = (figure(metrics[key]) for key in ("auroc", "brier", "ece"))
-    return [name, method, *figures, interval, f"{accepted_share(records):.0%}"]
+    tokens = fmean(dict(record)["extra_tokens"] for record in records)  # type: ignore[misc]
+    return [name, method, str(len(records)), *figures, interval, f"{accepted_share(records):.0%}", f"{tokens:.0f}"]
 
 
 def tables(applications: dict[str, Methods]) -> str:
@@ -74,7 +109,7 @@ def tables(applications: dict[str, Methods]) -> str:
     return "\n\n".join(
         [
             markdown_table(["Method", "Mean AUROC", "Mean Brier", "Pooled ECE", accepted], summary),
-            markdown_table(["Application", "Method", "AUROC", "Brier", "ECE", "AUROC less logprob's", accepted], lines),
+            markdown_table([*HEADINGS, accepted, "Extra tokens"], lines),
         ]
     )
 
@@ -84,7 +119,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("output", type=Path, help="each run goes into a subfolder of this")
     parser.add_argument("--only", nargs="+", help="the applications to run; by default, all")
-    parser.add_argument("--costly_rivals", action="store_true", help="add P(True) and agreement among five samples")
+    parser.add_argument(
+        "--rival_rows", type=int, help="add P(True) and agreement among five samples, on this many rows"
+    )
     args, overrides = parser.parse_known_args()
     applications = {}
     for name in args.only or sorted(path.parent.name for path in args.folder.glob("*/train.jsonl")):
@@ -92,10 +129,9 @@ def main() -> None:
         files = [f"--train_data={data}/train.jsonl", f"--eval_data={data}/test.jsonl", f"--output_dir={folder}"]
         with contextlib.redirect_stdout(sys.stderr):
             recipe = load_recipe("rater", [*files, *overrides])
-            found = run(recipe)["test"]
-            names = [method + part for part in ("", "_fields") for method in METHODS if method + part in found]
-            methods = {method: read_own_records(folder / f"_records/test/{method}.jsonl") for method in names}
-            applications[name] = methods | (costly_rivals(recipe, methods["tuned"]) if args.costly_rivals else {})
+            run(recipe)
+            methods = applications[name] = read_methods(experiment := Experiment(recipe), folder)
+            methods |= costly_rivals(experiment, methods["tuned"], args.rival_rows) if args.rival_rows else {}
     print(tables(applications))
 
 

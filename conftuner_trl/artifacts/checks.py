@@ -1,7 +1,7 @@
 """`checks.json`: a few made-up conversations with the model's ratings, by which to tell that an engine serves it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from conftuner_trl.artifacts.metadata import read_optional
@@ -37,8 +37,8 @@ class Check:
     mean_level: float
 
     def record(self) -> Record:
-        """The question and the reply."""
-        return {"question": self.question, "response": self.response}
+        """The question and the reply, as a conversation, which needs none of the columns that a template may name."""
+        return {"messages": [{"role": "user", "content": self.question}], "response": self.response}
 
 
 def make_checks(
@@ -48,9 +48,9 @@ def make_checks(
     rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
 ) -> list[Check]:
     """`rate` gives the index and the tuned model's levels for each of some rows."""
-    replies = [(question, reply if prompt.is_own else f"Answer: {reply}") for question, reply in _CONVERSATIONS]
-    found = dict(rate([encode_row({"question": q, "response": r}, prompt, encoder, levels) for q, r in replies]))
-    return [Check(question, reply, found[i]["mean"][0]) for i, (question, reply) in enumerate(replies)]
+    unrated = [Check(question, reply if prompt.is_own else f"Answer: {reply}", 0) for question, reply in _CONVERSATIONS]
+    found = dict(rate([encode_row(check.record(), prompt, encoder, levels) for check in unrated]))
+    return [replace(check, mean_level=found[i]["mean"][0]) for i, check in enumerate(unrated)]
 
 
 def write_checks(folder: str | Path, checks: Sequence[Check]) -> None:

@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     threshold.add_argument("--max_error", type=float, required=True, help="the error rate allowed, such as 0.1")
     threshold.add_argument("--probability", type=float, default=0.95, help="how sure the guarantee is")
     threshold.add_argument("--save", metavar="MODEL", help="store the threshold with the model in this folder")
-    threshold.set_defaults(command=commands.print_threshold)
+    threshold.set_defaults(command=commands.print_threshold, column="confidence")
 
     report = subcommands.add_parser("report", help="write an HTML report on one or more files, side by side")
     report.add_argument("files", nargs="+", help="the verdict is on the file named tuned, or else the first")
@@ -134,9 +134,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--tolerance", type=float, help="how far, in log-odds, an upstream's ratings may be off")
     for command in (ask, predict, serve, threshold):
-        command.add_argument(
-            "--column", choices=["confidence", "calibrated"], default="confidence", help="what the threshold is for"
-        )
+        command.add_argument("--column", choices=["confidence", "calibrated"], help="what the threshold is for")
     for command in (ask, predict, serve, calibrate):
         command.add_argument("--upstream", metavar="URL", help="a llama.cpp or vLLM server that runs the model")
         command.add_argument("--upstream_model", help="the tuned model's name there, if it has several")

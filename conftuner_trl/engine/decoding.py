@@ -19,6 +19,8 @@ from conftuner_trl.engine.slots import SlotCache
 CACHED_TOKENS = 32_768
 # Waiting rows are admitted once the share of slots in use has fallen to this, since prefill is faster in bulk.
 _REFILL_AT = 0.75
+# A live batch makes room for this many more tokens at a time.
+_GROWTH = 64
 
 
 @dataclass
@@ -143,10 +145,22 @@ class ContinuousBatch:
 
 
 class LiveBatch(ContinuousBatch):
-    """For rows that arrive one by one and wait for their replies: the cache grows, to let each in at once."""
+    """For rows that arrive one by one. The cache is sized by the tokens that they have, and not by their limits."""
+
+    def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
+        """Let a prompt wait for the next step."""
+        super().add(index, prompt, min(max_new_tokens, _GROWTH))
+
+    def advance(self) -> list[Continuation]:
+        """See `ContinuousBatch.advance`."""
+        if self.active and max(self.cache.lengths) == self.cache.width:
+            width = self.cache.width + _GROWTH
+            self.cache.resize(max(len(self.active), min(self.cache.slots, CACHED_TOKENS // width)), width)
+        return super().advance()
 
     def _admits(self) -> bool:
-        width = max(self.cache.width, self.waiting[0].width)
+        needed = max(max(self.cache.lengths, default=0) + 1, self.waiting[0].width)
+        width = self.cache.width if needed <= self.cache.width <= 2 * needed else needed
         most = min(self.batch_size, CACHED_TOKENS // width)
         if self.active and len(self.active) >= most:
             return False

@@ -22,8 +22,6 @@ _LOGPROB_FLOOR = 1e-3
 _RIDGE, _LEVEL_RIDGE = 2.0, 0.5
 # The level gets no weight until it helps by about this many standard errors.
 _EVIDENCE = 1.0
-# Log-probabilities get no weight unless this share of the rows has them.
-_LEAST_WITH_LOGPROBS = 0.5
 
 
 def features(mean_level: float, logprobs: Sequence[float] | None) -> list[float]:
@@ -60,10 +58,8 @@ class Calibrator:
     @classmethod
     def fit(cls, inputs: Array, correct: Array) -> "Calibrator":
         """Fit on [rows, features] inputs, whose levels come from a model that was not trained on those rows."""
-        level_alone, whole = _logistic(inputs[:, :1], correct), ~np.isnan(inputs).any(1)
-        if whole.mean() < _LEAST_WITH_LOGPROBS:
-            return cls(level_alone + [0.0] * (len(FEATURES) - 1), level_alone)
-        return cls(_logistic(inputs[whole], correct[whole]), level_alone)
+        whole = ~np.isnan(inputs).any(1)
+        return cls(_logistic(inputs[whole], correct[whole]), _logistic(inputs[:, :1], correct))
 
     @classmethod
     def fit_on_training_rows(cls, inputs: Array, stand_in: Array, correct: Array) -> "Calibrator":

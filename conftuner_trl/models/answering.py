@@ -10,7 +10,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import FieldRating, Record, has_reply, shown_question, updated, without
+from conftuner_trl.records import FieldRating, Message, Record, has_reply, shown_question, updated, without
 
 _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
 _CHUNK_ROWS = 256
@@ -55,6 +55,8 @@ def with_completion(record: Record, completion: Completion, prompt: Prompt, enco
         record["cue_added"] = False
     if completion.failure and stated is None:  # a reply cut off after its confidence is whole
         record["reply_failure"] = completion.failure
+    if completion.tool_calls:
+        record["tool_calls"] = completion.tool_calls
     if not encoder or completion.logprobs is None:
         return record
     if prompt.is_own:
@@ -134,9 +136,11 @@ def logprob_summary(logprobs: Sequence[float]) -> FieldRating:
 
 def p_true(model: LocalModel, records: Sequence[Record], label: str | None = None) -> list[float]:
     """How likely the model is to reply True rather than False, when asked whether each answer is right."""
-    conversations = []
-    for record in records:
-        lines = [record.get("context"), f"Question: {shown_question(record)}", f"Answer: {record['answer']}"]
-        check = "\n".join(filter(None, [*lines, "True or False?"]))
-        conversations.append([{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}])
-    return model.prefers(conversations, "True", "False", label)
+    return model.prefers(list(map(p_true_conversation, records)), "True", "False", label)
+
+
+def p_true_conversation(record: Record) -> list[Message]:
+    """What the model is asked for `p_true`."""
+    lines = [record.get("context"), f"Question: {shown_question(record)}", f"Answer: {record['answer']}"]
+    check = "\n".join(filter(None, [*lines, "True or False?"]))
+    return [{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}]

@@ -22,12 +22,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`."""
+    """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`.
+
+    `tool_calls` are given where the text has them as bare JSON, and not as the model wrote them.
+    """
 
     text: str | None
     failure: str | None = None
     tokens: list[int] | None = None
     logprobs: list[float] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,12 @@ class Engine(ABC):
 
     Attributes:
         is_activated: whether the adapter is an activated LoRA, which must take no part in a reply.
+        has_adapter: whether the engine has loaded any adapter for this model.
         rating_turn: held while a rating is asked for.
     """
 
     is_activated: bool
+    has_adapter: bool
     rating_turn: AbstractContextManager[Any] = nullcontext()
 
     @abstractmethod
@@ -49,7 +51,7 @@ class LlamaCpp(Engine):
 
     def __init__(self, name: str, adapters: list[Json], invocation: Sequence[int]) -> None:
         self.name, self.is_activated, self.trigger = name, bool(invocation), llama_cpp_invocation(invocation)
-        self.adapter_id = None
+        self.has_adapter, self.adapter_id = bool(adapters), None
         if self.is_activated:
             ours = [adapter["id"] for adapter in adapters if adapter.get("alora_invocation_tokens") == self.trigger]
             if len(adapters) != 1 or not ours:
@@ -104,6 +106,7 @@ class Vllm(Engine):
 
     def __init__(self, model: Json, is_activated: bool) -> None:
         self.name, self.base, self.is_activated = model["id"], model.get("parent") or model["id"], is_activated
+        self.has_adapter = self.name != self.base
 
     def adapter(self, on: bool) -> Json:
         """See `Engine.adapter`."""

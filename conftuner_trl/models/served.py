@@ -20,7 +20,7 @@ from conftuner_trl.models.engines import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.replies import is_thinking
+from conftuner_trl.prompting.replies import after_thinking, is_thinking
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.records import Message
 
@@ -126,21 +126,30 @@ class ServedModel:
             return list(map(self.completion, tqdm(replies, label, len(conversations), disable=not label)))
 
     def completion(self, choice: Json) -> Completion:
-        """What the model wrote for one choice. Its tokens tell that best, since the engine takes tool calls apart."""
+        """What the model wrote for one choice.
+
+        llama.cpp's tokens tell that best, since an engine takes thoughts and tool calls apart. But it leaves out
+        those that end inside a character, and in a stream the tags around a thought.
+        """
         message, entries = choice["message"], (choice.get("logprobs") or {}).get("content") or []
-        content, logprobs = message.get("content") or "", [entry["logprob"] for entry in entries]
-        tokens = [entry["id"] for entry in entries if "id" in entry]
-        text = self.encoder.decode(tokens)
-        if not tokens or not (message.get("tool_calls") or text.strip().endswith(content.strip())):
-            (turn,) = read_messages([{**message, "role": "assistant", "content": content}])
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
-            text = "\n".join(filter(None, [content, *calls]))
-            if thought := message.get("reasoning_content") or message.get("reasoning"):
-                text = f"<think>\n{thought.strip()}\n</think>\n\n{text.lstrip()}"
-            # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.
-            if len(logprobs) - len(self.encoder.reply([], text)) not in (0, 1) and not tokens:
-                logprobs = []
-        return Completion(text, "cut_off" if is_thinking(text) else None, tokens or None, logprobs or None)
+        (turn,) = read_messages([{**message, "role": "assistant", "content": message.get("content") or ""}])
+        tokens, logprobs = [entry["id"] for entry in entries if "id" in entry], [entry["logprob"] for entry in entries]
+        text, calls = self.encoder.decode(tokens), turn.get("tool_calls", [])
+        is_whole = (
+            "\ufffd" not in text if calls else after_thinking(text).strip() == after_thinking(turn["content"]).strip()
+        )
+        if tokens and is_whole:
+            return Completion(text, "cut_off" if is_thinking(text) else None, tokens, logprobs)
+
+        lines = [turn["content"], *(json.dumps(call["function"], ensure_ascii=False) for call in calls)]
+        text = "\n".join(filter(None, lines))
+        if thought := message.get("reasoning_content") or message.get("reasoning"):
+            text = f"<think>\n{thought.strip()}" + (f"\n</think>\n\n{text.lstrip()}" if text else "")
+        # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.
+        own = self.encoder.reply([], text)
+        are_its = tokens[: len(own)] == own if tokens else len(logprobs) - len(own) in (0, 1)
+        failure = "cut_off" if is_thinking(text) else None
+        return Completion(text, failure, None, logprobs if logprobs and are_its else None, calls or None)
 
     def choice_logits(self, prompt: Sequence[int], tokens: Sequence[int], adapter: bool = True) -> list[float]:
         """How likely each of the tokens is to follow the prompt, as logits."""

@@ -30,6 +30,9 @@ class ReplyLog:
         """Add a row whose `correct` is left to be filled in. A failure doesn't fail the request."""
         row = {"id": request_id, "served_at": datetime.now(UTC).isoformat(timespec="seconds"), "correct": None}
         kept = {key: value for key in _RECORD_KEYS if (value := record.get(key)) not in (None, [])}
+        if calls := record.get("tool_calls"):  # as a turn, so that training writes them as the chat template does
+            said = "\n".join(str(kept.pop("response")).split("\n")[: -len(calls)])
+            kept["messages"] = [*record["messages"], {"role": "assistant", "content": said, "tool_calls": calls}]
         try:
             self._append(json.dumps(row | kept, ensure_ascii=False).encode() + b"\n")
         except OSError as error:

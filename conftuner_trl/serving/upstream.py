@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 
 import openai
-from starlette.concurrency import run_in_threadpool
+from anyio import CapacityLimiter, to_thread
 
 from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.engines import Json
@@ -14,7 +14,7 @@ from conftuner_trl.serving.requests import Chat
 from conftuner_trl.workflows.ask import ConfidentModel
 
 _CHAT = "/v1/chat/completions"
-_HEALTH_SECONDS = 5
+_HEALTH_SECONDS, _RATING_THREADS = 5, 32
 
 
 class Upstream:
@@ -22,6 +22,7 @@ class Upstream:
 
     def __init__(self, model: ConfidentModel, served: ServedModel) -> None:
         self.model, self.served = model, served
+        self._raters = CapacityLimiter(_RATING_THREADS)  # their own, so that waiting ratings hold up nothing else
         self.client = openai.AsyncOpenAI(base_url=served.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
 
     async def complete(self, chat: Chat) -> Json:
@@ -62,7 +63,7 @@ class Upstream:
 
     async def rate(self, record: Record) -> Record:
         """See `Backend.rate`."""
-        (rated,) = await run_in_threadpool(self.model.rater.rate, [record])
+        (rated,) = await to_thread.run_sync(self.model.rater.rate, [record], limiter=self._raters)
         return self.model.with_abstention(rated)
 
     async def check_health(self) -> None:
@@ -79,7 +80,11 @@ class Upstream:
     def _body(self, chat: Chat) -> Json:
         body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
         body |= {"max_tokens": chat.max_tokens, "stop": chat.stop, "temperature": chat.body.temperature or 0}
-        if not self.model.prompt.is_own:
+        if self.model.prompt.is_own:  # a client may echo a reply's empty fields, some of which llama.cpp refuses
+            body["messages"] = [
+                {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in body["messages"]
+            ]
+        else:
             body["messages"] = list(map(as_sent, self.served.encoder.fitted(self.model.prompt.messages(chat.record))))
         return self.served.chat_request(body, chat.prompt)
 

@@ -68,7 +68,7 @@ class ConfidentModel:
         threshold: abstain below this. By default, the one stored by `conftuner threshold --save`, if any.
         max_new_tokens: the longest reply. By default, as in training.
         base_model: where the adapter's base model is, if not where it was in training.
-        column: what the threshold applies to: `confidence` or `calibrated`.
+        column: what the threshold applies to: `confidence` or `calibrated`. By default, as for any stored one.
         cache_dir: where to keep replies and ratings, so that an interrupted `predict` resumes.
         upstream: the address of a llama.cpp or vLLM server that runs the model, in place of this process.
         upstream_model: the tuned model's name there, if it has several.
@@ -89,9 +89,11 @@ class ConfidentModel:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise ConfTunerError(f"max_new_tokens is {max_new_tokens}. It must be 1 or more.")
         saved, calibration = read_metadata(str(adapter)), read_calibration(str(adapter))
-        stored = read_threshold(str(adapter)) if threshold is None else None
-        self.threshold = stored.threshold if stored else threshold
-        self.column = stored.column if stored else column or "confidence"
+        stored = read_threshold(str(adapter))
+        if stored and threshold is None and column not in (None, stored.column):
+            raise ConfTunerError(f"The saved threshold is for {stored.column}. Give a threshold for {column} too.")
+        self.threshold = stored.threshold if stored and threshold is None else threshold
+        self.column = column or (stored.column if stored else "confidence")
         if self.column not in COLUMNS[: 2 if calibration else 1]:
             raise ConfTunerError(
                 f"{adapter} gives no {self.column!r} to apply the threshold to. See `conftuner calibrate`."
@@ -116,6 +118,8 @@ class ConfidentModel:
         if upstream:
             switch = invocation(self.prompt, self.rater.levels) if self.local.activated else []
             self.served = ServedModel(upstream, self.local.encoder, switch, upstream_model)
+            if source.adapter and not self.served.engine.has_adapter:
+                raise ConfTunerError(f"{adapter} is an adapter, and the upstream's model has none. Start it with one.")
             self.rater = replace(self.rater, model=self.served, states_level=True)
 
     def checks(self, model: RatingModel) -> list[Check]:

@@ -47,7 +47,12 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
 
         features = np.array([slots.features[0] for _, slots in pairs])
         correct = np.array([record["correct"] for record in rated], dtype=float)
-        profiles = [profile(slots.row, slots.logprobs or []) for _, slots in pairs]
+        profiles = [profile(slots.row, slots.logprobs) for _, slots in pairs if slots.logprobs is not None]
+        if len(profiles) < len(pairs) / 2:
+            raise ConfTunerError(
+                "An upstream tells the log-probabilities only of replies that it writes. Give rows with references and "
+                "no reply, or label a file from `conftuner serve --log`, which keeps them."
+            )
         _copy_model(model.name, folder)
         if checks:
             write_checks(folder, checks)

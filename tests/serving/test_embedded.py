@@ -49,6 +49,7 @@ def test_concurrent_clients_get_what_predict_gives(run, path, monkeypatch):
     monkeypatch.setattr(SlotCache, "step", lambda self, m, tokens: sizes.append(len(tokens)) or step(self, m, tokens))
     if path == "little room":
         monkeypatch.setattr(decoding, "CACHED_TOKENS", 200)
+        monkeypatch.setattr(decoding, "_GROWTH", 2)
         model.local.reuse.store.budget = 150_000
     if path == "padded":
         monkeypatch.setattr(worker, "enable_layouts", lambda _: False)

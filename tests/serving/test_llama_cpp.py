@@ -92,8 +92,10 @@ def test_an_activated_adapter_rates_as_in_peft_and_changes_no_reply(activated, t
             fields = [rating["fields"]["a"]["confidence"] for rating in (rate(client, logged), local.rate(logged))]
             assert fields[0] == fields[1]
 
-        rows = write_jsonl(tmp_path / "new.jsonl", [{"messages": chat(i, "a"), "correct": i % 2} for i in range(20)])
-        assert main(["calibrate", str(run), rows, "--upstream", url, "--output", str(tmp_path / "new")]) == 0
+        for known, status in (({}, 1), ({"token_logprobs": [-1.0]}, 0)):
+            rows = [{"messages": chat(i, "a"), "correct": i % 2} | known for i in range(20)]
+            file = write_jsonl(tmp_path / "new.jsonl", rows)
+            assert main(["calibrate", str(run), file, "--upstream", url, "--output", str(tmp_path / "new")]) == status
         ConfidentModel(tmp_path / "new", upstream=url).check_upstream(tolerance=0.005)
     with running(model) as client, pytest.raises(openai.InternalServerError, match="upstream failed"):
         assert httpx2.get(str(client.base_url).replace("v1/", "health")).status_code == 503

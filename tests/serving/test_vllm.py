@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
+from conftuner_trl.models.served import ServedModel
+from conftuner_trl.prompting.encoding import ChatEncoder
 
 
 class Vllm:
@@ -63,8 +65,8 @@ def test_a_plain_adapter_is_served_and_failures_stay_with_their_request(model_di
                 assert raised.value.status_code == status
             vllm.fault, vllm.requests = None, []
             (choice,) = ask(client, chat(1), extra_body={"min_p": 0.1}).choices
-        with pytest.raises(ConfTunerError, match="doesn't give this model's ratings"):
-            ConfidentModel(run, upstream=url, upstream_model="base").check_upstream(tolerance=0.01)
+        with pytest.raises(ConfTunerError, match="has none"):
+            ConfidentModel(run, upstream=url, upstream_model="base")
     assert choice.rating == pytest.approx(
         ConfidentModel(run).rate(chat(1, "Answer: a")) | {"confidence": choice.rating["confidence"]}, abs=0.01
     )
@@ -89,3 +91,21 @@ def test_an_exported_adapter_has_the_checkpoints_names_and_its_rank_in_the_comma
     assert "--max-lora-rank 32" in capsys.readouterr().out
     names = load_file(tmp_path / "out/adapter_model.safetensors")
     assert all(name.startswith("base_model.model.model.language_model.layers.") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("message", "spelled", "text", "has_logprobs"),
+    [
+        ({"content": "Rome"}, "Rome", "Rome", True),
+        ({"content": "Rome", "reasoning_content": "Hm."}, "Hm.Rome", "<think>\nHm.\n</think>\n\nRome", False),
+        ({"content": "Roma é"}, "Roma ", "Roma é", False),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}, "", '{"name": "f", "arguments": {}}', False),
+    ],
+    ids=["whole", "thought without tags", "lost token", "tool call"],
+)
+def test_an_engines_tokens_count_only_if_they_spell_its_reply(tokenizer, message, spelled, text, has_logprobs):
+    with serving(lambda *_: (200, {"data": [{"id": "m"}]})) as url:
+        served = ServedModel(url, ChatEncoder(tokenizer), [])
+    entries = [{"id": token, "logprob": -1.0} for token in tokenizer.encode(spelled)]
+    found = served.completion({"message": message, "logprobs": {"content": entries}})
+    assert (found.text, bool(found.logprobs), bool(found.tool_calls)) == (text, has_logprobs, "tool_calls" in message)

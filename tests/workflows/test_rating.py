@@ -158,7 +158,9 @@ def test_a_saved_threshold_is_used_unless_another_is_given(run, tmp_path):
     assert main(["threshold", file, "--max_error", "0.1", "--column", "calibrated", "--save", str(copy)]) == 0
     model, doubtful = ConfidentModel(copy), chat(1, '{"a": "opera", "b": "opera"}')
     assert (model.threshold, model.column) == (0.99, "calibrated") and model.rate(doubtful)["abstained"]
-    assert not ConfidentModel(copy, threshold=0).rate(doubtful)["abstained"]
+    assert not (other := ConfidentModel(copy, threshold=0)).rate(doubtful)["abstained"] and other.column == "calibrated"
+    with pytest.raises(ConfTunerError, match="saved threshold is for calibrated"):
+        ConfidentModel(copy, column="confidence")
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "granite", "phi3"])
@@ -196,9 +198,12 @@ def test_kept_states_give_what_padded_batches_do(tokenizer, architecture, tmp_pa
 
 @pytest.mark.parametrize("recipe", ["ministral", "paper/llama"])
 def test_own_prompt_works_with_other_recipes_and_with_a_template(recipe, flags, tmp_path):
-    asked = ["--own_prompt", "--system_prompt", "Add.", "--user_template", 'Say {"a": 1} for {question}']
+    asked = ["--own_prompt", "--system_prompt", "Add.", "--user_template", 'Say {"a": 1} for {topic}']
+    for name in ("train", "test"):
+        file = tmp_path / f"{name}.jsonl"
+        write_jsonl(file, [row | {"topic": row["question"]} for row in read_jsonl(file)])
     assert main(["run", recipe, *flags, *asked]) == 0 and metrics(tmp_path / "run")["test"]["tuned"]["unparsed"] == 0
-    assert ConfidentModel(tmp_path / "run").prompt.messages({"question": "{answer}", "answer": "1"}) == [
+    assert ConfidentModel(tmp_path / "run").prompt.messages({"topic": "{answer}", "answer": "1"}) == [
         {"role": "system", "content": "Add."},
         {"role": "user", "content": 'Say {"a": 1} for {answer}'},
     ]
