@@ -28,7 +28,7 @@ each_run = pytest.mark.parametrize("name", RUNS)
 def saved(tmp_path, monkeypatch):
     """A copy of the fixture as the working folder, with the adapters pointing to its base model."""
     folder = shutil.copytree(FIXTURE, tmp_path / "v1")
-    for file in folder.rglob("conftuner.json"):
+    for file in folder.glob("*/conftuner.json"):
         metadata = json.loads(file.read_text())
         metadata["base_model"]["model_name_or_path"] = str(folder / "model")
         file.write_text(json.dumps(metadata))
@@ -62,7 +62,7 @@ def test_a_checkpoint_resumes_to_the_same_adapter(saved, name, capsys):
     manifest = json.loads((saved / name / "run.json").read_text())
     (saved / name / "run.json").write_text(json.dumps(manifest | {"stage": "started"}))
     (saved / name / "adapter_model.safetensors").unlink()
-    assert run(name, name) == 0 and "checkpoint-3" in capsys.readouterr().out
+    assert run(name, name) == 0 and f"Resuming training from {name}/checkpoint-3" in capsys.readouterr().out
     torch.testing.assert_close(weights(saved / name), weights(FIXTURE / name), atol=1e-4, rtol=0)
     assert stated(saved / name) == stated(FIXTURE / name)
 

@@ -166,7 +166,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.calibration, self.checks = None, []
         output = super().train(*args, **kwargs)
         # Every process reads the same rows, since sharded weights are gathered in step.
-        model, collator = (self.model_wrapped if self.args.shards_weights else self.model).eval(), self.data_collator
+        model, collator = self.model_wrapped if self.args.shards_weights else self.model, self.data_collator
+        model.eval()
         rate = partial(tuned_levels, self.cached_forward, model, levels=collator.levels)
         with self.accelerator.autocast():
             self.checks = make_checks(collator.prompt, collator.encoder, collator.levels, rate)
