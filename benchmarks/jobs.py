@@ -53,11 +53,13 @@ def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> 
         ours = without_loading(lambda: run(recipe))
         experiment = Experiment(recipe)
     model, train, test = experiment.base.model, experiment.train[0], experiment.evaluation[0]
-    collator = CorrectnessCollator(experiment.encoder.tokenizer, train.prompt)
+    tokenizer = experiment.encoder.tokenizer
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    collator = CorrectnessCollator(tokenizer, train.prompt)
 
     def reply(model: Any, records: list[Record]) -> list[Record]:
         prompts = [collator.encoder.prompt(train.prompt.messages(record)) for record in records]
-        texts = padded_generate(model, collator.encoder.tokenizer, prompts, batch_size, train.max_new_tokens)
+        texts = padded_generate(model, tokenizer, prompts, batch_size, train.max_new_tokens)
         replied = [
             r | {"response": t, "confidence": parse_reply(t).confidence} for r, t in zip(records, texts, strict=True)
         ]
