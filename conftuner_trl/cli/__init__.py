@@ -27,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("conftuner_trl")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
+    # On some CPUs, importing bitsandbytes warns of a missing kernel for repacked weights, which we never use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         args.command(args)
     except (ConfTunerError, OSError) as error:

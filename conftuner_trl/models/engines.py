@@ -22,11 +22,13 @@ class Engine(ABC):
     Attributes:
         is_activated: whether the adapter is an activated LoRA, which must take no part in a reply.
         has_adapter: whether the engine has loaded any adapter for this model.
+        without_cache: the fields that make it read a whole prompt again.
         rating_turn: held while a rating is asked for.
     """
 
     is_activated: bool
     has_adapter: bool
+    without_cache: Json = {}
     rating_turn: AbstractContextManager[Any] = nullcontext()
 
     @abstractmethod
@@ -48,6 +50,8 @@ class Engine(ABC):
 
 class LlamaCpp(Engine):
     """llama-server, given the `adapters` that its /lora-adapters route lists."""
+
+    without_cache = {"cache_prompt": False}
 
     def __init__(self, name: str, adapters: list[Json], invocation: Sequence[int]) -> None:
         self.name, self.is_activated, self.trigger = name, bool(invocation), llama_cpp_invocation(invocation)

@@ -1,5 +1,6 @@
 """A tuned model that an engine serves: its replies come from the chat route, and its levels from the completion one."""
 
+import copy
 import json
 import math
 import os
@@ -69,6 +70,7 @@ class ServedModel:
             raise ConfTunerError(f"The upstream is {url!r}. Give its address, such as http://127.0.0.1:8080.")
         self.encoder, self.url = encoder, url.rstrip("/").removesuffix("/v1")
         self.options: Any = {"headers": request_headers(os.environ.get(KEY_VARIABLE, "").strip())}
+        self.rating_fields: Json = {}
         self._client = openai.OpenAI(base_url=self.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
         try:
             with upstream_errors():
@@ -87,6 +89,12 @@ class ServedModel:
         if chosen[0].get("owned_by") == "llamacpp":
             return LlamaCpp(chosen[0]["id"], self.get("/lora-adapters"), invocation)
         return Vllm(chosen[0], bool(invocation))
+
+    def repeatable(self) -> "ServedModel":
+        """The same model, asked without the prompt cache. On quantised weights, a rating depends on what was cached."""
+        other = copy.copy(self)
+        other.rating_fields = self.engine.without_cache
+        return other
 
     def get(self, path: str) -> Any:
         """The JSON at one of the engine's routes."""
@@ -154,6 +162,7 @@ class ServedModel:
     def choice_logits(self, prompt: Sequence[int], tokens: Sequence[int], adapter: bool = True) -> list[float]:
         """How likely each of the tokens is to follow the prompt, as logits."""
         body = {"prompt": list(prompt), "max_tokens": 1} | self.engine.for_choice(tokens) | self.engine.adapter(adapter)
+        body |= self.rating_fields
         with upstream_errors():
             return self.engine.read_choice(self.post("/v1/completions", body)["choices"][0]["logprobs"], tokens)
 

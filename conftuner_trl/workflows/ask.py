@@ -132,8 +132,10 @@ class ConfidentModel:
         if self.served:
             checks = read_checks(self.name) or self.checks(self.local)
             self.local.unload()
-            check_setup(self.served, self.rater, checks)
-            shift = check_ratings(self.rater, checks, TOLERANCE if tolerance is None else tolerance)
+            check_setup(served := self.served.repeatable(), self.rater, checks)
+            shift = check_ratings(
+                replace(self.rater, model=served), checks, TOLERANCE if tolerance is None else tolerance
+            )
             logger.info(f"The upstream gives the model's own ratings, to within {shift:.3f} in log-odds.")
 
     def ask(self, question: str, context: str | None = None, response: str | None = None) -> Answer:
