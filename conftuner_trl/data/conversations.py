@@ -1,12 +1,11 @@
 """Read a conversation in OpenAI's form, and take the reply off its end."""
 
-import json
 from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_text, read_verbatim, unpacked
 from conftuner_trl.data.files import is_blank
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.prompting.json_replies import json_object
+from conftuner_trl.prompting.json_replies import json_object, with_calls
 from conftuner_trl.records import Message, Record
 
 
@@ -73,8 +72,7 @@ def take_reply(record: dict[str, Any], is_log: bool) -> None:
         elif not is_blank(record.get("response")):
             pass  # the row's own column of replies wins
         elif calls:
-            lines = [last["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
-            record |= {"response": "\n".join(filter(None, lines)), "tool_calls": last["tool_calls"]}
+            record |= {"response": with_calls(last["content"], last["tool_calls"]), "tool_calls": last["tool_calls"]}
         else:
             record["response"] = last["content"]
     asked = [turn["content"] for turn in messages if turn["role"] == "user"]

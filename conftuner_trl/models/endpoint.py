@@ -64,7 +64,7 @@ class Endpoint:
             draws = [{"temperature": sampling.temperature, "seed": first + i} for i in range(sampling.count)]
         options = {"max_completion_tokens": max_new_tokens} | self.role.options
         requests = [
-            {"messages": list(messages)} | _tools(messages) | draw | options
+            {"messages": list(messages)} | tools_field(messages) | draw | options
             for messages in conversations
             for draw in draws
         ]
@@ -155,5 +155,6 @@ def _lasting(result: dict[str, Any]) -> bool:
     return result["failure"] not in _ERRORS
 
 
-def _tools(messages: Sequence[Message]) -> dict[str, Any]:
+def tools_field(messages: Sequence[Message]) -> dict[str, Any]:
+    """The field of a request that offers the conversation's tools, if it has any."""
     return {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}

@@ -16,10 +16,11 @@ from tqdm.auto import tqdm
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.chat import Completion, Sampling
-from conftuner_trl.models.endpoint import request_headers
+from conftuner_trl.models.endpoint import request_headers, tools_field
 from conftuner_trl.models.engines import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.replies import after_thinking, is_thinking
 from conftuner_trl.prompting.rows import LabelledRow
@@ -117,7 +118,7 @@ class ServedModel:
             "max_tokens": max_new_tokens,
             "temperature": 0,
         }
-        body |= {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
+        body |= tools_field(messages)
         return self.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
 
     def chat(
@@ -149,8 +150,7 @@ class ServedModel:
         if tokens and is_whole:
             return Completion(text, "cut_off" if is_thinking(text) else None, tokens, logprobs)
 
-        lines = [turn["content"], *(json.dumps(call["function"], ensure_ascii=False) for call in calls)]
-        text = "\n".join(filter(None, lines))
+        text = with_calls(turn["content"], calls)
         if thought := message.get("reasoning_content") or message.get("reasoning"):
             text = f"<think>\n{thought.strip()}" + (f"\n</think>\n\n{text.lstrip()}" if text else "")
         # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.

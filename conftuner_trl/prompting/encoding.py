@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import Message
 
@@ -115,8 +116,7 @@ class ChatEncoder:
         if generated and self.decode(generated) == text:
             return list(generated[:-1] if generated[-1] in self._special else generated)
         if tool_calls:
-            content = "\n".join(text.split("\n")[: -len(tool_calls)])
-            turn = {"role": "assistant", "content": content, "tool_calls": tool_calls}
+            turn = turn_with_calls(text, tool_calls)
             before, turn, tools = self._defused([list(messages), turn, getattr(messages, "tools", None)])
             asked, answered = self._render(before, tools), self._render([*before, turn], tools, to_answer=False)
             written = answered.removeprefix(asked)

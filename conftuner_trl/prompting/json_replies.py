@@ -1,6 +1,7 @@
 """Find the JSON object in a reply, or the arguments of its tool call."""
 
 import json
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -34,3 +35,14 @@ def reply_fields(text: str) -> dict[str, Any] | None:
     value = json_object(text)
     arguments = call_arguments(value) if value else None
     return value if arguments is None else arguments
+
+
+def with_calls(content: str, tool_calls: Sequence[dict[str, Any]]) -> str:
+    """A turn as one text: its content, then each tool call as a line of JSON."""
+    lines = [content, *(json.dumps(call["function"], ensure_ascii=False) for call in tool_calls)]
+    return "\n".join(filter(None, lines))
+
+
+def turn_with_calls(text: str, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """The assistant's turn that `with_calls` made this text of."""
+    return {"role": "assistant", "content": "\n".join(text.split("\n")[: -len(tool_calls)]), "tool_calls": tool_calls}

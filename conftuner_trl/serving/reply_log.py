@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.records import Record
 
 logger = logging.getLogger(__name__)
@@ -31,8 +32,7 @@ class ReplyLog:
         row = {"id": request_id, "served_at": datetime.now(UTC).isoformat(timespec="seconds"), "correct": None}
         kept = {key: value for key in _RECORD_KEYS if (value := record.get(key)) not in (None, [])}
         if calls := record.get("tool_calls"):  # as a turn, so that training writes them as the chat template does
-            said = "\n".join(str(kept.pop("response")).split("\n")[: -len(calls)])
-            kept["messages"] = [*record["messages"], {"role": "assistant", "content": said, "tool_calls": calls}]
+            kept["messages"] = [*record["messages"], turn_with_calls(str(kept.pop("response")), calls)]
         try:
             self._append(json.dumps(row | kept, ensure_ascii=False).encode() + b"\n")
         except OSError as error:

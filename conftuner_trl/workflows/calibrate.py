@@ -33,9 +33,10 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
     expects that engine's ratings from then on.
     """
     with new_folder(output) as folder:
-        checks = model.checks(model.served.repeatable()) if model.served else []
+        checks = []
         if model.served:  # its ratings may differ from the stored ones, which is what is being made up for
-            check_setup(model.served.repeatable(), model.rater, checks)
+            checks = model.checks(served := model.served.repeatable())
+            check_setup(served, model.rater, checks)
         pairs: list[tuple[Record, SlotInputs]] = []
         for chunk, inputs in model.answer_and_read(records, "Rating", always=True):
             graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
