@@ -12,7 +12,7 @@ from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What `profile` measures of each row.
 _TRAITS = ("the prompts' length", "the replies' length", "the replies' log-probability")
 # A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
@@ -23,8 +23,10 @@ _DRIFT, _LEAST_DEVIATION = 0.8, 0.05
 def slot_features(row: LabelledRow, means: Sequence[float], logprobs: Sequence[float] | None) -> list[list[float]]:
     """The calibrator's inputs for the whole reply and then for each field, from each one's mean level."""
     spans = [slice(None), *(slice(field.start, field.stop) for field in row.fields)]
+    reply, asked = row.answer_ids[:-1], set(row.prompt_ids)
     return [
-        features(mean, None if logprobs is None else logprobs[span]) for mean, span in zip(means, spans, strict=True)
+        features(mean, None if logprobs is None else logprobs[span], asked.issuperset(reply[span]))
+        for mean, span in zip(means, spans, strict=True)
     ]
 
 
@@ -71,5 +73,10 @@ def read_calibration(name: str) -> Calibration | None:
     """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
     if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
         return None
-    field = Calibrator(**saved["field"]) if saved["field"] else None
-    return Calibration(Calibrator(**saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"])
+    unused = [0.0] * (len(FEATURES) - len(saved["features"]))  # version 1 has no weight for `copied`
+
+    def calibrator(stored: dict[str, list[float]]) -> Calibrator:
+        return Calibrator([*stored["weights"], *unused], stored["without_logprobs"])
+
+    field = calibrator(saved["field"]) if saved["field"] else None
+    return Calibration(calibrator(saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"])

@@ -8,33 +8,35 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import OptimizeResult, minimize
 from scipy.special import expit, logit
 
 from conftuner_trl.metrics.scores import Array
 
-# The inputs, in order. Each rises with the chance of being right, so no weight may be negative.
-FEATURES = ("level", "sum", "mean", "least", "first")
+# The inputs, in order. All but the last rise with the chance of being right, so their weights may not be negative.
+# A reply that only repeats its prompt is a bad sign in a quiz, and a good one with a passage.
+FEATURES = ("level", "sum", "mean", "least", "first", "copied")
 _LEVEL_EDGE = 1e-3
 # Log-probabilities are taken as -log(floor - logprob), which spreads out the many that are close to 0.
 _LOGPROB_FLOOR = 1e-3
 # The ridge penalty on the standardised weights of the log-probabilities, and the smaller one on the level's.
 _RIDGE, _LEVEL_RIDGE = 2.0, 0.5
-# The level gets no weight until it helps by about this many standard errors.
-_EVIDENCE = 1.0
+# The level gets no weight until it helps by about this many standard errors, and likewise `copied`.
+_EVIDENCE, _COPIED_EVIDENCE = 1.0, 2.0
+Bounds = list[tuple[float | None, float | None]]
 
 
-def features(mean_level: float, logprobs: Sequence[float] | None) -> list[float]:
+def features(mean_level: float, logprobs: Sequence[float] | None, copied: bool = False) -> list[float]:
     """The inputs for one reply or field, from the mean of the model's levels and its tokens' log-probabilities.
 
-    Where those are not known, their inputs are NaN.
+    `copied` says that each of those tokens is in the prompt. Without log-probabilities, all but the level are NaN.
     """
     level = float(logit(np.clip(mean_level, _LEVEL_EDGE, 1 - _LEVEL_EDGE)))
     if logprobs is None:
         return [level, *[np.nan] * (len(FEATURES) - 1)]
     tokens = np.minimum(np.array(logprobs or [0.0], dtype=float), 0)
     summaries = np.array([tokens.sum(), tokens.mean(), tokens.min(), tokens[0]])
-    return [level, *(-np.log(_LOGPROB_FLOOR - summaries)).tolist()]
+    return [level, *(-np.log(_LOGPROB_FLOOR - summaries)).tolist(), float(copied)]
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def out_of_fold(inputs: Array, correct: Array, folds: Array) -> Array:
 
 
 def _logistic(inputs: Array, correct: Array) -> list[float]:
-    """The intercept and the weights of a penalised logistic regression whose weights are 0 or more."""
+    """The intercept and the weights of a penalised logistic regression on `FEATURES`, or on the level alone."""
     mean, deviation = inputs.mean(0), inputs.std(0) + 1e-6
     x = np.column_stack([np.ones(len(inputs)), (inputs - mean) / deviation])
     ridge = np.array([0.01, _LEVEL_RIDGE, *[_RIDGE] * (inputs.shape[1] - 1)])
@@ -99,17 +101,22 @@ def _logistic(inputs: Array, correct: Array) -> list[float]:
     lasso = np.zeros(x.shape[1])
     lasso[1] = _EVIDENCE * np.sqrt(len(correct) * correct.var())
 
-    def solve(lasso: Array, bounds: list[tuple[float | None, float | None]]) -> Array:
+    def solve(lasso: Array, bounds: Bounds) -> OptimizeResult:
         def loss(w: Array) -> tuple[float, Array]:
             z = x @ w
             value = np.sum(np.logaddexp(0, z) - correct * z) + ridge @ w**2 / 2 + lasso @ w
             return value, x.T @ (expit(z) - correct) + ridge * w + lasso
 
-        return minimize(loss, np.zeros(x.shape[1]), jac=True, bounds=bounds).x
+        return minimize(loss, np.zeros(x.shape[1]), jac=True, bounds=bounds)
 
-    free: list[tuple[float | None, float | None]] = [(None, None), *[(0, None)] * inputs.shape[1]]
-    w = solve(lasso, free)
-    if w[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
-        w = solve(0 * lasso, free)
+    bounds: Bounds = [(None, None), *((0, 0 if name == "copied" else None) for name in FEATURES[: inputs.shape[1]])]
+    fitted = solve(lasso, bounds)
+    if fitted.x[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
+        lasso[1] = 0
+        fitted = solve(lasso, bounds)
+    if inputs.shape[1] == len(FEATURES):  # a likelihood-ratio test for `copied`
+        freed = solve(lasso, [*bounds[:-1], (None, None)])
+        fitted = freed if 2 * (fitted.fun - freed.fun) > _COPIED_EVIDENCE**2 else fitted
+    w = fitted.x
     weights = w[1:] / deviation
     return [float(w[0] - weights @ mean), *weights.tolist()]

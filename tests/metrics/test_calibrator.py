@@ -2,28 +2,49 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from conftuner_trl.artifacts.calibration import slot_features
 from conftuner_trl.experiment import rivals
 from conftuner_trl.metrics.calibrator import Calibrator, features, out_of_fold
 from conftuner_trl.metrics.scores import auroc
+from conftuner_trl.prompting.rows import EncodedField, LabelledRow
 
 
 def simulated(count, level_weight, seed=0):
     rng = np.random.default_rng(seed)
-    inputs = rng.normal(size=(count, 5))
+    inputs = rng.normal(size=(count, 6))
     return inputs, (rng.random(count) < expit(-0.5 + level_weight * inputs[:, 0] + inputs[:, 1])).astype(float)
 
 
 def test_the_inputs_by_hand():
-    expected = [np.log(4), -np.log(3.001), -np.log(1.501), -np.log(2.001), -np.log(1.001)]
-    assert features(0.8, [-1.0, -2.0]) == pytest.approx(expected)
-    calibrator = Calibrator([1.0, 0, 1, 0, 0, 0], [0.0, 1])
+    expected = [np.log(4), -np.log(3.001), -np.log(1.501), -np.log(2.001), -np.log(1.001), 1]
+    assert features(0.8, [-1.0, -2.0], copied=True) == pytest.approx(expected)
+    calibrator = Calibrator([1.0, 0, 1, 0, 0, 0, 0], [0.0, 1])
     assert calibrator([features(0.8, [-1.0, -2.0]), features(0.8, None)]) == pytest.approx(
         [expit(1 + expected[1]), 0.8]
     )
 
 
 def test_the_true_weights_are_found():
-    assert Calibrator.fit(*simulated(20_000, 2)).weights == pytest.approx([-0.5, 2, 1, 0, 0, 0], abs=0.1)
+    assert Calibrator.fit(*simulated(20_000, 2)).weights == pytest.approx([-0.5, 2, 1, 0, 0, 0, 0], abs=0.1)
+
+
+@pytest.mark.parametrize("weight", [-1.5, 1.5])
+def test_copying_the_prompt_may_count_for_a_reply_or_against_it(weight):
+    inputs, _ = simulated(5000, 0)
+    inputs[:, -1] = inputs[:, -1] > 0.5
+    correct = np.random.default_rng(1).random(5000) < expit(inputs[:, 1] + weight * inputs[:, -1])
+    assert Calibrator.fit(inputs, correct.astype(float)).weights[-1] == pytest.approx(weight, abs=0.2)
+
+
+def test_copying_gets_no_weight_without_evidence():
+    assert sum(Calibrator.fit(*simulated(100, 1, seed)).weights[-1] != 0 for seed in range(40)) <= 4
+
+
+def test_a_reply_or_field_is_copied_if_the_prompt_has_each_of_its_tokens():
+    fields = EncodedField("a", (), 0, 2), EncodedField("b", (), 1, 3)
+    for reply, expected in (((7, 5, 8, 0), [0, 1, 0]), ((7, 5, 6, 0), [1, 1, 1])):
+        inputs = slot_features(LabelledRow((5, 6, 7), reply, None, fields), [0.5] * 3, [-1.0] * 3)
+        assert [slot[-1] for slot in inputs] == expected
 
 
 def test_a_useless_or_misleading_level_costs_little_beside_logprob():
