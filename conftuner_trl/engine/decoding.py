@@ -40,6 +40,7 @@ class _Row:
     to_feed: list[int]
     width: int
     output: Continuation
+    hidden: Tensor | None = None  # the prompt's, if the store keeps those
 
 
 class ContinuousBatch:
@@ -51,7 +52,7 @@ class ContinuousBatch:
         batch_size: the most rows that are active at once.
         invocation_length: an activated LoRA acts on this many last tokens of each prompt, and on what follows.
         sampler: by default, decoding is greedy.
-        store: for the base model alone. It is read for openings that prompts share, and given each finished row.
+        store: for this model alone. It is read for openings that prompts share, and given each finished row.
     """
 
     def __init__(
@@ -99,7 +100,8 @@ class ContinuousBatch:
         """Drop these active rows, whose keys and values go to the store."""
         for slot, row in enumerate(self.active):
             if self.store and row.output.index in indices:
-                self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, self.cache.key_values(slot))
+                states = FrozenStates(row.hidden, self.cache.key_values(slot))
+                self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, states)
         kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
         self.active = [self.active[slot] for slot in self.cache.keep(kept)]
 
@@ -121,13 +123,15 @@ class ContinuousBatch:
         return rows
 
     def _prefill(self, new: list[_Row]) -> None:
-        start = len(self.shared)
-        stored = [self.store.find(row.prompt[:-1], start) if self.store else None for row in new]
-        known = [0 if past is None else len(past) for past in stored]
-        rows = [TokenTree(row.prompt[start + count :]) for row, count in zip(new, known, strict=True)]
-        past = past_key_values(FrozenStates(key_values=self.shared), stored)
+        start, store = len(self.shared), self.store or KeyValueStore(0)
+        stored = [store.find_states(row.prompt[:-1], start) for row in new]
+        rows = [TokenTree(row.prompt[start + past.past_length :]) for row, past in zip(new, stored, strict=True)]
+        past = past_key_values(FrozenStates(key_values=self.shared), [states.key_values for states in stored])
         packed = Packed([], rows, self.model.device, past, record=True)
-        self._extend(new, packed.run(self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0])))
+        logits, hidden = store.run(packed, self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0]))
+        for row, earlier, later in zip(new, stored, hidden, strict=True):
+            row.hidden = earlier.hidden_then(later)
+        self._extend(new, logits)
         self.cache.admit(packed, [len(row) for row in rows])
         self.active += new
 

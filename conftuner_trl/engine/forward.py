@@ -22,6 +22,8 @@ from conftuner_trl.engine.reuse import Reuse
 
 # For each row of a batch, indices into that row.
 Positions = Sequence[Sequence[int]]
+# The tokens to run, the first of them in each row, and their frozen states in order.
+_Batch = tuple[Packed, list[int], list[FrozenStates]]
 # A batch in which a row departs early from the expected prefix needs a shorter one. This many of those are kept.
 _KEPT_PREFIXES = 8
 # A token whose keys and values are stored is still attended to, so it isn't quite free.
@@ -46,7 +48,8 @@ class CachedForward:
         budget: bytes of frozen states to keep. Rows beyond it are recomputed at each use.
         fast: False for padded batches.
         sharded: whether every process must run every layer, once per step.
-        reuse: the states that other passes keep. Only a packed pass with an activated LoRA can use them.
+        reuse: the states that other passes keep, which only a packed pass can use. With a plain LoRA, those in its
+            store must be of the model as it is now.
     """
 
     def __init__(
@@ -62,7 +65,7 @@ class CachedForward:
         self.model, self.prefix, self.invocation_length = model, list(prefix), invocation_length
         self.packed = fast and not (sharded and invocation_length) and enable_layouts(model)
         self.layers = list(decoder_layers(model))
-        self.reuse = reuse if reuse and self.packed and invocation_length else Reuse()
+        self.reuse = reuse if reuse and self.packed else Reuse()
         depth = frozen_depth(model) if hasattr(model, "peft_config") or not self.reuse.depth else self.reuse.depth
         self.depth = depth if self.packed and not sharded else 0
         self.cache = self.reuse.frozen or FrozenCache(budget)
@@ -89,6 +92,13 @@ class CachedForward:
             prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
             assert prefix is not None
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
+
+    def forget_answers(self) -> None:
+        """Free the store before training. A plain LoRA is about to change its states, so it is not used again."""
+        if self.reuse.store:
+            self.reuse.store.clear()
+        if not self.invocation_length:
+            self.reuse = Reuse()
 
     def logits(self, wrapped: Any, rows: Sequence[TokenTree], keep: Positions) -> Tensor:
         """[kept, vocabulary] logits with gradients, through the model as `wrapped` for distribution."""
@@ -136,33 +146,42 @@ class CachedForward:
             offsets = [padded.tokens.shape[1] - self._invocation_start(rows[i]) for i in padded.row_of]
             yield padded, keep, self._adapter_on_last(offsets)
             return
-        if not torch.is_grad_enabled() and (packed := self._after_answers(rows, keep)):
-            starts = [self._invocation_start(row) for row in rows]
-            yield packed, _shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
-            return
-        packed, starts, frozen = self._pack(rows, keep)
+        packed, starts, frozen = self._after_answers(rows, keep) or self._pack(rows, keep)
         hidden = None
-        if self.depth:
+        if self.depth and frozen:
             hidden = torch.cat([states.hidden for states in frozen if states.hidden is not None])[None]
             # Reentrant checkpointing needs an input that asks for gradients.
             hidden.requires_grad_(self.model.is_activation_checkpointing)
-        with skipping(self.layers[: self.depth], hidden):
+        with skipping([] if hidden is None else self.layers[: self.depth], hidden):
             yield packed, _shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
 
-    def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> Packed | None:
-        """The invocations alone, if answering left the keys and values of all that comes before them."""
-        store, starts = self.reuse.store, [self._invocation_start(row) for row in rows]
-        if not store or any(store.known(row.tokens[:start]) < start for row, start in zip(rows, starts, strict=True)):
+    def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch | None:
+        """As `_pack`, but starting from the keys and values that answering left, if that saves work."""
+        store = self.reuse.store
+        if torch.is_grad_enabled() or not store or not store.used:
             return None
         prefix = self._shared_prefix(rows, keep)
-        if any(self.cache.get(_key(prefix, row)) for row in rows):  # with those, the lower layers needn't run
+        ends = [min(*indices, self._invocation_start(row)) for row, indices in zip(rows, keep, strict=True)]
+        starts = [max(len(prefix), store.known(row.tokens[:end])) for row, end in zip(rows, ends, strict=True)]
+        kept = [states for row in rows if (states := self.cache.get(_key(prefix, row)))]
+        if self.invocation_length and (kept or starts != list(map(self._invocation_start, rows))):
             return None
-        stored = [store.find(row.tokens[:start], len(prefix)) for row, start in zip(rows, starts, strict=True)]
-        invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        return Packed([], invoked, self.model.device, past_key_values(self._prefix_states(prefix), stored))
+        frozen = []
+        if len(kept) == len(rows):  # then the lower layers needn't run
+            frozen = [
+                FrozenStates(states.hidden[start - len(prefix) :].to(self.model.device))
+                for states, start in zip(kept, starts, strict=True)
+                if states.hidden is not None
+            ]
+        first_layer = self.depth if frozen else 0
+        found = (store.find(row.tokens[:start], len(prefix)) for row, start in zip(rows, starts, strict=True))
+        stored = [None if key_values is None else key_values[:, first_layer:] for key_values in found]
+        past = past_key_values(self._stored_prefix(prefix) or self._prefix_states(prefix), stored, first_layer)
+        rest = [row.after(start) for row, start in zip(rows, starts, strict=True)]
+        return Packed([], rest, self.model.device, past), starts, frozen
 
-    def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> tuple[Packed, list[int], list[FrozenStates]]:
-        """The tokens that the adapter acts on, the first of them in each row, and their frozen states in order."""
+    def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch:
+        """The tokens that the adapter acts on."""
         device = self.model.device
         if self._has_frozen_states:
             prefix = self._shared_prefix(rows, keep)
@@ -199,14 +218,18 @@ class CachedForward:
             commonprefix([self.prefix, *(list(row.tokens[:end]) for row, end in zip(rows, ends, strict=True))])
         )
 
+    def _stored_prefix(self, prefix: tuple[int, ...]) -> FrozenStates | None:
+        stored = FrozenStates(key_values=self.reuse.store.find(prefix, 0) if self.reuse.store else None)
+        return stored.to(self.model.device) if prefix and stored.past_length == len(prefix) else None
+
     @torch.no_grad()
     def _prefix_states(self, prefix: tuple[int, ...]) -> FrozenStates:
         if prefix not in self._prefixes:
             if len(self._prefixes) == _KEPT_PREFIXES:
                 self._prefixes.popitem()
-            stored = self.reuse.store.find(prefix, 0) if self.reuse.store else None
-            if stored is not None and len(stored) == len(prefix):
-                self._prefixes[prefix] = FrozenStates(key_values=stored.to(self.model.device))
+            # A plain LoRA needs the prefix's hidden states too, which the store lacks.
+            if self.invocation_length and (stored := self._stored_prefix(prefix)):
+                self._prefixes[prefix] = stored
             else:
                 with outputs_of(self.layers, [self.depth - 1]) as hidden:
                     key_values = prefill(self.model, prefix, **self._adapter_on_last([0]))
@@ -224,9 +247,10 @@ class CachedForward:
     ) -> tuple[BaseOutput, list[FrozenStates]]:
         shared = self._prefix_states(prefix)
         stored = [self._stored(row, len(prefix), min(indices)) for row, indices in zip(rows, keep, strict=True)]
-        starts = [len(prefix) + (0 if past is None else len(past)) for past in stored]
+        starts = [len(prefix) + past.past_length for past in stored]
         own = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        packed = Packed([], own, self.model.device, past_key_values(shared, stored), bool(self.invocation_length))
+        earlier = past_key_values(shared, [past.key_values for past in stored])
+        packed = Packed([], own, self.model.device, earlier, bool(self.invocation_length))
         with outputs_of(self.layers, {*layers, self.depth - 1}) as hidden:
             logits = packed.run(self.model, _shifted(keep, starts), **self._adapter_on_last([0]))
         picked = {layer: packed.pick(hidden[layer], _shifted(hidden_at, starts)) for layer in layers}
@@ -236,19 +260,21 @@ class CachedForward:
         for row, part, past, start in zip(rows, own, stored, packed.starts, strict=False):
             first_adapted = start + self._invocation_start(part) if self.invocation_length else start
             before = None if key_values is None else key_values[start:first_adapted]
-            if before is not None and past is not None:
-                before = torch.cat([past[:, self.depth :].to(before), before])
+            if before is not None and past.key_values is not None:
+                before = torch.cat([past.key_values[:, self.depth :].to(before), before])
             entering = hidden[self.depth - 1][0, first_adapted : start + len(part)] if self.depth else None
-            frozen.append(FrozenStates(entering, before))
+            frozen.append(FrozenStates(entering if self.invocation_length else past.hidden_then(entering), before))
             if self._has_frozen_states:
                 self.cache.add(_key(prefix, row), frozen[-1])
                 self.reuse.save_states(row, self.depth, shared, frozen[-1])
         return BaseOutput(logits, picked), frozen
 
-    def _stored(self, row: TokenTree, start: int, first_read: int) -> Tensor | None:
-        """The keys and values that answering left, from `start` up to the first token that must be computed anyway."""
-        end = min(first_read, self._invocation_start(row))
-        return self.reuse.store.find(row.tokens[:end], start) if self.reuse.store else None
+    def _stored(self, row: TokenTree, start: int, first_read: int) -> FrozenStates:
+        """The states that answering left, from `start` up to the first token that must be computed anyway."""
+        store, needs_hidden = self.reuse.store, self.depth and not self.invocation_length
+        if not store or (needs_hidden and store.depth != self.depth):
+            return FrozenStates()
+        return store.find_states(row.tokens[: min(first_read, self._invocation_start(row))], start)
 
     def _invocation_start(self, row: TokenTree) -> int:
         return len(row.tokens) - self.invocation_length

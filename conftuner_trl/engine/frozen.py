@@ -30,6 +30,15 @@ class FrozenStates:
         """The memory that the states take."""
         return sum(part.nbytes for part in (self.hidden, self.key_values) if part is not None)
 
+    @property
+    def past_length(self) -> int:
+        """How many tokens have keys and values."""
+        return 0 if self.key_values is None else len(self.key_values)
+
+    def hidden_then(self, later: Tensor | None) -> Tensor | None:
+        """The hidden states, followed by those of later tokens."""
+        return later if self.hidden is None or later is None else torch.cat([self.hidden.to(later), later])
+
     def to(self, device: torch.device | str, copy: bool = False) -> "FrozenStates":
         """The same states on `device`. A copy doesn't hold on to the batch that they were sliced from."""
         parts = self.hidden, self.key_values

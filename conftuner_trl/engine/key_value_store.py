@@ -1,4 +1,4 @@
-"""The base model's keys and values for tokens that it has already read, so that a later pass can start after them."""
+"""A model's keys and values for tokens that it has already read, so that a later pass can start after them."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.frozen import FrozenStates, past_key_values, stack_key_values
+from conftuner_trl.engine.layers import decoder_layers, outputs_of
 from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, batches
 
 Tokens = tuple[int, ...]
@@ -21,25 +22,29 @@ _SHORTEST_STEM = 32
 class KeyValueStore:
     """Sequences with their [tokens, layers, 2, heads, size] keys and values, in main memory.
 
-    Beyond `budget` bytes, the oldest are dropped.
+    Args:
+        budget: the most bytes to keep.
+        drops_oldest: whether a full store makes room for a new sequence, or else leaves it out.
+        depth: if above 0, the prompts' hidden states that enter this layer are kept too. A plain LoRA trains on those.
     """
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, budget: int, drops_oldest: bool = True, depth: int = 0) -> None:
+        self.budget, self.drops_oldest, self.depth = budget, drops_oldest, depth
         self.clear()
 
     def clear(self) -> None:
         """Forget everything."""
         self.used = 0
         self._sorted: list[Tokens] = []
-        self._entries: dict[Tokens, tuple[Tensor, Tensor]] = {}
+        self._entries: dict[Tokens, tuple[Tensor, FrozenStates]] = {}
         self._prefixes: dict[Tokens, Tensor] = {}
         self._prefix_uses: Counter[Tokens] = Counter()
 
-    def add(self, tokens: Sequence[int], prefix: Tensor, rest: Tensor) -> None:
+    def add(self, tokens: Sequence[int], prefix: Tensor, rest: FrozenStates) -> None:
         """Keep a sequence, given as the prefix that it shares with others, which is kept once, and the rest."""
         tokens, opening = tuple(tokens), tuple(tokens[: len(prefix)])
-        if tokens in self._entries or prefix.nbytes + rest.nbytes > self.budget:
+        room = self.budget - (0 if self.drops_oldest else self.used)
+        if tokens in self._entries or prefix.nbytes + rest.nbytes > room:
             return
         if opening not in self._prefixes:
             self._prefixes[opening] = prefix.to("cpu", copy=True)
@@ -71,8 +76,30 @@ class KeyValueStore:
         if length <= start:
             return None
         prefix, rest = self._entries[nearest]
-        in_rest = rest[max(0, start - len(prefix)) : max(0, length - len(prefix))]
+        assert rest.key_values is not None
+        in_rest = rest.key_values[max(0, start - len(prefix)) : max(0, length - len(prefix))]
         return in_rest if start >= len(prefix) else torch.cat([prefix[start:length], in_rest])
+
+    def find_states(self, tokens: Sequence[int], start: int) -> FrozenStates:
+        """As `find`, but in a store with a `depth` only as far as the hidden states are kept too, and with those."""
+        key_values = self.find(tokens, start)
+        if key_values is None or not self.depth:
+            return FrozenStates(key_values=key_values)
+        prefix, rest = self._entries[self._longest(tuple(tokens))[1]]
+        if start < len(prefix) or rest.hidden is None:
+            return FrozenStates()
+        hidden = rest.hidden[start - len(prefix) :][: len(key_values)]
+        return FrozenStates(hidden, key_values[: len(hidden)])
+
+    def run(
+        self, packed: Packed, model: Any, keep: Sequence[Sequence[int]], **kwargs: Any
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """The logits of `packed.run`, and any hidden states that this store keeps of each row."""
+        if not self.depth:
+            return packed.run(model, keep, **kwargs), [None] * len(keep)
+        with outputs_of(list(decoder_layers(model)), [self.depth - 1]) as hidden:
+            logits = packed.run(model, keep, **kwargs)
+        return logits, hidden[self.depth - 1][0].tensor_split(packed.starts[1:-1])
 
     @torch.no_grad()
     def prefill_stems(self, model: Any, prefix: Tensor, sequences: Sequence[Sequence[int]], **kwargs: Any) -> None:
@@ -92,10 +119,10 @@ class KeyValueStore:
             packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, record=True)
             if self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget:
                 return
-            packed.run(model, [[0]] * len(batch), **kwargs)
+            _, hidden = self.run(packed, model, [[0]] * len(batch), **kwargs)
             parts = stack_key_values(packed.recorded, 0).split([len(roots[i]) - start for i in batch])
-            for i, part in zip(batch, parts, strict=True):
-                self.add(roots[i], prefix, part)
+            for i, entering, key_values in zip(batch, hidden, parts, strict=True):
+                self.add(roots[i], prefix, FrozenStates(entering, key_values))
 
     def _longest(self, tokens: Tokens) -> tuple[int, Tokens]:
         """The longest opening that a kept sequence shares with the tokens is with a neighbour in sorted order."""

@@ -1,4 +1,4 @@
-"""What passes over the same rows share when the adapter is an activated LoRA, and so can't change a reply's states."""
+"""What passes over the same rows share, so that a later one needn't compute it again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ from conftuner_trl.engine.state_files import StateFiles
 
 @dataclass(frozen=True)
 class Reuse:
-    """Where the base model's states are kept between answering, training and rating. By default, nowhere.
+    """Where a model's states are kept between answering, training and rating. By default, nowhere.
+
+    All but `store` are for an activated LoRA, which can't change a reply's states.
 
     Attributes:
         store: the keys and values of what was just answered.

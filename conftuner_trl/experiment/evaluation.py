@@ -123,6 +123,7 @@ class Evaluator:
                 return methods
         for name, records in methods.items():
             methods[name] = map_across_processes(lambda part: rater.rate(part, label), records)
+        model.forget()
         for suffix, records in (("", methods["tuned"]), ("_fields", rivals.by_field(methods["tuned"]))):
             if records and (rates_fields or not suffix):
                 methods[f"tuned{suffix}"] = records

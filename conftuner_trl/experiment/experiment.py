@@ -70,7 +70,7 @@ class Experiment:
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
         self.source.check_memory()
-        self.reuse = self._reuse(skeleton) if training.own_prompt else None
+        self.reuse = None if samples else self._reuse(skeleton)
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.evaluation[0].prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
         for split in splits:
@@ -85,6 +85,9 @@ class Experiment:
     def model(self, adapter: str | None) -> LocalModel:
         """The base model, with the adapter in that folder if one is given."""
         run, training = self.recipe.run, self.recipe.training
+        reuse = self.reuse
+        if reuse and adapter and not training.preserve_answers:  # its states are not the base model's
+            reuse = Reuse(self._answer_store())
         return LocalModel(
             replace(self.source, adapter=adapter),
             self.encoder,
@@ -92,14 +95,20 @@ class Experiment:
             run.generation_batch_size,
             training.fast_paths,
             activated=bool(adapter) and training.preserve_answers,
-            reuse=self.reuse,
+            reuse=reuse,
         )
 
     def _reuse(self, skeleton: Any) -> Reuse:
         run, training = self.recipe.run, self.recipe.training
-        files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
+        if not training.own_prompt:
+            return Reuse(self._answer_store(0 if training.preserve_answers else depth))
+        files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
         return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9)), files, depth)
+
+    def _answer_store(self, depth: int = 0) -> KeyValueStore:
+        """For a whole set's answers. The training rows come first, and are the ones worth keeping."""
+        return KeyValueStore(int(self.recipe.training.frozen_cache_gb * 1e9 / 2), drops_oldest=False, depth=depth)
 
     def usage(self) -> Usage:
         """What a trained adapter's metadata says of how to use it."""

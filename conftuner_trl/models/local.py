@@ -37,8 +37,7 @@ class LocalModel:
     """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
 
     `activated` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
-    are freed after each `chat`. `reuse` is given under an application's own prompt, where the replies are the base
-    model's, so that rating starts from the states that answering left.
+    are freed after each `chat`. With `reuse`, later passes start from the states that answering left.
     """
 
     def __init__(
@@ -183,7 +182,7 @@ class LocalModel:
         label: str | None,
     ) -> list[Any]:
         # Under an application's own prompt, the end token that closes the reply is part of the invocation.
-        invocation_length = len(levels.cue) + 1 if self.reuse else len(levels.cue) * self.activated
+        invocation_length = len(levels.cue) + 1 if self.encoder.as_given else len(levels.cue) * self.activated
         requests = [(row.prompt_ids, row.answer_ids, tuple(field.cue_ids for field in row.fields)) for row in rows]
         by_request = dict(zip(requests, rows, strict=True))
 

@@ -39,7 +39,7 @@ class ChatEncoder:
                 f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model, or set "
                 "chat_template_path to a .jinja file."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self.as_given = tokenizer, as_given
         self.chat_template_kwargs = chat_template_kwargs or {}
         added = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")

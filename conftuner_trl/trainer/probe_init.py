@@ -151,7 +151,8 @@ def _measure(
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
     has_fields = any(gather_object([any(row.fields for row in rows)]))
-    parts = list(batches([forward.cost(row.tree) for row in rows], PREFILL_TOKENS))
+    costs = [forward.cost(row.tree, row.answer.start if row.answer else None) for row in rows]
+    parts = list(batches(costs, PREFILL_TOKENS))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):

@@ -159,6 +159,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
         if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
             self._prepare_targets()
+        if self.reuse:
+            self.cached_forward.forget_answers()
         steps = len(self.train_dataset) / (
             self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         )

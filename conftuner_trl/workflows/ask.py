@@ -111,7 +111,7 @@ class ConfidentModel:
             ChatEncoder.for_prompt(source.tokenizer(), self.prompt),
             Path(cache_dir) if cache_dir else None,
             activated=saved["preserve_answers"],
-            reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES)) if self.prompt.is_own else None,
+            reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES) if self.prompt.is_own else None),
         )
         self.rater = Rater(self.local, self.prompt, calibration, saved["rates_fields"])
         self.served: ServedModel | None = None

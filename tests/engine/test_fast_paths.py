@@ -11,6 +11,7 @@ from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
 from conftuner_trl.engine import decoding
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode, decode_padded
+from conftuner_trl.engine.frozen import FrozenStates
 from conftuner_trl.engine.key_value_store import KeyValueStore
 
 STOP = list(range(0, 420, 9))
@@ -99,8 +100,9 @@ def test_an_unsuitable_model_takes_the_plain_path_and_says_so_once(tokenizer, ca
     assert not enable_layouts(model) and "softcapping" in caplog.text
 
 
-def test_a_full_store_drops_its_oldest_rows():
-    store, prefix = KeyValueStore(budget=20), torch.zeros(1)
+@pytest.mark.parametrize(("drops_oldest", "known"), [(True, [1, 1, 3, 3]), (False, [3, 3, 1, 1])])
+def test_a_full_store_drops_its_oldest_rows_or_takes_no_more(drops_oldest, known):
+    store, prefix = KeyValueStore(24, drops_oldest), torch.zeros(1)
     for number in range(4):
-        store.add([9, number, 7], prefix, torch.full([2], float(number)))
-    assert [store.known([9, number, 7]) for number in range(4)] == [1, 1, 3, 3] and store.used == 20
+        store.add([9, number, 7], prefix, FrozenStates(key_values=torch.full([2], float(number))))
+    assert [store.known([9, number, 7]) for number in range(4)] == known and store.used == 20
