@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import ATTENTION_LAYERS
+from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates, by_layer, past_key_values, prefill
 from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.layers import decoder_layers, outputs_of
 from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, PastKeyValues, TokenTree, shared_length
 from conftuner_trl.engine.sampling import Draws, choose
 from conftuner_trl.engine.slots import SlotCache
@@ -40,7 +42,7 @@ class _Row:
     to_feed: list[int]
     width: int
     output: Continuation
-    hidden: Tensor | None = None  # the prompt's, if the store keeps those
+    hidden: list[Tensor] = field(default_factory=list)  # the outputs that the store keeps, from each pass
 
 
 class ContinuousBatch:
@@ -66,6 +68,7 @@ class ContinuousBatch:
     ) -> None:
         self.model, self.batch_size, self.sampler = model, batch_size, sampler
         self.invocation_length, self.store = invocation_length, store
+        self._layers, self._kept_layers = list(decoder_layers(model)), store.layers if store else ()
         self.shared = prefill(model, prefix, **self._adapter_on_last([0]))
         # A contiguous copy, since every step multiplies by it.
         by_layers = {n: (k.contiguous(), v.contiguous()) for n, (k, v) in by_layer(self.shared[None], 0).items()}
@@ -92,15 +95,14 @@ class ContinuousBatch:
             while rows := self._next_rows():
                 self._prefill(rows)
         else:
-            tokens = [row.to_feed.pop(0) for row in self.active]
-            self._extend(self.active, self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens))))
+            self._step()
         return [row.output for row in self.active]
 
     def remove(self, indices: Collection[int]) -> None:
         """Drop these active rows, whose keys and values go to the store."""
         for slot, row in enumerate(self.active):
             if self.store and row.output.index in indices:
-                states = FrozenStates(row.hidden, self.cache.key_values(slot))
+                states = FrozenStates(torch.cat(row.hidden) if row.hidden else None, self.cache.key_values(slot))
                 self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, states)
         kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
         self.active = [self.active[slot] for slot in self.cache.keep(kept)]
@@ -123,17 +125,29 @@ class ContinuousBatch:
         return rows
 
     def _prefill(self, new: list[_Row]) -> None:
-        start, store = len(self.shared), self.store or KeyValueStore(0)
-        stored = [store.find_states(row.prompt[:-1], start) for row in new]
+        start = len(self.shared)
+        stored = [self.store.find_states(row.prompt[:-1], start) if self.store else FrozenStates() for row in new]
         rows = [TokenTree(row.prompt[start + past.past_length :]) for row, past in zip(new, stored, strict=True)]
         past = past_key_values(FrozenStates(key_values=self.shared), [states.key_values for states in stored])
         packed = Packed([], rows, self.model.device, past, record=True)
-        logits, hidden = store.run(packed, self.model, [[len(row) - 1] for row in rows], **self._adapter_on_last([0]))
-        for row, earlier, later in zip(new, stored, hidden, strict=True):
-            row.hidden = earlier.hidden_then(later)
+        earlier, last = [states.hidden for states in stored], [[len(row) - 1] for row in rows]
+        adapter_off = self._adapter_on_last([0])
+        logits, hidden = run_continued(self.model, packed, earlier, self._kept_layers, last, **adapter_off)
+        for row, states in zip(new, hidden, strict=True):
+            row.hidden = [] if states is None else [states]
         self._extend(new, logits)
         self.cache.admit(packed, [len(row) for row in rows])
         self.active += new
+
+    def _step(self) -> None:
+        tokens = [row.to_feed.pop(0) for row in self.active]
+        with outputs_of(self._layers, self._kept_layers) as outputs:
+            logits = self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens)))
+        if outputs:
+            hidden = torch.stack([outputs[layer] for layer in self._kept_layers], 2)
+            for row, states in zip(self.active, hidden, strict=True):
+                row.hidden.append(states)
+        self._extend(self.active, logits)
 
     def _extend(self, rows: list[_Row], logits: Tensor) -> None:
         """Give each row its next token from the [rows, vocabulary] logits, unless it still has tokens to be fed."""

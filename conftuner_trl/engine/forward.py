@@ -14,8 +14,16 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import enable_layouts
+from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, past_key_values, prefill, stack_key_values
-from conftuner_trl.engine.layers import decoder_layers, frozen_depth, outputs_of, skipping
+from conftuner_trl.engine.layers import (
+    adapting_every_token,
+    decoder_layers,
+    frozen_depth,
+    only_logits_of,
+    outputs_of,
+    skipping,
+)
 from conftuner_trl.engine.packing import Packed, TokenTree, shared_length
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse
@@ -118,6 +126,7 @@ class CachedForward:
 
             for module in modules:
                 hooks.enter_context(module.register_forward_hook(record))
+            hooks.enter_context(only_logits_of(self.model, [0]))  # none is needed
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)
         return [seen[module] for module in modules]
 
@@ -152,7 +161,10 @@ class CachedForward:
             hidden = torch.cat([states.hidden for states in frozen if states.hidden is not None])[None]
             # Reentrant checkpointing needs an input that asks for gradients.
             hidden.requires_grad_(self.model.is_activation_checkpointing)
-        with skipping([] if hidden is None else self.layers[: self.depth], hidden):
+        with (
+            skipping([] if hidden is None else self.layers[: self.depth], hidden),
+            adapting_every_token(self.layers if self.invocation_length else []),
+        ):
             yield packed, _shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
 
     def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch | None:
@@ -245,36 +257,46 @@ class CachedForward:
         layers: list[int],
         hidden_at: Positions,
     ) -> tuple[BaseOutput, list[FrozenStates]]:
-        shared = self._prefix_states(prefix)
-        stored = [self._stored(row, len(prefix), min(indices)) for row, indices in zip(rows, keep, strict=True)]
+        shared, store = self._prefix_states(prefix), self.reuse.store
+        read = sorted({*layers, *([self.depth - 1] if self.depth else [])})
+        has_outputs = bool(store and store.layers and set(read) <= set(store.layers))
+        read = list(store.layers) if store and has_outputs else read
+        stored = [self._stored(row, len(prefix), min(at), has_outputs) for row, at in zip(rows, keep, strict=True)]
         starts = [len(prefix) + past.past_length for past in stored]
         own = [row.after(start) for row, start in zip(rows, starts, strict=True)]
         earlier = past_key_values(shared, [past.key_values for past in stored])
         packed = Packed([], own, self.model.device, earlier, bool(self.invocation_length))
-        with outputs_of(self.layers, {*layers, self.depth - 1}) as hidden:
-            logits = packed.run(self.model, _shifted(keep, starts), **self._adapter_on_last([0]))
-        picked = {layer: packed.pick(hidden[layer], _shifted(hidden_at, starts)) for layer in layers}
+        known, adapter_off = [past.hidden for past in stored], self._adapter_on_last([0])
+        logits, hidden = run_continued(self.model, packed, known, read, _shifted(keep, starts), **adapter_off)
+
+        def outputs(i: int, layer: int, positions: Iterable[int]) -> Tensor:
+            """Counted from the row's end, since its outputs don't reach back to its start."""
+            states = hidden[i]
+            assert states is not None
+            return states[[position - len(rows[i]) for position in positions], read.index(layer)]
 
         key_values = stack_key_values(packed.recorded, self.depth) if self.invocation_length else None
         frozen = []
-        for row, part, past, start in zip(rows, own, stored, packed.starts, strict=False):
-            first_adapted = start + self._invocation_start(part) if self.invocation_length else start
-            before = None if key_values is None else key_values[start:first_adapted]
+        for i, (row, past, start) in enumerate(zip(rows, stored, packed.starts, strict=False)):
+            before = None if key_values is None else key_values[start : start + self._invocation_start(own[i])]
             if before is not None and past.key_values is not None:
                 before = torch.cat([past.key_values[:, self.depth :].to(before), before])
-            entering = hidden[self.depth - 1][0, first_adapted : start + len(part)] if self.depth else None
-            frozen.append(FrozenStates(entering if self.invocation_length else past.hidden_then(entering), before))
+            adapted = range(self._invocation_start(row) if self.invocation_length else len(prefix), len(row))
+            frozen.append(FrozenStates(outputs(i, self.depth - 1, adapted) if self.depth else None, before))
             if self._has_frozen_states:
                 self.cache.add(_key(prefix, row), frozen[-1])
                 self.reuse.save_states(row, self.depth, shared, frozen[-1])
+        picked = {layer: torch.cat([outputs(i, layer, at) for i, at in enumerate(hidden_at)]) for layer in layers}
         return BaseOutput(logits, picked), frozen
 
-    def _stored(self, row: TokenTree, start: int, first_read: int) -> FrozenStates:
+    def _stored(self, row: TokenTree, start: int, first_read: int, has_outputs: bool) -> FrozenStates:
         """The states that answering left, from `start` up to the first token that must be computed anyway."""
-        store, needs_hidden = self.reuse.store, self.depth and not self.invocation_length
-        if not store or (needs_hidden and store.depth != self.depth):
+        store, end = self.reuse.store, min(self._invocation_start(row), len(row.tokens) - 1)
+        if store and has_outputs and (found := store.find_states(row.tokens[:end], start)).past_length:
+            return found
+        if not store or (self.depth and not self.invocation_length):  # a plain LoRA trains on the tokens' outputs
             return FrozenStates()
-        return store.find_states(row.tokens[: min(first_read, self._invocation_start(row))], start)
+        return FrozenStates(key_values=store.find(row.tokens[: min(first_read, end)], start))
 
     def _invocation_start(self, row: TokenTree) -> int:
         return len(row.tokens) - self.invocation_length

@@ -18,7 +18,7 @@ class FrozenStates:
 
     Attributes:
         hidden: [tokens, size] states that enter the lowest adapted layer, for the tokens that the adapter acts on.
-            None if that is the first layer.
+            None if that is the first layer. In a `KeyValueStore`, the [tokens, layers, size] outputs of its `layers`.
         key_values: [tokens, layers, 2, heads, size] keys and values of the tokens before an activated LoRA starts.
     """
 
@@ -34,10 +34,6 @@ class FrozenStates:
     def past_length(self) -> int:
         """How many tokens have keys and values."""
         return 0 if self.key_values is None else len(self.key_values)
-
-    def hidden_then(self, later: Tensor | None) -> Tensor | None:
-        """The hidden states, followed by those of later tokens."""
-        return later if self.hidden is None or later is None else torch.cat([self.hidden.to(later), later])
 
     def to(self, device: torch.device | str, copy: bool = False) -> "FrozenStates":
         """The same states on `device`. A copy doesn't hold on to the batch that they were sliced from."""

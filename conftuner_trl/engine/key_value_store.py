@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates, past_key_values, stack_key_values
-from conftuner_trl.engine.layers import decoder_layers, outputs_of
 from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, batches
 
 Tokens = tuple[int, ...]
@@ -25,11 +25,11 @@ class KeyValueStore:
     Args:
         budget: the most bytes to keep.
         drops_oldest: whether a full store makes room for a new sequence, or else leaves it out.
-        depth: if above 0, the prompts' hidden states that enter this layer are kept too. A plain LoRA trains on those.
+        layers: those whose outputs are kept too, in rising order. If there are any, the model's last is among them.
     """
 
-    def __init__(self, budget: int, drops_oldest: bool = True, depth: int = 0) -> None:
-        self.budget, self.drops_oldest, self.depth = budget, drops_oldest, depth
+    def __init__(self, budget: int, drops_oldest: bool = True, layers: Sequence[int] = ()) -> None:
+        self.budget, self.drops_oldest, self.layers = budget, drops_oldest, layers
         self.clear()
 
     def clear(self) -> None:
@@ -81,25 +81,14 @@ class KeyValueStore:
         return in_rest if start >= len(prefix) else torch.cat([prefix[start:length], in_rest])
 
     def find_states(self, tokens: Sequence[int], start: int) -> FrozenStates:
-        """As `find`, but in a store with a `depth` only as far as the hidden states are kept too, and with those."""
+        """As `find`, with the outputs of `layers`. Those of a shared prefix are not kept, so it may find less."""
         key_values = self.find(tokens, start)
-        if key_values is None or not self.depth:
+        if key_values is None or not self.layers:
             return FrozenStates(key_values=key_values)
         prefix, rest = self._entries[self._longest(tuple(tokens))[1]]
         if start < len(prefix) or rest.hidden is None:
             return FrozenStates()
-        hidden = rest.hidden[start - len(prefix) :][: len(key_values)]
-        return FrozenStates(hidden, key_values[: len(hidden)])
-
-    def run(
-        self, packed: Packed, model: Any, keep: Sequence[Sequence[int]], **kwargs: Any
-    ) -> tuple[Tensor, Sequence[Tensor | None]]:
-        """The logits of `packed.run`, and any hidden states that this store keeps of each row."""
-        if not self.depth:
-            return packed.run(model, keep, **kwargs), [None] * len(keep)
-        with outputs_of(list(decoder_layers(model)), [self.depth - 1]) as hidden:
-            logits = packed.run(model, keep, **kwargs)
-        return logits, hidden[self.depth - 1][0].tensor_split(packed.starts[1:-1])
+        return FrozenStates(rest.hidden[start - len(prefix) :][: len(key_values)], key_values)
 
     @torch.no_grad()
     def prefill_stems(self, model: Any, prefix: Tensor, sequences: Sequence[Sequence[int]], **kwargs: Any) -> None:
@@ -119,10 +108,10 @@ class KeyValueStore:
             packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, record=True)
             if self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget:
                 return
-            _, hidden = self.run(packed, model, [[0]] * len(batch), **kwargs)
+            _, hidden = run_continued(model, packed, [None] * len(batch), self.layers, [[0]] * len(batch), **kwargs)
             parts = stack_key_values(packed.recorded, 0).split([len(roots[i]) - start for i in batch])
-            for i, entering, key_values in zip(batch, hidden, parts, strict=True):
-                self.add(roots[i], prefix, FrozenStates(entering, key_values))
+            for i, outputs, key_values in zip(batch, hidden, parts, strict=True):
+                self.add(roots[i], prefix, FrozenStates(outputs, key_values))
 
     def _longest(self, tokens: Tokens) -> tuple[int, Tokens]:
         """The longest opening that a kept sequence shares with the tokens is with a neighbour in sorted order."""

@@ -1,11 +1,12 @@
 """Look into a model's stack of decoder layers, and run only part of it."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 
@@ -46,6 +47,27 @@ def outputs_of(layers: Sequence[torch.nn.Module], indices: Iterable[int]) -> Ite
     finally:
         for handle in handles:
             handle.remove()
+
+
+def replacing_output(layer: torch.nn.Module, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+    """Pass the hidden states that leave the layer through `change`."""
+    return layer.register_forward_hook(
+        lambda _, __, output: (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+    )
+
+
+@contextmanager
+def adapting_every_token(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Run an activated LoRA in these layers as a plain one, which saves PEFT masking each module's input and output."""
+    adapted = [module for layer in layers for module in layer.modules() if isinstance(module, LoraLayer)]
+    variants = [module.lora_variant for module in adapted]
+    for module in adapted:
+        module.lora_variant = {}
+    try:
+        yield
+    finally:
+        for module, variant in zip(adapted, variants, strict=True):
+            module.lora_variant = variant
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Everything about a job that can be loaded and checked before any weights are."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -16,6 +16,7 @@ from conftuner_trl.data.sources import QuestionSet
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.distributed import configure_process
 from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.layers import decoder_layers
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.engine.state_files import StateFiles
 from conftuner_trl.errors import ConfTunerError
@@ -24,6 +25,7 @@ from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
+from conftuner_trl.models.base_pass import probed_layers
 from conftuner_trl.models.chat import ChatModel
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
@@ -101,14 +103,17 @@ class Experiment:
     def _reuse(self, skeleton: Any) -> Reuse:
         run, training = self.recipe.run, self.recipe.training
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
+        # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
+        count = len(decoder_layers(skeleton))
+        layers = sorted({*probed_layers(count), count - 1, max(0, depth - 1)})
         if not training.own_prompt:
-            return Reuse(self._answer_store(0 if training.preserve_answers else depth))
+            return Reuse(self._answer_store(layers))
         files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
-        return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9)), files, depth)
+        return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9), layers=layers), files, depth)
 
-    def _answer_store(self, depth: int = 0) -> KeyValueStore:
+    def _answer_store(self, layers: Sequence[int] = ()) -> KeyValueStore:
         """For a whole set's answers. The training rows come first, and are the ones worth keeping."""
-        return KeyValueStore(int(self.recipe.training.frozen_cache_gb * 1e9 / 2), drops_oldest=False, depth=depth)
+        return KeyValueStore(int(self.recipe.training.frozen_cache_gb * 1e9 / 2), drops_oldest=False, layers=layers)
 
     def usage(self) -> Usage:
         """What a trained adapter's metadata says of how to use it."""

@@ -74,6 +74,11 @@ class RowFeatures:
     forks: Tensor
 
 
+def probed_layers(count: int) -> list[int]:
+    """The layers, of `count`, whose outputs the teacher's probe reads."""
+    return sorted({max(0, round(depth * count) - 1) for depth in _PROBED_DEPTHS})
+
+
 def read_rows(
     forward: CachedForward,
     rows: Sequence[LabelledRow],
@@ -112,7 +117,7 @@ def read_rows(
 def _read_batch(
     forward: CachedForward, rows: list[LabelledRow], layouts: list[RowLayout], levels: LevelTree, stop: Sequence[int]
 ) -> Iterator[RowFeatures]:
-    layers = sorted({max(0, round(depth * len(forward.layers)) - 1) for depth in _PROBED_DEPTHS})
+    layers = probed_layers(len(forward.layers))
     keep, hidden_at = [], []
     for row, layout in zip(rows, layouts, strict=True):
         predicting_answer = range(len(row.prompt_ids) - 1, len(row.prompt_ids) + len(row.answer_ids) - 1)

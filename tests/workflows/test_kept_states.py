@@ -8,6 +8,8 @@ from conftest import ARCHITECTURES, read_jsonl, tiny_model, weights, write_jsonl
 
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
+from conftuner_trl.trainer import trainer
+from conftuner_trl.trainer.targets import compute_targets
 
 PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago. " * 2
 
@@ -21,9 +23,7 @@ PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago
         ("llama", ["--frozen_cache_gb", "0.002"]),  # room for some of the rows
     ],
 )
-def test_cached_replies_give_the_same_for_more_work(
-    tokenizer, architecture, options, tmp_path, monkeypatch
-):
+def test_cached_replies_give_the_same_for_more_work(tokenizer, architecture, options, tmp_path, monkeypatch):
     tiny_model(tokenizer, architecture, pad_token_id=None).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "grader.py").write_text("def odd(question, answer, references): return references == ['1']")
@@ -32,25 +32,31 @@ def test_cached_replies_give_the_same_for_more_work(
     command += ["--train_data", write_jsonl(tmp_path / "rows.jsonl", rows), "--cache_dir", str(tmp_path / "cache")]
     command += ["--grader", f"{tmp_path}/grader.py:odd", "--max_new_tokens", "4", "--p_true", "false"]
     command += ["--max_steps", "2", "--optim", "sgd", "--warmup_steps", "0"]
-    run, read_again, answering = Packed.run, [], []
+    pack, sizes = Packed.__init__, []
 
     def counting(self, *arguments, **keywords):
-        (answering if self.record and len(self.starts) > 2 else read_again).append(self.tokens.numel())
-        return run(self, *arguments, **keywords)
+        pack(self, *arguments, **keywords)
+        sizes.append(self.tokens.numel())
 
-    monkeypatch.setattr(Packed, "run", counting)
-    results = {}
+    def measuring(*arguments, **keywords):
+        sizes.clear()
+        targets = compute_targets(*arguments, **keywords)
+        read.append(sum(sizes))
+        return targets
+
+    monkeypatch.setattr(Packed, "__init__", counting)
+    monkeypatch.setattr(trainer, "compute_targets", measuring)
+    read, results = [], {}
     for name in ("fresh", "cached"):
-        read_again.clear()
         assert main([*command, "--output_dir", str(tmp_path / name)]) == 0
         studies = [torch.load(path) for path in sorted(tmp_path.glob("cache/studies/*/*.pt"))]
         shutil.rmtree(tmp_path / "cache/studies")
         tuned = read_jsonl(tmp_path / name / "_records/rows/tuned.jsonl")
-        results[name] = next(s for s in studies if isinstance(s, list)), tuned, sum(read_again)
+        results[name] = next(s for s in studies if isinstance(s, list)), tuned
 
-    (targets, tuned, tokens), (same_targets, same_tuned, more_tokens) = results.values()
+    (targets, tuned), (same_targets, same_tuned) = results.values()
     torch.testing.assert_close(targets, same_targets, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(weights(tmp_path / "fresh"), weights(tmp_path / "cached"), atol=1e-3, rtol=1e-2)
     assert [record["response"] for record in tuned] == [record["response"] for record in same_tuned]
     assert [r["calibrated"] for r in tuned] == pytest.approx([r["calibrated"] for r in same_tuned], abs=1e-3)
-    assert tokens < more_tokens or "--preserve_answers" in options
+    assert read[0] < read[1] * (1 if "--frozen_cache_gb" in options else 0.6)

@@ -101,8 +101,8 @@ def test_a_users_text_cannot_switch_the_adapter_on(run, model_dir, tokenizer):
 
 
 def test_rating_starts_from_the_states_that_answering_left(run, monkeypatch):
-    model, sizes, pack = ConfidentModel(run), [], Packed.run
-    monkeypatch.setattr(Packed, "run", lambda self, *a, **k: sizes.append(self.tokens.numel()) or pack(self, *a, **k))
+    model, sizes, pack = ConfidentModel(run), [], Packed.__init__
+    monkeypatch.setattr(Packed, "__init__", lambda s, *a, **k: pack(s, *a, **k) or sizes.append(s.tokens.numel()))
     rows = [{"messages": chat(i)} for i in (0, 1, 3, 6, 9)]
     model.predict(rows)
     passage = len(model.local.encoder.text(PASSAGE))
