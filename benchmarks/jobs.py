@@ -13,8 +13,11 @@ from peft import get_peft_model
 from workload import BATCH_SIZE, lora
 
 from conftuner_trl import ConfidentModel, CorrectnessCollator
+from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import Recipe, load_recipe
+from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import grade
 from conftuner_trl.models.answering import answer, in_chunks
 from conftuner_trl.models.loading import ModelSource
@@ -24,6 +27,7 @@ from conftuner_trl.workflows.run import run
 
 Figures = dict[str, Any]
 _PAPER_EPOCHS = 2
+_STORE_BYTES = 4 * 10**9
 
 
 def without_loading(work: Callable[[], Any]) -> float:
@@ -77,30 +81,52 @@ def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> 
         reply(tuned.eval(), test.records)
 
     paper = timed(papers_job)[0]
-    return {"default_job_seconds": ours, "paper_job_seconds": paper, "job_speedup": paper / ours}
+    return {
+        "default_job_rows": {"train": len(train.records), "test": len(test.records)},
+        "default_job_seconds": ours,
+        "paper_job_seconds": paper,
+        "job_speedup": paper / ours,
+    }
+
+
+def _answering_seconds(experiment: Experiment, split: Split) -> float:
+    """The replies alone. Rows still share their openings, but no hidden states are kept."""
+    model = experiment.base
+    model.reuse = Reuse(KeyValueStore(_STORE_BYTES))
+
+    def answer_all() -> None:
+        for chunk in in_chunks(split.records, None):
+            answer(model, split.prompt, chunk, split.max_new_tokens)
+            model.forget()
+
+    return without_loading(answer_all)
+
+
+def time_predict(adapter: str, folder: Path | None, flags: list[str]) -> Figures:
+    """`predict` with a `rater` run's adapter, against answering the test rows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        experiment = Experiment(_recipe("rater", folder, scratch, flags))
+        answering = _answering_seconds(experiment, experiment.evaluation[0])
+        experiment.base.unload()
+        model = ConfidentModel(adapter)
+        model.local.source = experiment.model(adapter).source  # in the same precision
+        predicting = without_loading(lambda: model.rate_records(experiment.evaluation[0].records))
+    return {
+        "predict_seconds": predicting,
+        "predict_answering_seconds": answering,
+        "predict_over_answering": predicting / answering,
+    }
 
 
 def time_rater_job(folder: Path | None, flags: list[str]) -> Figures:
-    """A `rater` run against answering its rows, and `predict` against answering the test rows."""
+    """A `rater` run against answering its rows, and then `time_predict`."""
     with tempfile.TemporaryDirectory() as scratch:
         job = without_loading(lambda: run(_recipe("rater", folder, scratch, flags)))
+        predicting = time_predict(f"{scratch}/run", folder, flags)
         experiment = Experiment(_recipe("rater", folder, scratch, flags))
-        model = ConfidentModel(f"{scratch}/run")
-        model.local.source = experiment.model(f"{scratch}/run").source  # in the run's precision
-
-        def answer_all(records: list[Record]) -> None:
-            for chunk in in_chunks(records, None):
-                answer(experiment.base, model.prompt, chunk, model.max_new_tokens)
-                experiment.base.forget()
-
-        train, test = experiment.train[0].records, experiment.evaluation[0].records
-        answering = [without_loading(lambda part=part: answer_all(part)) for part in (train, test)]  # type: ignore[misc]
-        experiment.base.unload()
-        predicting = without_loading(lambda: model.rate_records(test))
+        answering = _answering_seconds(experiment, experiment.train[0]) + predicting["predict_answering_seconds"]
     return {
         "rater_job_seconds": job,
-        "rater_answering_seconds": sum(answering),
-        "rater_job_over_answering": job / sum(answering),
-        "predict_seconds": predicting,
-        "predict_over_answering": predicting / answering[1],
-    }
+        "rater_answering_seconds": answering,
+        "rater_job_over_answering": job / answering,
+    } | predicting

@@ -19,7 +19,7 @@ from baselines import (
     paper_backward,
     stock_trainer,
 )
-from jobs import time_default_job, time_rater_job
+from jobs import time_default_job, time_predict, time_rater_job
 from meters import matmul_rate, peak_bytes, timed
 from peft import get_peft_model
 from transformers import AutoTokenizer, set_seed
@@ -156,6 +156,7 @@ def main() -> None:
     parser.add_argument("--llama_server", metavar="URL", help="also time answering there, on the same model in float32")
     parser.add_argument("--questions_folder", type=Path, help="train.jsonl and test.jsonl for the default job")
     parser.add_argument("--application_folder", type=Path, help="the same for the rater's job")
+    parser.add_argument("--adapter", help="a `rater` run's folder: time `predict` with it, in place of the rater's job")
     parser.add_argument("--job_size", type=int, nargs=2, default=[500, 250], help="the default job's rows of each")
     parser.add_argument("--job_dtype", default="float32", help="the precision of both sides of those two jobs")
     parser.add_argument(
@@ -182,9 +183,15 @@ def main() -> None:
             "default_job": partial(time_default_job, args.questions_folder, dtype + sizes, PADDED_BATCH),
             "rater_job": partial(time_rater_job, args.application_folder, dtype),
         }
+        if args.adapter:
+            parts["rater_job"] = partial(time_predict, args.adapter, args.application_folder, dtype)
         # The two jobs need trained weights, which the random models lack.
         for part in args.only or PARTS[: 3 if name in RANDOM_MODELS else None]:
-            figures |= medians([parts[part]() for _ in range(args.repeats)])
+            runs = []
+            for _ in range(args.repeats):
+                runs.append(parts[part]())
+                print(f"{part}: {json.dumps(runs[-1])}")
+            figures |= medians(runs)
         if job_rows:
             figures |= time_whole_job(workload, rows[:job_rows])
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}"))
