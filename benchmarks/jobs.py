@@ -92,7 +92,9 @@ def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> 
 def _answering_seconds(experiment: Experiment, split: Split) -> float:
     """The replies alone. Rows still share their openings, but no hidden states are kept."""
     model = experiment.base
-    model.reuse = Reuse(KeyValueStore(_STORE_BYTES))
+    model.reuse, model.cache_dir = Reuse(KeyValueStore(_STORE_BYTES)), None
+    answer(model, split.prompt, split.records[:2], split.max_new_tokens)  # to warm up
+    model.forget()
 
     def answer_all() -> None:
         for chunk in in_chunks(split.records, None):

@@ -68,7 +68,9 @@ class BaseForward:
         self.model, self.prefix, self.invocation_length = model, list(prefix), invocation_length
         self.packed = fast and not (sharded and invocation_length) and enable_layouts(model)
         self.layers = list(decoder_layers(model))
-        self.reuse = reuse if reuse and self.packed else Reuse()
+        # PEFT runs the trained copy of a module before the invocation too, though answering ran the original.
+        differs = invocation_length and getattr(getattr(model, "active_peft_config", None), "modules_to_save", None)
+        self.reuse = reuse if reuse and self.packed and not differs else Reuse()
         depth = frozen_depth(model) if hasattr(model, "peft_config") or not self.reuse.depth else self.reuse.depth
         self.depth = depth if self.packed and not sharded else 0
         self.cache = self.reuse.frozen or FrozenCache(budget)
@@ -79,11 +81,15 @@ class BaseForward:
         """About how many positions a row adds to a batch that reads it from `first_read` on, or else from the cue."""
         if not self.packed:
             return len(row.tokens) * max(1, len(row.branches) - 1)
-        end = self._invocation_start(row) if first_read is None else first_read
-        stored = self.reuse.store.known(row.tokens[:end]) - len(self.prefix) if self.reuse.store else 0
-        if first_read is None and self.invocation_length and self.has_read(row):
-            stored = end - len(self.prefix)
-        return len(row) - len(self.prefix) - int(max(0, stored) * _SAVED_SHARE)
+        store, start, end = self.reuse.store, len(self.prefix), self._invocation_start(row)
+        if first_read is not None:
+            stored = self._stored(row, start, first_read, bool(store and store.layers)).past_length
+            stored = min(stored, first_read - start)  # a position that is read has logits, which are large
+        elif self.invocation_length and self.has_read(row):
+            stored = end - start
+        else:
+            stored = store.known(row.tokens[:end]) - start if store else 0
+        return len(row) - start - int(max(0, stored) * _SAVED_SHARE)
 
     def has_read(self, row: TokenTree) -> bool:
         """Whether an earlier pass has kept the row's frozen states."""
@@ -95,13 +101,6 @@ class BaseForward:
             prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
             assert prefix is not None
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
-
-    def forget_answers(self) -> None:
-        """Free the store before training. A plain LoRA is about to change its states, so it is not used again."""
-        if self.reuse.store:
-            self.reuse.store.clear()
-        if not self.invocation_length:
-            self.reuse = Reuse()
 
     @torch.no_grad()
     def base_pass(

@@ -68,7 +68,7 @@ class ContinuousBatch:
     ) -> None:
         self.model, self.batch_size, self.sampler = model, batch_size, sampler
         self.invocation_length, self.store = invocation_length, store
-        self._layers, self._kept_layers = list(decoder_layers(model)), store.layers if store else ()
+        self._layers = list(decoder_layers(model))
         self.shared = prefill(model, prefix, **self._adapter_on_last([0]))
         # A contiguous copy, since every step multiplies by it.
         by_layers = {n: (k.contiguous(), v.contiguous()) for n, (k, v) in by_layer(self.shared[None], 0).items()}
@@ -101,11 +101,15 @@ class ContinuousBatch:
     def remove(self, indices: Collection[int]) -> None:
         """Drop these active rows, whose keys and values go to the store."""
         for slot, row in enumerate(self.active):
-            if self.store and row.output.index in indices:
+            if self.store and not self.store.is_full and row.output.index in indices:
                 states = FrozenStates(torch.cat(row.hidden) if row.hidden else None, self.cache.key_values(slot))
                 self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, states)
         kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
         self.active = [self.active[slot] for slot in self.cache.keep(kept)]
+
+    @property
+    def _kept_layers(self) -> Sequence[int]:
+        return self.store.layers if self.store and not self.store.is_full else ()
 
     def _admits(self) -> bool:
         """Whether to prefill now. Rows must have been added longest first."""

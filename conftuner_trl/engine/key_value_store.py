@@ -24,7 +24,7 @@ class KeyValueStore:
 
     Args:
         budget: the most bytes to keep.
-        drops_oldest: whether a full store makes room for a new sequence, or else leaves it out.
+        drops_oldest: whether a full store makes room for a new sequence, or else takes no more.
         layers: those whose outputs are kept too, in rising order. If there are any, the model's last is among them.
     """
 
@@ -34,7 +34,7 @@ class KeyValueStore:
 
     def clear(self) -> None:
         """Forget everything."""
-        self.used = 0
+        self.used, self.is_full = 0, False
         self._sorted: list[Tokens] = []
         self._entries: dict[Tokens, tuple[Tensor, FrozenStates]] = {}
         self._prefixes: dict[Tokens, Tensor] = {}
@@ -43,8 +43,9 @@ class KeyValueStore:
     def add(self, tokens: Sequence[int], prefix: Tensor, rest: FrozenStates) -> None:
         """Keep a sequence, given as the prefix that it shares with others, which is kept once, and the rest."""
         tokens, opening = tuple(tokens), tuple(tokens[: len(prefix)])
-        room = self.budget - (0 if self.drops_oldest else self.used)
-        if tokens in self._entries or prefix.nbytes + rest.nbytes > room:
+        size = prefix.nbytes + rest.nbytes
+        self.is_full |= not self.drops_oldest and self.used + size > self.budget
+        if self.is_full or tokens in self._entries or size > self.budget:
             return
         if opening not in self._prefixes:
             self._prefixes[opening] = prefix.to("cpu", copy=True)
@@ -106,7 +107,10 @@ class KeyValueStore:
         past = past_key_values(FrozenStates(key_values=prefix))
         for batch in batches([len(stem) - start for stem in roots], PREFILL_TOKENS):
             packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, record=True)
-            if self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget:
+            if (
+                self.is_full
+                or self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget
+            ):
                 return
             _, hidden = run_continued(model, packed, [None] * len(batch), self.layers, [[0]] * len(batch), **kwargs)
             parts = stack_key_values(packed.recorded, 0).split([len(roots[i]) - start for i in batch])

@@ -105,9 +105,9 @@ class Experiment:
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
         # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
         count = len(decoder_layers(skeleton))
-        layers = sorted({*probed_layers(count), count - 1, max(0, depth - 1)})
+        layers = sorted({*probed_layers(count), count - 1, depth - 1} - {-1})
         if not training.own_prompt:
-            return Reuse(self._answer_store(layers))
+            return Reuse(self._answer_store(layers if self.peft_config else ()))
         files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
         return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9), layers=layers), files, depth)
 

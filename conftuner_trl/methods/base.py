@@ -43,7 +43,6 @@ class Method:
         """Add this method's records to the `untuned` ones of each evaluation set."""
         # The adapter is loaded from what was saved, so that the figures are those of the adapter that users get.
         experiment.base.unload()
-        experiment.base.forget()
         model = experiment.model(experiment.recipe.run.adapter or str(experiment.recipe.training.output_dir))
         results = {}
         for split in experiment.evaluation:

@@ -92,7 +92,7 @@ class ConfTuner(Method):
             trainer.create_model_card(str(folder.path))
         if trainer.calibration and not trainer.calibration.reply.uses_level:
             print_main(
-                "Warning: tuning adds nothing to log-probability on these rows, so `calibrated` rests on that alone."
+                "Warning: tuning adds nothing to log-probability on these rows, so `calibrated` leaves the level out."
             )
         trainer.accelerator.free_memory()
 

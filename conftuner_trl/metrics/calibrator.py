@@ -14,13 +14,15 @@ from scipy.special import expit, logit
 from conftuner_trl.metrics.scores import Array
 
 # The inputs, in order. All but the last rise with the chance of being right, so their weights may not be negative.
-# A reply that only repeats its prompt is a bad sign in a quiz, and a good one with a passage.
+# A reply that only repeats its prompt is a bad sign in a quiz, and can be a good one with a passage.
 FEATURES = ("level", "sum", "mean", "least", "first", "copied")
 _LEVEL_EDGE = 1e-3
 # Log-probabilities are taken as -log(floor - logprob), which spreads out the many that are close to 0.
 _LOGPROB_FLOOR = 1e-3
 # The ridge penalty on the standardised weights of the log-probabilities, and the smaller one on the level's.
 _RIDGE, _LEVEL_RIDGE = 2.0, 0.5
+# `copied` is not standardised, or a few rows that differ from the rest would be free to set a huge weight.
+_COPIED_RIDGE = 1.0
 # The level gets no weight until it helps by about this many standard errors, and likewise `copied`.
 _EVIDENCE, _COPIED_EVIDENCE = 1.0, 2.0
 Bounds = list[tuple[float | None, float | None]]
@@ -95,8 +97,10 @@ def out_of_fold(inputs: Array, correct: Array, folds: Array) -> Array:
 def _logistic(inputs: Array, correct: Array) -> list[float]:
     """The intercept and the weights of a penalised logistic regression on `FEATURES`, or on the level alone."""
     mean, deviation = inputs.mean(0), inputs.std(0) + 1e-6
-    x = np.column_stack([np.ones(len(inputs)), (inputs - mean) / deviation])
     ridge = np.array([0.01, _LEVEL_RIDGE, *[_RIDGE] * (inputs.shape[1] - 1)])
+    if has_copied := inputs.shape[1] == len(FEATURES):
+        deviation[-1], ridge[-1] = 1.0, _COPIED_RIDGE
+    x = np.column_stack([np.ones(len(inputs)), (inputs - mean) / deviation])
     # The slope of the log-likelihood has this standard error at a weight that is truly 0.
     lasso = np.zeros(x.shape[1])
     lasso[1] = _EVIDENCE * np.sqrt(len(correct) * correct.var())
@@ -114,7 +118,7 @@ def _logistic(inputs: Array, correct: Array) -> list[float]:
     if fitted.x[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
         lasso[1] = 0
         fitted = solve(lasso, bounds)
-    if inputs.shape[1] == len(FEATURES):  # a likelihood-ratio test for `copied`
+    if has_copied:  # a likelihood-ratio test
         freed = solve(lasso, [*bounds[:-1], (None, None)])
         fitted = freed if 2 * (fitted.fun - freed.fun) > _COPIED_EVIDENCE**2 else fitted
     w = fitted.x

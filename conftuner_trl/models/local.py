@@ -62,7 +62,8 @@ class LocalModel:
         return self.source.load()
 
     def unload(self) -> None:
-        """Free the weights. They are loaded again when needed."""
+        """Free the weights and any kept states. The weights are loaded again when needed."""
+        self.forget()
         if vars(self).pop("model", None) is not None:
             clear_device_cache(garbage_collection=True)
 

@@ -159,8 +159,10 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
         if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
             self._prepare_targets()
-        if self.reuse:
-            self.cached_forward.forget_answers()
+        if self.reuse and self.reuse.store:
+            self.reuse.store.clear()
+            if not self.args.preserve_answers:  # a plain LoRA is about to change the states that the store is for
+                self.cached_forward.reuse = Reuse()
         steps = len(self.train_dataset) / (
             self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         )

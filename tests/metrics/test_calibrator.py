@@ -40,6 +40,12 @@ def test_copying_gets_no_weight_without_evidence():
     assert sum(Calibrator.fit(*simulated(100, 1, seed)).weights[-1] != 0 for seed in range(40)) <= 4
 
 
+def test_one_surprising_copied_row_sets_no_weight():
+    inputs, correct = simulated(1000, 1)
+    inputs[:, -1], inputs[0], correct[0] = 0, [-2, -2, 0, 0, 0, 1], 1
+    assert Calibrator.fit(inputs, correct).weights[-1] == 0
+
+
 def test_a_reply_or_field_is_copied_if_the_prompt_has_each_of_its_tokens():
     fields = EncodedField("a", (), 0, 2), EncodedField("b", (), 1, 3)
     for reply, expected in (((7, 5, 8, 0), [0, 1, 0]), ((7, 5, 6, 0), [1, 1, 1])):

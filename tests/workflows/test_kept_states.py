@@ -19,6 +19,7 @@ PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago
     [
         *((architecture, []) for architecture in ARCHITECTURES),
         ("llama", ["--preserve_answers"]),
+        ("llama", ["--preserve_answers", "--lora_modules_to_save", "input_layernorm"]),
         ("llama", ["--lora_layer_share", "1"]),
         ("llama", ["--frozen_cache_gb", "0.002"]),  # room for some of the rows
     ],
@@ -59,4 +60,7 @@ def test_cached_replies_give_the_same_for_more_work(tokenizer, architecture, opt
     torch.testing.assert_close(weights(tmp_path / "fresh"), weights(tmp_path / "cached"), atol=1e-3, rtol=1e-2)
     assert [record["response"] for record in tuned] == [record["response"] for record in same_tuned]
     assert [r["calibrated"] for r in tuned] == pytest.approx([r["calibrated"] for r in same_tuned], abs=1e-3)
-    assert read[0] < read[1] * (1 if "--frozen_cache_gb" in options else 0.6)
+    if "--lora_modules_to_save" in options:  # those modules differ between answering and rating
+        assert read[0] == read[1]
+    else:
+        assert read[0] < read[1] * (1 if "--frozen_cache_gb" in options else 0.6)
