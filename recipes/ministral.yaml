@@ -1,5 +1,5 @@
 # accelerate launch recipes/run.py recipes/ministral.yaml
-# Hardware: one GPU with 24 GB, by estimate. Not run at full size; the settings were chosen on SmolLM2-135M.
+# Hardware: one GPU with 16 GB, from a peak of 11 GB on a CPU with random weights. The settings were chosen on SmolLM2-135M.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
 
 # Model
