@@ -139,8 +139,9 @@ def _quantities(text: str) -> list[_Quantity]:
             found.append(_Quantity(Fraction(hours * 3600 + minutes * 60 + seconds), is_time=True))
             continue
         digits = parts["digits"][:_LONGEST_NUMBER]
-        is_grouped = re.match(r"[1-9]\d{0,2},\d{3}(?!\d)", digits)  # any other comma is a decimal mark
-        value = Fraction(digits.replace(",", "" if is_grouped else ".").rstrip(".")) / int(parts["under"] or 1)
+        # A lone comma is a decimal mark, unless it sets off thousands.
+        is_decimal = re.fullmatch(r"\d+,\d+", digits) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits)
+        value = Fraction(digits.replace(",", "." if is_decimal else "").rstrip(".")) / int(parts["under"] or 1)
         value = (value + int(parts["whole"] or 0)) * Fraction(10) ** int(parts["power"] or 0)
         negative = parts["minus"] == "-" or (parts["minus"] and not found)  # after a number, "minus" subtracts
         found.append(

@@ -67,7 +67,7 @@ def _spelled_date(found: re.Match[str]) -> str:
 
 def _standard(word: str) -> str:
     if word[-1].isdigit():
-        return re.sub(r"\.0+$", "", word.replace(",", ""))
+        return re.sub(r"(?<=\d)\.0+$", "", word.replace(",", ""))
     word = _SAME_WORD.get(word, word)
     # The singular and the plural end up alike: city and cities, box and boxes, rock and rocks.
     return re.sub(r"(?<=\w{2})ies$", "y", re.sub(r"(?<=[sxh])es$|(?<=\w\w[^s])(?<!ie)s$", "", word))

@@ -1,6 +1,7 @@
 """Multiple choice, classes, JSON fields and logs, from the file to the verdict."""
 
 import json
+import random
 
 import pytest
 from conftest import read_jsonl, write_jsonl
@@ -10,6 +11,7 @@ from conftuner_trl.cli import main
 from conftuner_trl.data.sources import load_questions
 from conftuner_trl.grading.choice import choice, label
 from conftuner_trl.grading.fields import grade_fields
+from conftuner_trl.grading.number import number
 
 METALS = {"A": "Tin", "B": "Lead", "C": "White gold", "D": "Gold"}
 
@@ -134,3 +136,19 @@ def test_a_chat_logs_last_turn_is_the_reply_and_a_stray_grade_is_named(tmp_path,
     assert main(["score", str(tmp_path / "out.jsonl")]) == 0
     file = write_jsonl(tmp_path / "odd.jsonl", [row("Oslo", feedback=value) for value in ("up", "neutral")])
     assert main(["run", "rater", "--train_data", file]) == 1 and "line 2, column 'feedback'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answer", "value"), [("020,212,200", "20212200"), ("020,212.5", "20212.5"), ("0,125", "0.125"), ("1,250", "1250")]
+)
+def test_commas_group_digits_unless_one_is_a_decimal_mark(answer, value):
+    assert number(answer, [value])
+
+
+@pytest.mark.parametrize("grader", ["match", "number", "auto"])
+def test_any_jumble_of_digits_and_marks_gets_a_verdict(grader, tmp_path):
+    rng = random.Random(0)
+    pieces = [*"0019,,,../:-%e ½٣", "000", "020", "212", " million", " pm"]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 9))) for _ in range(4000)]
+    rows = [{"question": "How many?", "response": f"Answer: {text} apples", "references": ["1"]} for text in texts]
+    assert set(verdicts(tmp_path, rows, "--grader", grader)) == {True, False}
