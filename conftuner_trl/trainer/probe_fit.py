@@ -97,7 +97,10 @@ class _Regression:
         return self._unit_output(weights, self.everywhere) / _RANDOM_ROW_SHRINK
 
     def _cholesky(self, gram: Tensor) -> Tensor:
-        return torch.linalg.cholesky(gram.double() + self.ridge.diag())
+        # In place, and in LAPACK's column order, since copies of so large a matrix take a third of the time.
+        matrix = gram.to(torch.float64, copy=True).mT
+        matrix.diagonal().add_(self.ridge)
+        return torch.linalg.cholesky(matrix, out=matrix)
 
     def _unit_output(self, weights: Tensor, gram: Tensor) -> Tensor:
         """The rows, scaled so that their output has a mean square of 1 on inputs whose second moment is `gram`."""
