@@ -71,10 +71,11 @@ def continuous_generate(model: Any, tokenizer: Any, prompts: list[list[int]], li
 
 def llama_server_generate(url: str, prompts: list[list[int]], limit: int) -> list[str]:
     """A running llama-server, which is sent as many prompts at once as it has slots."""
-    client = openai.OpenAI(base_url=url, api_key="-")
+    url = url.rstrip("/").removesuffix("/v1")
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="-")
 
     def complete(prompt: list[int]) -> str:
         return client.completions.create(model="-", prompt=prompt, max_tokens=limit, temperature=0).choices[0].text
 
-    with ThreadPoolExecutor(len(client.get("/slots", cast_to=object))) as pool:
+    with ThreadPoolExecutor(len(client.get(f"{url}/slots", cast_to=object))) as pool:
         return list(pool.map(complete, prompts))
