@@ -14,25 +14,24 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from agreement import FIVE_SAMPLES, agreement
 
 from conftuner_trl.artifacts.figures import risk_and_coverage
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.grading.words import words
 from conftuner_trl.methods.samples import sampled_answers
 from conftuner_trl.metrics.comparison import compare
 from conftuner_trl.metrics.formatting import figure, markdown_table
 from conftuner_trl.metrics.scores import columns, complete, score
 from conftuner_trl.models.answering import p_true, p_true_conversation
-from conftuner_trl.models.chat import Sampling
 from conftuner_trl.records import Record, updated
 from conftuner_trl.storage import read_own_records
 from conftuner_trl.workflows.run import run
 
 METHODS = ("logprob", "tuned", "calibrated")
-MAX_ERROR, SAMPLES = 0.1, 5
+MAX_ERROR = 0.1
 HEADINGS = ("Application", "Method", "Rows", "AUROC", "Brier", "ECE", "AUROC less logprob's")
 Methods = dict[str, list[Record]]
 
@@ -61,18 +60,14 @@ def costly_rivals(experiment: Experiment, replies: list[Record], rows: int) -> M
     split, model = experiment.evaluation[0], experiment.base
     chosen = sorted(random.Random(0).sample(range(len(replies)), min(rows, len(replies))))
     replies, split = [replies[i] for i in chosen], replace(split, records=[split.records[i] for i in chosen])
-    groups = sampled_answers(model, split, Sampling(SAMPLES, temperature=1.0))
-    shares = [
-        fmean(words(sample["answer"]) == words(reply["answer"]) for sample in group)
-        for reply, group in zip(replies, groups, strict=True)
-    ]
+    groups = sampled_answers(model, split, FIVE_SAMPLES)
     return {
         "p_true": with_tokens(
             rivals.with_confidences(replies, p_true(model, replies, "P(True)")),
             (len(model.encoder.prompt(p_true_conversation(reply))) for reply in replies),
         ),
         "agreement": with_tokens(
-            rivals.with_confidences(replies, shares),
+            rivals.with_confidences(replies, agreement(replies, groups)),
             (sum(len(sample["response_ids"] or ()) for sample in group) for group in groups),
         ),
     }

@@ -17,7 +17,7 @@ from conftuner_trl.trainer.teacher import RIDGE, fit_teacher
 
 # Under an application's own prompt, the probe's penalty is lower, and log-probabilities are taken on a log scale,
 # because a short or easy reply has nearly all of them close to 0.
-_OWN_PROMPT_RIDGE, _LOGPROB_FLOOR = 1.0, 1e-3
+OWN_PROMPT_RIDGE, _LOGPROB_FLOOR = 1.0, 1e-3
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def compute_targets(
     for slots in filter(None, (wholes, fields)):
         estimates = fit_teacher(
             torch.stack([features[i].hidden[slot] for i, slot in slots]),
-            torch.stack([_statistics(rows[i], features[i], slot, own_prompt) for i, slot in slots]),
+            torch.stack([reply_statistics(rows[i], features[i], slot, own_prompt) for i, slot in slots]),
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
             torch.tensor([numbers[rows[i].prompt_ids] for i, _ in slots]),
-            _OWN_PROMPT_RIDGE if own_prompt else RIDGE,
+            OWN_PROMPT_RIDGE if own_prompt else RIDGE,
         )
         for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
             targets[i].probabilities.append(teacher)
@@ -77,7 +77,7 @@ def compute_targets(
     return targets
 
 
-def _statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:
+def reply_statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:
     """The summed log-probability, the summed entropy and the least log-probability, of the reply or of one field."""
     span = slice(row.fields[slot - 1].start, row.fields[slot - 1].stop) if slot else slice(None)
     written, entropy = features.written[span], features.entropy[span].sum()

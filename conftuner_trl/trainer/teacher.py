@@ -32,7 +32,7 @@ def fit_teacher(
         ridge: the probe's penalty.
     """
     known = ~correct.isnan()
-    features = torch.cat([_probe_scores(hidden, correct, questions, ridge)[:, None], statistics], 1).double()
+    features = torch.cat([probe_scores(hidden, correct, questions, ridge)[:, None], statistics], 1).double()
     teacher, probe = (
         torch.tensor(platt(x[known].numpy(), correct[known].numpy(), x.numpy()), dtype=torch.float32)
         for x in (features, features[:, :1])
@@ -45,7 +45,7 @@ def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Ten
     return fit_teacher(hidden, statistics, correct, questions).teacher
 
 
-def _probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
+def probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
     """[rows] scores of a ridge regression. A labelled row's is from a fit that saw no answer to its question."""
     known, x = ~correct.isnan(), hidden.float()
     x = (x - x[known].mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
