@@ -148,7 +148,11 @@ def time_whole_job(workload: Workload, rows: list[Record]) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--model", help=f"a model's name, or for random weights one of {', '.join(RANDOM_MODELS)}")
+    parser.add_argument(
+        "--model",
+        help=f"a model's name, or for random weights one of {', '.join(RANDOM_MODELS)}. "
+        "default_job and rater_job use their recipes' models instead",
+    )
     parser.add_argument("--data", help="hotpotqa, or hotpotqa:FILE; by default, generated questions of that length")
     parser.add_argument("--questions", type=int, default=64, help="how many are answered")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[16, 32, 64], help="tried for padded generate")
