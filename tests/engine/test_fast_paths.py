@@ -8,7 +8,7 @@ from conftest import ARCHITECTURES, rows, tiny_model
 from peft import LoraConfig, get_peft_model
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine import decoding
+from conftuner_trl.engine import decoding, packing
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode, decode_padded
 from conftuner_trl.engine.frozen import FrozenStates
@@ -106,3 +106,15 @@ def test_a_full_store_drops_its_oldest_rows_or_takes_no_more(drops_oldest, known
     for number in range(4):
         store.add([9, number, 7], prefix, FrozenStates(key_values=torch.full([2], float(number))))
     assert [store.known([9, number, 7]) for number in range(4)] == known and store.used == 20
+
+
+def test_packed_attention_never_lets_cudnn_plan_a_shape(tokenizer, tmp_path, monkeypatch):
+    allowed, attend = [], packing.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(packing, "scaled_dot_product_attention", watched)
+    loss_and_gradients(tokenizer, "llama", None, 5, tmp_path)
+    assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()

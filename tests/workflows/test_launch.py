@@ -15,6 +15,7 @@ from conftest import read_jsonl, weights
 from safetensors.torch import load_file
 from servers import free_port
 
+from conftuner_trl import ConfTunerConfig
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.recipe import load_recipe
@@ -106,6 +107,13 @@ def test_two_processes_give_the_result_of_one(one_process, recipe, tmp_path):
     ]
     assert launch(torchrun, one_process("--optim", "sgd", recipe=recipe), tmp_path, recipe=recipe)["processes"] == 2
     assert_same_run(tmp_path / "one", tmp_path / "run")
+
+
+@pytest.mark.parametrize(("processes", "rows_each", "warns"), [(4, 16, True), (4, 4, False), (1, 64, False)])
+def test_a_batch_that_grows_with_the_processes_is_warned_of(processes, rows_each, warns, flags, monkeypatch, capsys):
+    monkeypatch.setattr(ConfTunerConfig, "world_size", processes)
+    assert main(["run", "smollm2", *flags, "--per_device_train_batch_size", str(rows_each)]) == 0
+    assert ("processes make a batch of" in capsys.readouterr().out) == warns
 
 
 @pytest.mark.parametrize(("stage", "options"), [(2, []), (3, ["--load_in_4bit"])], ids=["zero2", "zero3-4bit"])
