@@ -1,5 +1,6 @@
 """Share work that isn't training among the processes that accelerate launched."""
 
+import atexit
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -46,6 +47,15 @@ def map_across_processes(work: Callable[[Sequence[Item]], Sequence[Result]], ite
 def print_main(message: str) -> None:
     """Print on the main process only."""
     PartialState().print(message, flush=True)
+
+
+def close_group_at_exit() -> None:
+    """Close the process group before Python shuts down, when a thread that it left running can abort the process.
+
+    Only for work that succeeded: after a failure, closing could wait for a process that is still in a collective.
+    """
+    if torch.distributed.is_initialized():
+        atexit.register(PartialState().destroy_process_group)
 
 
 def configure_process() -> None:

@@ -1,6 +1,7 @@
 """The `conftuner` command: argument parsing and printing only."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -39,4 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(_OUT_OF_MEMORY, file=sys.stderr)
         return 1
+    if "WORLD_SIZE" in os.environ:  # set by launchers; other commands needn't import torch
+        from conftuner_trl.distributed import close_group_at_exit
+
+        close_group_at_exit()
     return 0

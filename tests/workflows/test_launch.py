@@ -32,6 +32,10 @@ accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.Distri
 accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
 group.barrier = lambda wait=group.barrier, **_: wait()
 """
+# Exit handlers run in reverse order, so this one runs after ours.
+FAILS_IF_LEFT_OPEN = """import atexit, os, torch.distributed as group
+atexit.register(lambda: group.is_initialized() and os._exit(3))
+"""
 
 
 def launch(launcher, flags, tmp_path, script="recipes/run.py", recipe="smollm2"):
@@ -105,7 +109,9 @@ def test_two_processes_give_the_result_of_one(one_process, recipe, tmp_path):
         "--master_port",
         free_port(),
     ]
-    assert launch(torchrun, one_process("--optim", "sgd", recipe=recipe), tmp_path, recipe=recipe)["processes"] == 2
+    flags = one_process("--optim", "sgd", recipe=recipe)
+    (tmp_path / "run.py").write_text(FAILS_IF_LEFT_OPEN + (ROOT / "recipes/run.py").read_text())
+    assert launch(torchrun, flags, tmp_path, tmp_path / "run.py", recipe)["processes"] == 2
     assert_same_run(tmp_path / "one", tmp_path / "run")
 
 
