@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -55,6 +56,8 @@ def close_group_at_exit() -> None:
     Only for work that succeeded: after a failure, closing could wait for a process that is still in a collective.
     """
     if torch.distributed.is_initialized():
+        # Closing may leave gloo's threads running, and they need the GIL to free the last collective's tensors.
+        atexit.register(time.sleep, 1)
         atexit.register(PartialState().destroy_process_group)
 
 
