@@ -62,12 +62,15 @@ def close_group_at_exit() -> None:
 
 
 def configure_process() -> None:
-    """Quieten all but the main process, and give a lone CPU process every core."""
-    state = PartialState()
-    if not state.is_main_process:
+    """Quieten all but the main process, and give each its share of the cores."""
+    if not PartialState().is_main_process:
         logging.getLogger("conftuner_trl").setLevel(logging.ERROR)
-    # `accelerate launch` sets one thread unless told otherwise, which would leave a CPU run on one core.
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
-    if launched and state.device.type == "cpu" and state.num_processes == 1:
+    use_own_cores()
+
+
+def use_own_cores() -> None:
+    """Undo the single thread that `accelerate launch` sets. The teacher is fitted on the CPU even beside a GPU."""
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        torch.set_num_threads(min(allowed or 1, psutil.cpu_count(logical=False) or 1))
+        cores = min(allowed or 1, psutil.cpu_count(logical=False) or 1)
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import get_args
 
 from conftuner_trl.cli import commands
 from conftuner_trl.experiment.keys import describe_keys
@@ -148,7 +148,7 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (grade, predict, calibrate):
         command.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
         for key in commands.JUDGE_KEYS:
-            convert: Any = str if key.default is None else type(key.default)
+            convert = next(iter(get_args(key.type)), key.type)
             command.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
     for command in (grade, score, threshold, report, predict, calibrate):
         for option in commands.COLUMN_KEYS:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -15,7 +17,8 @@ from conftuner_trl.compat import attention_implementation, takes_custom_attentio
 logger = logging.getLogger(__name__)
 _NAME = "conftuner"
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-KeyValue = tuple[Tensor, Tensor]
+# Every batch has a shape of its own, and cuDNN's attention would make a new plan for each.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Layout(Protocol):
@@ -23,6 +26,17 @@ class Layout(Protocol):
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Take [batch, heads, tokens, size] states and return [batch, tokens, heads, size]."""
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    """torch's attention, which adds up in float32 whatever the states' precision. Without a mask, it is causal."""
+    with sdpa_kernel(_KERNELS):
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+
+
+def as_additive(sees: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as one to add to the scores, which SDPA would otherwise make again in each layer."""
+    return torch.full_like(sees, -torch.inf, dtype=dtype).masked_fill_(sees, 0)
 
 
 def _attention(

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import enable_layouts
+from conftuner_trl.engine.budgets import PASS_TOKENS, pass_tokens
 from conftuner_trl.engine.continuing import run_continued
-from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, past_key_values, prefill, stack_key_values
+from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, prefill
 from conftuner_trl.engine.layers import (
     decoder_layers,
     frozen_depth,
     outputs_of,
     skipping,
 )
-from conftuner_trl.engine.packing import Packed, TokenTree
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse
 
@@ -67,6 +68,8 @@ class BaseForward:
     ) -> None:
         self.model, self.prefix, self.invocation_length = model, list(prefix), invocation_length
         self.packed = fast and not (sharded and invocation_length) and enable_layouts(model)
+        # Sharded processes must make the same passes, whatever memory each has free.
+        self.pass_tokens = PASS_TOKENS if sharded else pass_tokens(model)
         self.layers = list(decoder_layers(model))
         # PEFT runs the trained copy of a module before the invocation too, though answering ran the original.
         differs = invocation_length and getattr(getattr(model, "active_peft_config", None), "modules_to_save", None)
@@ -176,8 +179,9 @@ class BaseForward:
         stored = [self._stored(row, len(prefix), min(at), has_outputs) for row, at in zip(rows, keep, strict=True)]
         starts = [len(prefix) + past.past_length for past in stored]
         own = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        earlier = past_key_values(shared, [past.key_values for past in stored])
-        packed = Packed([], own, self.model.device, earlier, bool(self.invocation_length))
+        earlier = PastKeyValues(shared.key_values, [past.key_values for past in stored])
+        adapted_layers = range(self.depth, len(self.layers)) if self.invocation_length else range(0)
+        packed = Packed([], own, self.model.device, earlier, adapted_layers)
         known, adapter_off = [past.hidden for past in stored], self._adapter_on_last([0])
         logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, starts), **adapter_off)
 
@@ -187,7 +191,7 @@ class BaseForward:
             assert states is not None
             return states[[position - len(rows[i]) for position in positions], read.index(layer)]
 
-        key_values = stack_key_values(packed.recorded, self.depth) if self.invocation_length else None
+        key_values = packed.recorded if self.invocation_length else None
         frozen = []
         for i, (row, past, start) in enumerate(zip(rows, stored, packed.starts, strict=False)):
             before = None if key_values is None else key_values[start : start + self._invocation_start(own[i])]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.attention import forward
-from conftuner_trl.engine.layers import decoder_layers, outputs_of, replacing_output
+from conftuner_trl.engine.layers import decoder_layers, feeding_forward_in_parts, outputs_of, replacing_output
 from conftuner_trl.engine.packing import Packed
 
 
@@ -30,8 +30,11 @@ def run_continued(
         keep: for each row, indices into it. A negative one counts back into its earlier tokens.
         kwargs: passed to the model.
     """
+    stack = list(decoder_layers(model))
+    in_parts = feeding_forward_in_parts(stack, packed.tokens.shape[1])
     if not layers:
-        return packed.run(model, keep, **kwargs), [None] * len(keep)
+        with in_parts:
+            return packed.run(model, keep, **kwargs), [None] * len(keep)
 
     def joined(new: Tensor, which: int | slice) -> list[Tensor]:
         parts = zip(earlier, new.tensor_split(packed.starts[1:-1]), strict=True)
@@ -40,8 +43,11 @@ def run_continued(
     added = accumulate(0 if past is None else len(past) for past in earlier)
     starts = [start + count for start, count in zip(packed.starts, added, strict=False)]
     places = [start + i for start, indices in zip(starts, keep, strict=True) for i in indices]
-    stack = list(decoder_layers(model))
     # The earlier tokens join the sequence as it leaves the last layer, so the model itself turns them into logits.
-    with outputs_of(stack, layers) as outputs, replacing_output(stack[-1], lambda x: torch.cat(joined(x[0], -1))[None]):
+    with (
+        in_parts,
+        outputs_of(stack, layers) as outputs,
+        replacing_output(stack[-1], lambda x: torch.cat(joined(x[0], -1))[None]),
+    ):
         logits = forward(model, packed, packed.tokens, packed.positions, packed.tokens.new_tensor(places), **kwargs)
     return logits[0], joined(torch.stack([outputs[layer][0] for layer in layers], 1), slice(None))

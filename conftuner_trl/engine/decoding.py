@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conftuner_trl.engine.attention import ATTENTION_LAYERS
+from conftuner_trl.engine.budgets import cached_tokens, pass_tokens
 from conftuner_trl.engine.continuing import run_continued
-from conftuner_trl.engine.frozen import FrozenStates, by_layer, past_key_values, prefill
+from conftuner_trl.engine.frozen import FrozenStates, prefill
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.layers import decoder_layers, outputs_of
-from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, PastKeyValues, TokenTree, shared_length
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, shared_prefix
 from conftuner_trl.engine.sampling import Draws, choose
 from conftuner_trl.engine.slots import SlotCache
 
-# Long rows shrink the batch, so that memory depends on this count and not on the data.
-CACHED_TOKENS = 32_768
 # Waiting rows are admitted once the share of slots in use has fallen to this, since prefill is faster in bulk.
 _REFILL_AT = 0.75
 # A live batch makes room for this many more tokens at a time.
@@ -70,12 +68,11 @@ class ContinuousBatch:
         self.invocation_length, self.store = invocation_length, store
         self._layers = list(decoder_layers(model))
         self.shared = prefill(model, prefix, **self._adapter_on_last([0]))
-        # A contiguous copy, since every step multiplies by it.
-        by_layers = {n: (k.contiguous(), v.contiguous()) for n, (k, v) in by_layer(self.shared[None], 0).items()}
-        self.prefix = PastKeyValues(len(prefix), by_layers)
+        # Long rows shrink the batch, so that memory depends on these counts and not on the data.
+        self.cached_tokens, self.pass_tokens = cached_tokens(model), pass_tokens(model)
         self.waiting: deque[_Row] = deque()
         self.active: list[_Row] = []
-        self.cache = SlotCache(self.prefix, 0, 0, model.device)
+        self.cache = SlotCache(self.shared, 0, 0)
 
     def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
         """Let a prompt wait for its turn."""
@@ -89,8 +86,9 @@ class ContinuousBatch:
         """Prefill waiting rows if it is time to, or else decode one token of each active row. Returns those."""
         if not self.active:
             width = self.waiting[0].width
-            slots = max(1, min(self.batch_size, len(self.waiting), CACHED_TOKENS // width))
-            self.cache = SlotCache(self.prefix, slots, width, self.model.device)
+            room = self.cached_tokens // (width + min(width, len(self.shared)))  # with the copies of the prefix
+            self.cache.resize(0, 0)  # the old cache is freed before the new one is made
+            self.cache.resize(max(1, min(self.batch_size, len(self.waiting), room)), width)
         if self.waiting and self._admits():
             while rows := self._next_rows():
                 self._prefill(rows)
@@ -102,7 +100,10 @@ class ContinuousBatch:
         """Drop these active rows, whose keys and values go to the store."""
         for slot, row in enumerate(self.active):
             if self.store and not self.store.is_full and row.output.index in indices:
-                states = FrozenStates(torch.cat(row.hidden) if row.hidden else None, self.cache.key_values(slot))
+                states = FrozenStates(
+                    torch.cat(row.hidden) if row.hidden else None,
+                    self.cache.key_values(slot).clone(memory_format=torch.contiguous_format),
+                )
                 self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, states)
         kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
         self.active = [self.active[slot] for slot in self.cache.keep(kept)]
@@ -123,7 +124,7 @@ class ContinuousBatch:
         longest = 0
         while self.waiting and len(self.active) + len(rows) < self.cache.slots:
             longest = max(longest, len(self.waiting[0].prompt) - len(self.shared))
-            if self.waiting[0].width > self.cache.width or (rows and longest * (len(rows) + 1) > PREFILL_TOKENS):
+            if self.waiting[0].width > self.cache.width or (rows and longest * (len(rows) + 1) > self.pass_tokens):
                 break
             rows.append(self.waiting.popleft())
         return rows
@@ -132,15 +133,16 @@ class ContinuousBatch:
         start = len(self.shared)
         stored = [self.store.find_states(row.prompt[:-1], start) if self.store else FrozenStates() for row in new]
         rows = [TokenTree(row.prompt[start + past.past_length :]) for row, past in zip(new, stored, strict=True)]
-        past = past_key_values(FrozenStates(key_values=self.shared), [states.key_values for states in stored])
-        packed = Packed([], rows, self.model.device, past, record=True)
+        past = PastKeyValues(self.shared, [states.key_values for states in stored])
+        packed = Packed([], rows, self.model.device, past, range(len(self._layers)))
         earlier, last = [states.hidden for states in stored], [[len(row) - 1] for row in rows]
         adapter_off = self._adapter_on_last([0])
         logits, hidden = run_continued(self.model, packed, earlier, self._kept_layers, last, **adapter_off)
         for row, states in zip(new, hidden, strict=True):
             row.hidden = [] if states is None else [states]
         self._extend(new, logits)
-        self.cache.admit(packed, [len(row) for row in rows])
+        for parts in zip(past.rows, packed.recorded.split(list(map(len, rows))), strict=True):
+            self.cache.admit(*parts)
         self.active += new
 
     def _step(self) -> None:
@@ -177,13 +179,13 @@ class LiveBatch(ContinuousBatch):
         """See `ContinuousBatch.advance`."""
         if self.active and max(self.cache.lengths) == self.cache.width:
             width = self.cache.width + _GROWTH
-            self.cache.resize(max(len(self.active), min(self.cache.slots, CACHED_TOKENS // width)), width)
+            self.cache.resize(max(len(self.active), min(self.cache.slots, self.cached_tokens // width)), width)
         return super().advance()
 
     def _admits(self) -> bool:
         needed = max(max(self.cache.lengths, default=0) + 1, self.waiting[0].width)
         width = self.cache.width if needed <= self.cache.width <= 2 * needed else needed
-        most = min(self.batch_size, CACHED_TOKENS // width)
+        most = min(self.batch_size, self.cached_tokens // width)
         if self.active and len(self.active) >= most:
             return False
         wanted = len(self.active) + len(self.waiting)
@@ -211,8 +213,7 @@ def decode(
 ) -> Iterator[Continuation]:
     """Yield each prompt's continuation as it finishes. See `ContinuousBatch` for the arguments."""
     prefilled = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
-    prefix = prefilled[0][: shared_length(prefilled)]
-    batch = ContinuousBatch(model, prefix, batch_size, invocation_length, sampler, store)
+    batch = ContinuousBatch(model, shared_prefix(prefilled), batch_size, invocation_length, sampler, store)
     if store:
         store.prefill_stems(model, batch.shared, [prompt[:-1] for prompt in prefilled])
     for i in sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), i), reverse=True):
@@ -236,9 +237,7 @@ def decode_padded(
 ) -> Iterator[Continuation]:
     """The same through transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    # Only attention layers keep something for each token, so a model with few of them has room for more tokens.
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["full_attention"]
-    room = CACHED_TOKENS * len(kinds) // max(1, sum(kind in ATTENTION_LAYERS for kind in kinds))
+    room = cached_tokens(model)
     while waiting:
         width = len(prompts[waiting[-1]])
         size = max(1, min(batch_size, len(waiting), room // (width + max_new_tokens)))

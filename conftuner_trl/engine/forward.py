@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.base_forward import BaseForward, Positions, shifted
-from conftuner_trl.engine.frozen import FrozenStates, past_key_values
+from conftuner_trl.engine.frozen import FrozenStates
 from conftuner_trl.engine.layers import (
     adapting_every_token,
     only_logits_of,
     skipping,
 )
-from conftuner_trl.engine.packing import Packed, TokenTree, shared_length
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, shared_length
 from conftuner_trl.engine.padding import Padded
 
 # The tokens to run, the first of them in each row, and their frozen states in order.
@@ -89,7 +89,9 @@ class CachedForward(BaseForward):
         first_layer = self.depth if frozen else 0
         found = (store.find(row.tokens[:start], len(prefix)) for row, start in zip(rows, starts, strict=True))
         stored = [None if key_values is None else key_values[:, first_layer:] for key_values in found]
-        past = past_key_values(self._stored_prefix(prefix) or self._prefix_states(prefix), stored, first_layer)
+        past = PastKeyValues(
+            (self._stored_prefix(prefix) or self._prefix_states(prefix)).key_values, stored, first_layer
+        )
         rest = [row.after(start) for row, start in zip(rows, starts, strict=True)]
         return Packed([], rest, self.model.device, past), starts, frozen
 
@@ -106,5 +108,5 @@ class CachedForward(BaseForward):
             return Packed(prefix, [row.after(len(prefix)) for row in rows], device), [len(prefix)] * len(rows), frozen
         starts = [self._invocation_start(row) for row in rows]
         invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        past = past_key_values(frozen[0], [states.key_values for states in frozen[1:]], self.depth)
+        past = PastKeyValues(frozen[0].key_values, [states.key_values for states in frozen[1:]], self.depth)
         return Packed([], invoked, device, past), starts, frozen[1:]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from conftuner_trl.engine.attention import KeyValue
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
+from conftuner_trl.engine.continuing import run_continued
+from conftuner_trl.engine.layers import decoder_layers
+from conftuner_trl.engine.packing import Packed, TokenTree
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,18 @@ class FrozenStates:
     def to(self, device: torch.device | str, copy: bool = False) -> "FrozenStates":
         """The same states on `device`. A copy doesn't hold on to the batch that they were sliced from."""
         parts = self.hidden, self.key_values
-        return FrozenStates(*(None if part is None else part.to(device, copy=copy) for part in parts))
+        return FrozenStates(*(None if p is None else p.to(device, copy=copy and _is_small_part(p)) for p in parts))
+
+
+def _is_small_part(tensor: Tensor) -> bool:
+    return tensor.nbytes < 0.95 * tensor.untyped_storage().nbytes()
 
 
 class FrozenCache:
-    """Rows' frozen states in main memory. Once `budget` bytes are used, further rows are not kept."""
+    """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept."""
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, budget: int, device: torch.device | str = "cpu") -> None:
+        self.budget, self.device = budget, device
         self.clear()
 
     def clear(self) -> None:
@@ -60,36 +64,14 @@ class FrozenCache:
     def add(self, key: tuple[int, ...], states: FrozenStates) -> None:
         """Keep the states if there is room."""
         if key not in self._states and self.used + states.nbytes <= self.budget:
-            self._states[key] = states.to("cpu", copy=True)
+            self._states[key] = states.to(self.device, copy=True)
             self.used += states.nbytes
-
-
-def stack_key_values(recorded: dict[int, KeyValue], first_layer: int) -> Tensor:
-    """Each layer's [1, heads, tokens, size] keys and values, as one [tokens, layers, 2, heads, size] tensor."""
-    pairs = [torch.cat(pair) for layer, pair in sorted(recorded.items()) if layer >= first_layer]
-    return torch.stack(pairs).permute(3, 0, 1, 2, 4)
-
-
-def past_key_values(prefix: FrozenStates, rows: Sequence[Tensor | None] = (), first_layer: int = 0) -> PastKeyValues:
-    """What a batch attends to: the prefix in every layer, and any past of each row's own from `first_layer` up."""
-    assert prefix.key_values is not None
-    past = PastKeyValues(len(prefix.key_values), by_layer(prefix.key_values[None], 0))
-    if any(own is not None for own in rows):
-        nothing = prefix.key_values[:0, first_layer:]
-        pasts = [nothing if own is None else own.to(nothing) for own in rows]
-        past.lengths = list(map(len, pasts))
-        past.rows = by_layer(pad_sequence(pasts, batch_first=True), first_layer)
-    return past
-
-
-def by_layer(stacked: Tensor, first_layer: int) -> dict[int, KeyValue]:
-    """[rows, tokens, layers, 2, heads, size] as each layer's [rows, heads, tokens, size] keys and values."""
-    return {layer: (pair[0], pair[1]) for layer, pair in enumerate(stacked.permute(2, 3, 0, 4, 1, 5), first_layer)}
 
 
 @torch.no_grad()
 def prefill(model: Any, tokens: Sequence[int], **kwargs: Any) -> Tensor:
     """The [tokens, layers, 2, heads, size] keys and values of a sequence."""
-    packed = Packed([], [TokenTree([*tokens, 0])], model.device, record=True)  # one token more, since it may be empty
-    packed.run(model, [[0]], **kwargs)
-    return stack_key_values(packed.recorded, 0)[:-1]
+    # One token more, since the sequence may be empty.
+    packed = Packed([], [TokenTree([*tokens, 0])], model.device, record=range(len(decoder_layers(model))))
+    run_continued(model, packed, [None], [], [[0]], **kwargs)
+    return packed.recorded[:-1]

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conftuner_trl.engine.budgets import pass_tokens
 from conftuner_trl.engine.continuing import run_continued
-from conftuner_trl.engine.frozen import FrozenStates, past_key_values, stack_key_values
-from conftuner_trl.engine.packing import PREFILL_TOKENS, Packed, TokenTree, batches
+from conftuner_trl.engine.frozen import FrozenStates
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches
 
 Tokens = tuple[int, ...]
 # Sharing fewer tokens than this is not worth a pass of their own.
@@ -20,16 +21,19 @@ _SHORTEST_STEM = 32
 
 
 class KeyValueStore:
-    """Sequences with their [tokens, layers, 2, heads, size] keys and values, in main memory.
+    """Sequences with their [tokens, layers, 2, heads, size] keys and values.
 
     Args:
         budget: the most bytes to keep.
         drops_oldest: whether a full store makes room for a new sequence, or else takes no more.
         layers: those whose outputs are kept too, in rising order. If there are any, the model's last is among them.
+        device: where they are kept.
     """
 
-    def __init__(self, budget: int, drops_oldest: bool = True, layers: Sequence[int] = ()) -> None:
-        self.budget, self.drops_oldest, self.layers = budget, drops_oldest, layers
+    def __init__(
+        self, budget: int, drops_oldest: bool = True, layers: Sequence[int] = (), device: torch.device | str = "cpu"
+    ) -> None:
+        self.budget, self.drops_oldest, self.layers, self.device = budget, drops_oldest, layers, device
         self.clear()
 
     def clear(self) -> None:
@@ -48,10 +52,10 @@ class KeyValueStore:
         if self.is_full or tokens in self._entries or size > self.budget:
             return
         if opening not in self._prefixes:
-            self._prefixes[opening] = prefix.to("cpu", copy=True)
+            self._prefixes[opening] = prefix.to(self.device)
             self.used += prefix.nbytes
         self._prefix_uses[opening] += 1
-        self._entries[tokens] = self._prefixes[opening], rest.to("cpu", copy=True)
+        self._entries[tokens] = self._prefixes[opening], rest.to(self.device, copy=True)
         insort(self._sorted, tokens)
         self.used += rest.nbytes
         while self.used > self.budget:
@@ -104,16 +108,16 @@ class KeyValueStore:
         for stem in sorted(set(stems)):
             if not roots or stem[: len(roots[-1])] != roots[-1]:
                 roots.append(stem)
-        past = past_key_values(FrozenStates(key_values=prefix))
-        for batch in batches([len(stem) - start for stem in roots], PREFILL_TOKENS):
-            packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, record=True)
+        past, every_layer = PastKeyValues(prefix), range(prefix.shape[1])
+        for batch in batches([len(stem) - start for stem in roots], pass_tokens(model)):
+            packed = Packed([], [TokenTree(roots[i][start:]) for i in batch], model.device, past, every_layer)
             if (
                 self.is_full
                 or self.used + packed.tokens.numel() * prefix.shape[1:].numel() * prefix.itemsize > self.budget
             ):
                 return
             _, hidden = run_continued(model, packed, [None] * len(batch), self.layers, [[0]] * len(batch), **kwargs)
-            parts = stack_key_values(packed.recorded, 0).split([len(roots[i]) - start for i in batch])
+            parts = packed.recorded.split([len(roots[i]) - start for i in batch])
             for i, outputs, key_values in zip(batch, hidden, parts, strict=True):
                 self.add(roots[i], prefix, FrozenStates(outputs, key_values))
 

@@ -9,6 +9,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+_MLP_TOKENS = 1_024
+
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
     """The model's stack of decoder layers, whatever its architecture calls it."""
@@ -71,18 +73,32 @@ def adapting_every_token(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) -> Iterator[None]:
-    """Make the layers do no work: they return `output`, or else their input."""
-    patched = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
-        vars(layer)["forward"] = lambda states, *_, **__: states if output is None else output
+def _replacing_forward(modules: Sequence[torch.nn.Module], replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Give each module the `forward` that `replace` makes of its own."""
+    patched = [vars(module).get("forward") for module in modules]
+    for module in modules:
+        vars(module)["forward"] = replace(module.forward)
     try:
         yield
     finally:
-        for layer, earlier in zip(layers, patched, strict=True):
-            del vars(layer)["forward"]
+        for module, earlier in zip(modules, patched, strict=True):
+            del vars(module)["forward"]
             if earlier:
-                vars(layer)["forward"] = earlier
+                vars(module)["forward"] = earlier
+
+
+def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) -> AbstractContextManager[None]:
+    """Make the layers do no work: they return `output`, or else their input."""
+    return _replacing_forward(layers, lambda _: lambda states, *_, **__: states if output is None else output)
+
+
+def feeding_forward_in_parts(layers: Sequence[torch.nn.Module], tokens: int) -> AbstractContextManager[None]:
+    """Run the MLPs on a few of the `tokens` at a time. In a long row, their wide activations would set the peak."""
+    parts = (part for layer in layers for part in layer.children()) if tokens > 2 * _MLP_TOKENS else ()
+    return _replacing_forward(
+        [part for part in parts if type(part).__name__.endswith("MLP")],
+        lambda forward: lambda states: torch.cat([forward(part) for part in states.split(_MLP_TOKENS, -2)], -2),
+    )
 
 
 @contextmanager

@@ -18,12 +18,15 @@ class Padded:
         self.row_of: list[int] = []
         self._places: list[dict[int, tuple[int, int]]] = []
         for number, row in enumerate(rows):
-            tokens, sees = torch.tensor(row.flat()), row.visibility()
+            tokens, parents = torch.tensor(row.flat()), row.parents()
             places: dict[int, tuple[int, int]] = {}
             for leaf in reversed(range(len(row.tokens) - 1, len(row))):
                 if leaf not in places:
-                    path = sees[leaf].nonzero()[:, 0]
-                    places |= {index: (len(sequences), place) for place, index in enumerate(path.tolist())}
+                    path = [leaf]
+                    while parents[path[-1]] >= 0:
+                        path.append(parents[path[-1]])
+                    path.reverse()
+                    places |= {index: (len(sequences), place) for place, index in enumerate(path)}
                     sequences.append(tokens[path])
                     self.row_of.append(number)
             self._places.append(places)

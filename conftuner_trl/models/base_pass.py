@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches
+from conftuner_trl.engine.packing import TokenTree, batches
 from conftuner_trl.prompting.levels import LevelTree, Node
 from conftuner_trl.prompting.rows import LabelledRow
 
@@ -105,7 +105,7 @@ def read_rows(
 
     forward.share_openings([rows[i].prompt_ids[:-1] for i in missing])
     costs = [forward.cost(layouts[i].tree, len(rows[i].prompt_ids) - 1) for i in missing]
-    for batch in batches(costs, PREFILL_TOKENS):
+    for batch in batches(costs, forward.pass_tokens):
         indices = [missing[i] for i in batch]
         computed = _read_batch(forward, [rows[i] for i in indices], [layouts[i] for i in indices], levels, stop)
         for i, features in zip(indices, computed, strict=True):

@@ -2,8 +2,12 @@
 
 import json
 import logging
+import os
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,40 +34,75 @@ def cached(
     """
     folder = root / "answers" / fingerprint([FORMAT_VERSION, settings]) if root else None
     keys = [fingerprint(request) for request in requests]
-    known = _read(folder, set(keys)) if folder else {}
+    entries = _entries(folder.absolute(), os.getpid()) if folder else None
+    known = entries.read(keys) if entries else {}
     missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
     if label and known:
         logger.info(f"{label}: reusing {sum(key in known for key in keys)} of {len(keys)} from the cache.")
     if missing:
         order = list(missing)
-        own_file = folder / f"{uuid.uuid4().hex}.jsonl" if folder else None  # so that no two processes share one
         results = compute(list(missing.values()))
         for index, result in tqdm(results, desc=label, total=len(missing), disable=not label, mininterval=1):
             known[order[index]] = result
-            if own_file and lasting(result):
-                _append(own_file, json.dumps({"key": order[index], "result": result}))
+            if entries and lasting(result):
+                entries.append(order[index], result)
     return [known[key] for key in keys]
 
 
-def _read(folder: Path, keys: set[str]) -> dict[str, Any]:
-    known = {}
-    for path in sorted(folder.glob("*.jsonl")):
-        with path.open("rb") as lines:
-            for line in lines:
-                try:
-                    entry = json.loads(line)
-                except ValueError:
-                    logger.warning(f"Skipping a half-written entry in {path}; it is computed again if needed.")
-                    continue
-                if entry["key"] in keys:
+class _Entries:
+    """The files in one folder of the cache. Each line is scanned once, and after that found by its place."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._own_file: Path | None = None
+        self._scanned: dict[Path, int] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The results that are stored under any of the keys, by this process or by another."""
+        sizes = {path: path.stat().st_size for path in sorted(self.folder.glob("*.jsonl"))}
+        if any(sizes.get(path, 0) < scanned for path, scanned in self._scanned.items()):  # a file was cut or deleted
+            self._own_file, self._scanned, self._places = None, {}, {}
+        for path, size in sizes.items():
+            if size > self._scanned.get(path, 0):
+                self._scan(path)
+        known = {}
+        places = sorted(self._places[key] for key in set(keys) if key in self._places)
+        for path, in_file in groupby(places, key=itemgetter(0)):
+            with path.open("rb") as file:
+                for _, offset in in_file:
+                    file.seek(offset)
+                    entry = json.loads(file.readline())
                     known[entry["key"]] = entry["result"]
-    return known
+        return known
+
+    def _scan(self, path: Path) -> None:
+        offset = self._scanned.get(path, 0)
+        with path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is being written, or its writer was killed
+                    self._own_file = None if path == self._own_file else self._own_file
+                    break
+                try:
+                    self._places[json.loads(line)["key"]] = path, offset
+                except ValueError:
+                    logger.warning(f"Skipping a damaged entry in {path}; it is computed again if needed.")
+                offset += len(line)
+        self._scanned[path] = offset
+
+    def append(self, key: str, result: Any) -> None:
+        """Store a result, in a file that no other process writes to."""
+        path = self._own_file = self._own_file or self.folder / f"{uuid.uuid4().hex}.jsonl"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"key": key, "result": result}) + "\n")
+        except OSError as error:
+            raise write_error(path, error) from error
 
 
-def _append(path: Path, line: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
-    except OSError as error:
-        raise write_error(path, error) from error
+@lru_cache(maxsize=16)
+def _entries(folder: Path, process: int) -> _Entries:
+    """A forked process gets its own."""
+    return _Entries(folder)

@@ -12,9 +12,10 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 
 from conftuner_trl.engine.attention import enable_layouts
+from conftuner_trl.engine.budgets import decoded_rows
 from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches, shared_length
+from conftuner_trl.engine.packing import TokenTree, batches, shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.models.cache import cached
@@ -45,7 +46,7 @@ class LocalModel:
         source: ModelSource,
         encoder: ChatEncoder,
         cache_dir: Path | None = None,
-        batch_size: int = 128,
+        batch_size: int | None = None,
         fast: bool = True,
         activated: bool = False,
         resident: bool = True,
@@ -120,9 +121,9 @@ class LocalModel:
             store = self.reuse.store if self.reuse and not invocation_length else None
             is_packed = self.fast and enable_layouts(self.model)
             run: Callable[..., Iterator[Continuation]] = partial(decode, store=store) if is_packed else decode_padded
-            stop = stop_tokens(self.encoder.tokenizer, self.model)
+            stop, rows = stop_tokens(self.encoder.tokenizer, self.model), self.batch_size or decoded_rows(self.model)
             with self.model.disable_adapter() if adapter_off else nullcontext():
-                for row in run(self.model, missing, stop, max_new_tokens, self.batch_size, invocation_length, sampler):
+                for row in run(self.model, missing, stop, max_new_tokens, rows, invocation_length, sampler):
                     yield row.index, [row.tokens, row.logprobs]
 
         results = cached(self.cache_dir, settings, requests, compute, label)
@@ -150,9 +151,8 @@ class LocalModel:
 
         @torch.no_grad()
         def compute(missing: list[Query]) -> Iterator[tuple[int, Any]]:
-            shared = shared_length([tokens for tokens, _ in missing])
-            forward = CachedForward(self.model, missing[0][0][:shared], fast=self.fast)
-            for batch in batches([forward.cost(TokenTree(tokens)) for tokens, _ in missing], PREFILL_TOKENS):
+            forward = CachedForward(self.model, shared_prefix([tokens for tokens, _ in missing]), fast=self.fast)
+            for batch in batches([forward.cost(TokenTree(tokens)) for tokens, _ in missing], forward.pass_tokens):
                 rows = [TokenTree(missing[i][0]) for i in batch]
                 keep = [[position for position, _ in missing[i][1]] for i in batch]
                 logprobs = forward.base_pass(rows, keep).logits.float().log_softmax(-1)
@@ -189,7 +189,7 @@ class LocalModel:
 
         def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:
             prompts = [request[0] for request in missing]
-            prefix = prompts[0][: shared_length(prompts)]
+            prefix = shared_prefix(prompts)
             forward = CachedForward(self.model, prefix, invocation_length, fast=self.fast, reuse=self.reuse)
             return read(forward, [by_request[request] for request in missing], levels)
 

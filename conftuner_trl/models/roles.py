@@ -33,12 +33,12 @@ class Roles:
     endpoint_concurrency: int = option(8, "Requests in flight at once, for each endpoint and process.")
     endpoint_retries: int = option(4, "Further tries after a rate limit or an outage.")
     endpoint_timeout: float = option(120.0, "Seconds to wait for a reply.")
-    generation_batch_size: int = option(128, "The most questions that a local model answers at once.")
+    generation_batch_size: int | None = option(None, "The most questions answered at once: 128, or what a card fits.")
     cache_dir: str | None = option(None, "Where answers are cached. By default, in the Hugging Face cache.")
 
     def __post_init__(self) -> None:
         for name in ("endpoint_concurrency", "endpoint_timeout", "generation_batch_size"):
-            if not getattr(self, name) > 0:
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0.")
         if self.endpoint_retries < 0:
             raise ConfTunerError(f"endpoint_retries is {self.endpoint_retries}. It must be 0 or more.")

@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import PREFILL_TOKENS, TokenTree, batches
+from conftuner_trl.engine.packing import TokenTree, batches
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.objective import Objective
 from conftuner_trl.trainer.probe_fit import Moments
@@ -152,7 +152,7 @@ def _measure(
 
     has_fields = any(gather_object([any(row.fields for row in rows)]))
     costs = [forward.cost(row.tree, row.answer.start if row.answer else None) for row in rows]
-    parts = list(batches(costs, PREFILL_TOKENS))
+    parts = list(batches(costs, forward.pass_tokens))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):

@@ -21,9 +21,9 @@ from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
-from conftuner_trl.distributed import run_on_main
+from conftuner_trl.distributed import run_on_main, use_own_cores
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import shared_length
+from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.scores import calibration_metrics
@@ -145,7 +145,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         prompts, collator = list(self.train_dataset["prompt_ids"]), self.data_collator
         return CachedForward(
             self.model,
-            prefix=prompts[0][: shared_length(prompts)],
+            prefix=shared_prefix(prompts),
             invocation_length=len(invocation(collator.prompt, collator.levels)) if self.args.preserve_answers else 0,
             budget=int(self.args.frozen_cache_gb * 1e9),
             fast=self.args.fast_paths,
@@ -181,6 +181,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
 
     def _prepare_targets(self) -> None:
         rows, args, levels = [LabelledRow.of(row) for row in self.train_dataset], self.args, self.data_collator.levels
+        use_own_cores()
         writes_cue = args.format_weight and not args.preserve_answers
         stop = stop_tokens(levels.tokenizer, self.model) if writes_cue else []
 
@@ -214,7 +215,10 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
         rows = self.data_collator.unpad(inputs)
         positions = [self.objective.positions(row) for row in rows]
-        logits = self.cached_forward.logits(model, [row.tree for row in positions], [row.keep() for row in positions])
+        # Under mixed precision, accelerate's wrapper would copy all the logits to float32. The loss does so in parts.
+        self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        with self.accelerator.autocast():
+            logits = self.cached_forward.logits(model, [p.tree for p in positions], [p.keep() for p in positions])
         targets = [self.targets[row] for row in rows] if self.model.training and self.targets else None
         wholes = inputs["correct"].tolist()
         labels = [label for row, own in zip(rows, wholes, strict=True) for label in (own, *row.labels()[1:])]

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import shared_length
+from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.rows import LabelledRow, invocation
 from conftuner_trl.trainer.collator import CorrectnessCollator
@@ -29,7 +29,7 @@ def try_training(
     model = get_peft_model(base, adapter)
     prompts, positions = [row.prompt_ids for row in rows], list(map(objective.positions, rows))
     acts_on = len(invocation(collator.prompt, levels)) if args.preserve_answers else 0
-    forward = CachedForward(model, prompts[0][: shared_length(prompts)], acts_on, 2**30, args.fast_paths)
+    forward = CachedForward(model, shared_prefix(prompts), acts_on, 2**30, args.fast_paths)
 
     targets = compute_targets(forward, rows, positions, levels, (), args.own_prompt, progress=False)
     if args.teacher_weight and args.probe_init:
@@ -38,11 +38,14 @@ def try_training(
 
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()
-    logits = forward.logits(model.train(), [row.tree for row in positions], [row.keep() for row in positions])
+    precision = torch.autocast(base.device.type, torch.float16 if args.fp16 else torch.bfloat16, args.fp16 or args.bf16)
+    with precision:
+        logits = forward.logits(model.train(), [row.tree for row in positions], [row.keep() for row in positions])
     correct = torch.tensor([label for row in rows for label in row.labels()], device=logits.device)
     objective(logits, positions, correct, targets).loss.backward()
     if args.activation_checkpointing:
         model.activation_checkpointing_disable()
 
-    list(tuned_levels(forward, model.eval(), rows[:1], levels))
+    with precision:
+        list(tuned_levels(forward, model.eval(), rows[:1], levels))
     model.unload()

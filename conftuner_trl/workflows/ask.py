@@ -13,13 +13,14 @@ from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, is_blank
 from conftuner_trl.data.reading import to_records
+from conftuner_trl.engine.budgets import state_bytes
 from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
 from conftuner_trl.models.answering import answer_missing, in_chunks, state_confidence
-from conftuner_trl.models.loading import context_length
+from conftuner_trl.models.loading import context_length, device
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -29,7 +30,8 @@ from conftuner_trl.records import FieldRating, Record, has_reply
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
 logger = logging.getLogger(__name__)
-# Main memory for the keys and values that answering leaves for rating, and again for the states between its passes.
+# The most memory, on the model's device, for the keys and values that answering leaves for rating, and again for the
+# states between its passes.
 _STATE_BYTES = 2 * 10**9
 
 
@@ -106,12 +108,15 @@ class ConfidentModel:
         if not upstream:
             source.check_memory()
         self.max_length = context_length(source.config())
+        room = state_bytes(device(), _STATE_BYTES)
         self.local = LocalModel(
             source,
             ChatEncoder.for_prompt(source.tokenizer(), self.prompt),
             Path(cache_dir) if cache_dir else None,
             activated=saved["preserve_answers"],
-            reuse=Reuse(KeyValueStore(_STATE_BYTES), frozen=FrozenCache(_STATE_BYTES) if self.prompt.is_own else None),
+            reuse=Reuse(
+                KeyValueStore(room, device=device()), frozen=FrozenCache(room, device()) if self.prompt.is_own else None
+            ),
         )
         self.rater = Rater(self.local, self.prompt, calibration, saved["rates_fields"])
         self.served: ServedModel | None = None

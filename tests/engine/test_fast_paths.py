@@ -8,7 +8,7 @@ from conftest import ARCHITECTURES, rows, tiny_model
 from peft import LoraConfig, get_peft_model
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine import decoding, packing
+from conftuner_trl.engine import attention, budgets
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode, decode_padded
 from conftuner_trl.engine.frozen import FrozenStates
@@ -36,7 +36,7 @@ def test_decoding_equals_generate_at_any_batch_size(tokenizer, architecture, mon
     assert [row.tokens for row in padded] == expected
     assert enable_layouts(model)
     for batch_size, budget in ((1, 1000), (4, 1000), (64, 1000), (64, 100)):
-        monkeypatch.setattr(decoding, "CACHED_TOKENS", budget)
+        monkeypatch.setattr(budgets, "CACHED_TOKENS", budget)
         found = continuations(decode, model, batch_size)
         assert [row.tokens for row in found] == expected
         assert sum((row.logprobs for row in found), []) == pytest.approx(
@@ -109,12 +109,12 @@ def test_a_full_store_drops_its_oldest_rows_or_takes_no_more(drops_oldest, known
 
 
 def test_packed_attention_never_lets_cudnn_plan_a_shape(tokenizer, tmp_path, monkeypatch):
-    allowed, attend = [], packing.scaled_dot_product_attention
+    allowed, attend = [], attention.scaled_dot_product_attention
 
     def watched(*args, **kwargs):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
         return attend(*args, **kwargs)
 
-    monkeypatch.setattr(packing, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
     loss_and_gradients(tokenizer, "llama", None, 5, tmp_path)
     assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()

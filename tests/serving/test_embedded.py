@@ -17,7 +17,7 @@ from servers import free_port
 
 from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
-from conftuner_trl.engine import decoding
+from conftuner_trl.engine import budgets, decoding
 from conftuner_trl.engine.packing import Packed
 from conftuner_trl.engine.slots import SlotCache
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -48,7 +48,7 @@ def test_concurrent_clients_get_what_predict_gives(run, path, monkeypatch):
     model, sizes, step = ConfidentModel(run, threshold=0.5), [], SlotCache.step
     monkeypatch.setattr(SlotCache, "step", lambda self, m, tokens: sizes.append(len(tokens)) or step(self, m, tokens))
     if path == "little room":
-        monkeypatch.setattr(decoding, "CACHED_TOKENS", 200)
+        monkeypatch.setattr(budgets, "CACHED_TOKENS", 200)
         monkeypatch.setattr(decoding, "_GROWTH", 2)
         model.local.reuse.store.budget = 150_000
     if path == "padded":
