@@ -3,9 +3,8 @@
 import atexit
 import logging
 import os
-import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -16,6 +15,7 @@ from conftuner_trl.errors import ConfTunerError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_last_barrier: list[Any] = []
 
 
 def gather_from_each(work: Callable[[], Result]) -> list[Result]:
@@ -24,11 +24,11 @@ def gather_from_each(work: Callable[[], Result]) -> list[Result]:
         outcome: Result | ConfTunerError = work()
     except ConfTunerError as error:
         outcome = error
-    results = []
-    for result in gather_object([outcome]):
+    results = gather_object([outcome])
+    settle()
+    for result in results:
         if isinstance(result, ConfTunerError):
             raise result
-        results.append(result)
     return results
 
 
@@ -50,14 +50,22 @@ def print_main(message: str) -> None:
     PartialState().print(message, flush=True)
 
 
-def close_group_at_exit() -> None:
-    """Close the process group before Python shuts down, when a thread that it left running can abort the process.
+def settle() -> None:
+    """Wait until gloo's threads have let go of the collectives so far. Every process calls this.
 
-    Only for work that succeeded: after a failure, closing could wait for a process that is still in a collective.
+    A collective returns before its thread has freed its tensors, which takes the GIL. If Python starts to shut down in
+    between, it ends that thread inside a destructor, and the process aborts. Closing the group doesn't join the
+    threads, because torch keeps the group in default arguments. A barrier takes the lock that they free under, and has
+    no Python tensors itself.
     """
+    if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
+        _last_barrier[:] = [torch.distributed.barrier(async_op=True)]  # kept, so that no thread is left to free it
+        _last_barrier[0].wait()
+
+
+def close_group_at_exit() -> None:
+    """Only for work that succeeded: after a failure, closing could wait for a process that is still in a collective."""
     if torch.distributed.is_initialized():
-        # Closing may leave gloo's threads running, and they need the GIL to free the last collective's tensors.
-        atexit.register(time.sleep, 1)
         atexit.register(PartialState().destroy_process_group)
 
 

@@ -21,7 +21,7 @@ from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
-from conftuner_trl.distributed import run_on_main, use_own_cores
+from conftuner_trl.distributed import run_on_main, settle, use_own_cores
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
@@ -177,6 +177,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self.checks = make_checks(collator.prompt, collator.encoder, collator.levels, rate)
             if self.targets and self.args.fit_calibrated:
                 self.calibration = fit_calibration(self.targets, rate)
+        settle()
         return output
 
     def _prepare_targets(self) -> None:
