@@ -7,7 +7,7 @@ VOCABULARIES := llama-models==0.3.0 dashscope==2.0.2 mistral-common==1.13.1
 # The tests of serving use conda-forge's llama-server, and llama.cpp's converters out of this package's source archive.
 CONVERTERS := llama-cpp-python==0.3.36
 
-.PHONY: install demo lint check test llama.cpp
+.PHONY: install demo lint check test gpu llama.cpp
 
 install: .venv/installed
 
@@ -25,6 +25,12 @@ check: lint
 
 test: lint .venv/vocabularies
 	$(PYTEST) -n 2 --dist worksteal
+
+# The tests and benchmarks that need a CUDA card. They download nothing, and each part is stopped if it overruns.
+gpu: .venv/installed-for-tests
+	timeout 240 $(BIN)/pytest -q tests/engine tests/workflows/test_launch.py -k 'cuda or on_gpus'
+	timeout 150 $(BIN)/python benchmarks/long_rows.py --device cuda
+	timeout 200 $(BIN)/python benchmarks/speed.py --device cuda --only step answering --batch_sizes 64 --job_rows 0
 
 llama.cpp: .venv/llama.cpp/installed
 

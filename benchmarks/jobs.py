@@ -50,8 +50,11 @@ def _recipe(name: str, folder: Path | None, scratch: str, flags: list[str]) -> R
     return load_recipe(name, [f"--train_data={train}", f"--eval_data={test}", *places, *flags])
 
 
-def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> Figures:
-    """Both sides answer the training rows, train for two epochs, and answer the test rows before and after."""
+def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[int]) -> Figures:
+    """Both sides answer the training rows, train for two epochs, and answer the test rows before and after.
+
+    The baseline answers at whichever of the `batch_sizes` is fastest on a sample of the rows.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         recipe = _recipe("smollm2", folder, scratch, flags)
         ours = without_loading(lambda: run(recipe))
@@ -61,7 +64,7 @@ def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> 
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     collator = CorrectnessCollator(tokenizer, train.prompt)
 
-    def reply(model: Any, records: list[Record]) -> list[Record]:
+    def reply(model: Any, records: list[Record], batch_size: int) -> list[Record]:
         prompts = [collator.encoder.prompt(train.prompt.messages(record)) for record in records]
         texts = padded_generate(model, tokenizer, prompts, batch_size, train.max_new_tokens)
         replied = [
@@ -69,21 +72,25 @@ def time_default_job(folder: Path | None, flags: list[str], batch_size: int) -> 
         ]
         return grade(replied, train.grader, train.prompt.scale)
 
+    sample = train.records[: max(batch_sizes)]
+    best = min(batch_sizes, key=lambda size: timed(lambda: reply(model, sample, size))[0])
+
     def papers_job() -> None:
-        rows = labelled(reply(model, train.records))
-        reply(model, test.records)
+        rows = labelled(reply(model, train.records, best))
+        reply(model, test.records, best)
         tuned = get_peft_model(model, lora()).train()
         optimizer = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], lr=1e-5)
         for start in list(range(0, len(rows), BATCH_SIZE)) * _PAPER_EPOCHS:
             paper_backward(tuned, collator, rows[start : start + BATCH_SIZE])
             optimizer.step()
             optimizer.zero_grad()
-        reply(tuned.eval(), test.records)
+        reply(tuned.eval(), test.records, best)
 
     paper = timed(papers_job)[0]
     return {
         "default_job_rows": {"train": len(train.records), "test": len(test.records)},
         "default_job_seconds": ours,
+        "paper_batch_size": best,
         "paper_job_seconds": paper,
         "job_speedup": paper / ours,
     }

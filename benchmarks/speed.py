@@ -27,11 +27,12 @@ from workload import BATCH_SIZE, PROMPT, RANDOM_MODELS, Workload, lora, make_row
 
 from conftuner_trl import ConfTunerTrainer
 from conftuner_trl.engine.attention import enable_layouts
+from conftuner_trl.engine.budgets import decoded_rows
 from conftuner_trl.engine.decoding import decode
 from conftuner_trl.records import Record
 
 Figures = dict[str, Any]
-REPLY_TOKENS, PADDED_BATCH = 64, 32
+REPLY_TOKENS = 64
 PARTS = ("step", "memory", "answering", "default_job", "rater_job")
 
 
@@ -120,7 +121,9 @@ def time_answering(workload: Workload, rows: list[Record], batch_sizes: list[int
         ways["llama_server"] = partial(llama_server_generate, llama_server, prompts, REPLY_TOKENS)
     others = {name: timed(way) for name, way in ways.items()}
     enable_layouts(model)
-    ours, replies = timed(lambda: list(decode(model, prompts, [tokenizer.eos_token_id], REPLY_TOKENS, 128)))
+    ours, replies = timed(
+        lambda: list(decode(model, prompts, [tokenizer.eos_token_id], REPLY_TOKENS, decoded_rows(model)))
+    )
     return {
         "generate_seconds": {"conftuner": ours} | {name: seconds for name, (seconds, _) in others.items()},
         "same_replies": min(
@@ -155,7 +158,9 @@ def main() -> None:
     )
     parser.add_argument("--data", help="hotpotqa, or hotpotqa:FILE; by default, generated questions of that length")
     parser.add_argument("--questions", type=int, default=64, help="how many are answered")
-    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[16, 32, 64], help="tried for padded generate")
+    parser.add_argument(
+        "--batch_sizes", type=int, nargs="+", default=[16, 32, 64, 128], help="tried for padded generate"
+    )
     parser.add_argument("--job_rows", type=int, help="also run two whole epochs; by default 2,000 rows on a GPU")
     parser.add_argument("--llama_server", metavar="URL", help="also time answering there, on the same model in float32")
     parser.add_argument("--questions_folder", type=Path, help="train.jsonl and test.jsonl for the default job")
@@ -171,7 +176,7 @@ def main() -> None:
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     name = args.model or ("llama-8b" if on_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct")
-    job_rows = args.job_rows or (2000 if on_gpu else 0)
+    job_rows = (2000 if on_gpu else 0) if args.job_rows is None else args.job_rows
     rows = make_rows(args.data, max(args.questions, BATCH_SIZE, job_rows))
     tokenizer = make_tokenizer(rows) if name in RANDOM_MODELS else AutoTokenizer.from_pretrained(name)
 
@@ -184,7 +189,7 @@ def main() -> None:
             "step": partial(time_training, workload, rows[:BATCH_SIZE]),
             "memory": partial(measure_memory, workload, rows[:BATCH_SIZE]),
             "answering": partial(time_answering, workload, rows[: args.questions], args.batch_sizes, args.llama_server),
-            "default_job": partial(time_default_job, args.questions_folder, dtype + sizes, PADDED_BATCH),
+            "default_job": partial(time_default_job, args.questions_folder, dtype + sizes, args.batch_sizes),
             "rater_job": partial(time_rater_job, args.application_folder, dtype),
         }
         if args.adapter:

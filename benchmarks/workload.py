@@ -17,7 +17,12 @@ from conftuner_trl.records import Record
 PROMPT = replace(TASKS["hotpotqa"].prompt, scale="0-9")
 BATCH_SIZE = 16
 # Layers, hidden size, intermediate size, heads, key-value heads, vocabulary.
-RANDOM_MODELS = {"llama-8b": (32, 4096, 14336, 32, 8, 128_256), "tiny": (2, 64, 128, 4, 2, 1024)}
+RANDOM_MODELS = {
+    "llama-8b": (32, 4096, 14336, 32, 8, 128_256),
+    "smollm2-135m": (30, 576, 1536, 9, 3, 49_152),
+    "narrow": (30, 192, 512, 3, 1, 1024),
+    "tiny": (2, 64, 128, 4, 2, 1024),
+}
 _TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
 _WORDS = "which film band river city author album county team was the of that in born founded first after by who"
 
@@ -72,7 +77,12 @@ class Workload:
             layers, hidden, inner, heads, shared_heads, words = RANDOM_MODELS[self.name]
             sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner}
             config = LlamaConfig(
-                **sizes, num_attention_heads=heads, num_key_value_heads=shared_heads, vocab_size=words, eos_token_id=1
+                **sizes,
+                num_attention_heads=heads,
+                num_key_value_heads=shared_heads,
+                vocab_size=words,
+                eos_token_id=1,
+                max_position_embeddings=2**17,
             )
             with torch.device(self.device):
                 model = AutoModelForCausalLM.from_config(config, **options)

@@ -183,7 +183,13 @@ class BaseForward:
         adapted_layers = range(self.depth, len(self.layers)) if self.invocation_length else range(0)
         packed = Packed([], own, self.model.device, earlier, adapted_layers)
         known, adapter_off = [past.hidden for past in stored], self._adapter_on_last([0])
-        logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, starts), **adapter_off)
+        adapted = [
+            range(self._invocation_start(row) if self.invocation_length else len(prefix), len(row)) for row in rows
+        ]
+        firsts = [
+            min([span.start, *at]) - start for span, at, start in zip(adapted, hidden_at or keep, starts, strict=True)
+        ]
+        logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, starts), firsts, **adapter_off)
 
         def outputs(i: int, layer: int, positions: Iterable[int]) -> Tensor:
             """Counted from the row's end, since its outputs don't reach back to its start."""
@@ -197,8 +203,7 @@ class BaseForward:
             before = None if key_values is None else key_values[start : start + self._invocation_start(own[i])]
             if before is not None and past.key_values is not None:
                 before = torch.cat([past.key_values[:, self.depth :].to(before), before])
-            adapted = range(self._invocation_start(row) if self.invocation_length else len(prefix), len(row))
-            frozen.append(FrozenStates(outputs(i, self.depth - 1, adapted) if self.depth else None, before))
+            frozen.append(FrozenStates(outputs(i, self.depth - 1, adapted[i]) if self.depth else None, before))
             if self._has_frozen_states:
                 self.cache.add(_key(prefix, row), frozen[-1])
                 self.reuse.save_states(row, self.depth, shared, frozen[-1])

@@ -35,12 +35,16 @@ def frozen_depth(model: Any) -> int:
 
 
 @contextmanager
-def outputs_of(layers: Sequence[torch.nn.Module], indices: Iterable[int]) -> Iterator[dict[int, Tensor]]:
-    """Collect the hidden states that leave the given layers."""
+def outputs_of(
+    layers: Sequence[torch.nn.Module], indices: Iterable[int], tokens: Tensor | slice = slice(None)
+) -> Iterator[dict[int, Tensor]]:
+    """Collect the hidden states that leave the given layers, at those `tokens`."""
     states: dict[int, Tensor] = {}
     handles = [
         layers[i].register_forward_hook(
-            lambda _, __, output, i=i: states.update({i: output[0] if isinstance(output, tuple) else output})
+            lambda _, __, output, i=i: states.update(
+                {i: (output[0] if isinstance(output, tuple) else output)[:, tokens]}
+            )
         )
         for i in indices
     ]

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 from conftuner_trl.models import loading as models
 from conftuner_trl.models.cache import cached
 
@@ -22,3 +25,13 @@ def test_a_half_written_cache_entry_costs_only_that_entry(tmp_path):
     (path,) = tmp_path.rglob("*.jsonl")
     path.write_bytes(path.read_bytes()[:-4])
     assert cached(tmp_path, "settings", ["b", "a"], compute) == ["B", "A"] and computed == [["a", "b"], ["b"]]
+
+
+def test_each_entry_is_read_once_however_many_chunks_follow(tmp_path, monkeypatch):
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
+    for chunk in range(30):
+        assert cached(tmp_path, "", [chunk, -1], enumerate) == [chunk, -1]
+    assert len(parsed) < 2 * 31 and len(list(tmp_path.rglob("*.jsonl"))) == 1
+    shutil.rmtree(tmp_path / "answers")
+    assert cached(tmp_path, "", [1], lambda missing: [(0, "again")]) == ["again"]

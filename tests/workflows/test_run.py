@@ -46,7 +46,7 @@ def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
 def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0
     quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
-    assert quantized == (name.startswith(("llama", "qwen", "ministral")))
+    assert quantized == (name.startswith(("llama", "qwen", "ministral", "smollm3")))
     assert weights(tmp_path / "run").any()
     results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
     for method in ("base", "tuned", "constant", "logprob", "p_true"):
