@@ -29,7 +29,11 @@ def make_trainer(workload: Workload, rows: list[dict[str, Any]], own_prompt: boo
     top = list(range(count - max(1, round(0.4 * count)), count))
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     adapter = LoraConfig(r=16, target_modules=targets, layers_to_transform=top, task_type="CAUSAL_LM")
-    settings = workload.settings() | {"max_steps": 1, "own_prompt": own_prompt, "activation_checkpointing": True}
+    settings: dict[str, Any] = workload.settings() | {
+        "max_steps": 1,
+        "own_prompt": own_prompt,
+        "activation_checkpointing": True,
+    }
     collator = CorrectnessCollator(workload.tokenizer, OwnPrompt() if own_prompt else None, max_length=None)
     return ConfTunerTrainer(model, ConfTunerConfig(**settings), collator, rows, peft_config=adapter)
 

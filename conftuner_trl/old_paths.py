@@ -48,7 +48,7 @@ MOVED = {
     "prompts": ["prompting.prompts"],
     "published": ["workflows.published"],
     "recipe": ["experiment.recipe"],
-    "records": ["storage"],
+    "records": ["storage", "groups"],
     "replies": ["prompting.replies"],
     "report": ["artifacts.report"],
     "report.comparison": ["metrics.comparison", "artifacts.verdict"],
@@ -75,6 +75,7 @@ MOVED = {
 _RENAMED = {
     "bell": "binomial_over_levels",
     "coarse_kl": "top_k_kl",
+    "one_per_question": "one_per_group",
     "read_adapter_file": "read_metadata",
     "write_adapter_file": "write_metadata",
 }

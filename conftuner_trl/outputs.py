@@ -6,27 +6,27 @@ edited is the user's.
 
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.storage import default_cache_dir, digest, fingerprint
+from conftuner_trl.storage import default_cache_dir, digest, fingerprint, resolved, scratch_beside
 
 
 def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[str | Path] = ()) -> None:
     """Refuse, before any work is done, an output that `command` may not write."""
-    existing = [source for source in inputs if os.path.isfile(source)]
-    for path in map(Path, outputs):
-        if path.is_dir() or not path.name:
-            raise ConfTunerError(f"{path} is a folder. Give the name of a file to write.")
+    existing = [source for source in map(resolved, inputs) if source.is_file()]
+    for name in outputs:
+        path = resolved(name)
+        if path.exists() and not path.is_file():
+            raise ConfTunerError(f"{name} is a folder or a device. Give the name of a file to write.")
         if path.exists() and any(path.samefile(source) for source in existing):
-            raise ConfTunerError(f"{path} is also an input, and would be replaced. Choose another output.")
+            raise ConfTunerError(f"{name} is also an input, and would be replaced. Choose another output.")
         if path.exists() and not _note(command, path).exists():
             raise ConfTunerError(
-                f"{path} exists, and is not as `conftuner {command}` left it. Choose another output, or delete it."
+                f"{name} exists, and is not as `conftuner {command}` left it. Choose another output, or delete it."
             )
 
 
@@ -38,7 +38,7 @@ def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | 
     """
     check_outputs(command, outputs, inputs)
     yield
-    for note in (_note(command, Path(path)) for path in outputs):
+    for note in (_note(command, resolved(path)) for path in outputs):
         with suppress(OSError):  # without its note, a file is only refused next time
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
@@ -47,6 +47,7 @@ def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | 
 def set_aside(command: str, paths: Sequence[Path], inputs: Iterable[str | Path]) -> None:
     """Keep the results that `command` wrote before, by moving them into a new `earlier-N` folder beside them."""
     check_outputs(command, paths, inputs)
+    paths = [resolved(path.parent) / path.name for path in paths]
     root = Path(os.path.commonpath([path.parent for path in paths]))
     folder = next(root / f"earlier-{n}" for n in count(1) if not (root / f"earlier-{n}").exists())
     for path in filter(Path.exists, paths):
@@ -60,18 +61,21 @@ def write_output(command: str, path: Path, write: Callable[[Path], None]) -> Non
 
 
 def _note(command: str, path: Path) -> Path:
-    return default_cache_dir() / "written" / fingerprint([command, str(path.resolve()), digest(path)])
+    return default_cache_dir() / "written" / fingerprint([command, str(path), digest(path)])
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a scratch folder to fill. It becomes `path`, which must be new or empty, once the block has finished."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    target = resolved(path)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfTunerError(f"{path} is not empty. Choose another --output, or delete it.")
-    scratch = path.absolute().with_name(f"_{path.absolute().name}.{uuid.uuid4().hex}")
+    scratch = scratch_beside(target)
     scratch.mkdir(parents=True)
     try:
         yield scratch
-        scratch.replace(path)
+        if target.exists():
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

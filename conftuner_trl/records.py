@@ -1,6 +1,5 @@
 """The record: one question with its reply, grade and confidence, as every stage hands it on."""
 
-import random
 import re
 import unicodedata
 from collections import Counter
@@ -34,6 +33,7 @@ class Record(TypedDict, total=False):
 
     # From the data.
     id: Any
+    row_group: str
     question: str
     messages: list[Message]
     tools: list[dict[str, Any]]
@@ -50,6 +50,7 @@ class Record(TypedDict, total=False):
     mean_logprob: float | None
     least_logprob: float | None
     token_logprobs: list[float]
+    logprobs_of: str
     hit_token_limit: bool
     # From rating.
     confidence: float | None
@@ -113,23 +114,22 @@ def shown_question(record: Mapping[str, Any]) -> str:
 
 
 def question_key(record: Record) -> str:
-    """Equal for questions that differ only in letter case, spacing, quotes or closing punctuation."""
+    """Equal for what users asked, where that differs only in letter case, spacing, quotes or closing punctuation."""
     asked = [turn["content"] for turn in record.get("messages") or () if turn["role"] == "user"]
     text = unicodedata.normalize("NFKC", " ".join(asked) or shown_question(record)).casefold()
     return " ".join(re.sub(r"""['"‘’“”]|[?!.,;:](?=[?!.,;:]{0,9}(?:\s|$))""", "", text).split())
 
 
-def by_question(records: Iterable[Record]) -> dict[str, list[Record]]:
+def whole_question(record: Record) -> tuple[str, ...]:
+    """`question_key`, and what the model was told beside it: system prompts, tools' results and any context."""
+    told = [turn["content"] for turn in record.get("messages") or () if turn["role"] not in ("user", "assistant")]
+    return question_key(record), *(" ".join(text.split()) for text in [*told, record.get("context")] if text)
+
+
+def by_question(records: Iterable[Record]) -> dict[tuple[str, ...], list[Record]]:
     """The rows of each question. Rows with no question are told apart by their `id`."""
-    groups: dict[str, list[Record]] = {}
+    rows: dict[tuple[str, ...], list[Record]] = {}
     for number, record in enumerate(records):
-        asked = question_key(record)
-        key = f"{record.get('context') or ''}\n{asked}" if asked else f"id {record.get('id', number)}"
-        groups.setdefault(key, []).append(record)
-    return groups
-
-
-def one_per_question(records: Iterable[Record]) -> list[Record]:
-    """One row of each question, drawn at random, since the rows of a question are not independent evidence."""
-    rng = random.Random(0)
-    return [rng.choice(rows) for rows in by_question(records).values()]
+        key = whole_question(record)
+        rows.setdefault(key if key[0] else ("", str(record.get("id", number))), []).append(record)
+    return rows

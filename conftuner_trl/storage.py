@@ -3,28 +3,76 @@
 import hashlib
 import json
 import os
+import re
+import shutil
+import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from conftuner_trl.errors import ConfTunerError
+
+_SCRATCH = "_conftuner-unfinished"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def resolved(path: str | Path) -> Path:
+    """Where a write to `path` will land. The system can't follow `missing/../file` until `missing` has been made."""
+    return Path(os.path.realpath(path))
 
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path to write to. It replaces `path` only once the block has finished."""
-    path = Path(path)
-    scratch = path.with_name(f"_{os.getpid()}.{path.name}")
+    """Yield a scratch path to write to. Once the block has finished, it replaces the file that `path` leads to."""
+    target = resolved(path)
+    scratch = scratch_beside(target)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
+            scratch.touch()
+            if target.exists():  # before there is any content, which may be private
+                scratch.chmod(target.stat().st_mode | stat.S_IWUSR)
             yield scratch
-            scratch.replace(path)
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
         finally:
-            scratch.unlink(missing_ok=True)
+            with suppress(OSError):
+                scratch.unlink()
     except OSError as error:
         raise write_error(path, error) from error
+
+
+def scratch_beside(target: Path) -> Path:
+    """A name for this process to build `target` under. Those that killed processes left for it are deleted."""
+    stem = f"{_SCRATCH}-{fingerprint(target.name)}"
+    for left in target.parent.glob(f"{stem}-[0-9]*"):
+        if not psutil.pid_exists(int(left.name.removeprefix(f"{stem}-").partition(".")[0])):
+            shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink(missing_ok=True)
+    return target.with_name(f"{stem}-{os.getpid()}{target.suffix}")
+
+
+def depth(value: Any) -> int:
+    """How deeply lists and mappings are nested in the value."""
+    level, count = [value], 0
+    while containers := [item for item in level if isinstance(item, list | dict)]:
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
+        count += 1
+    return count
+
+
+def well_formed(value: Any) -> Any:
+    """The value, with U+FFFD for each half of a surrogate pair in its text. Such a half can't be encoded."""
+    if isinstance(value, str):
+        return (
+            value.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if _SURROGATE.search(value) else value
+        )
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(item) for key, item in value.items()}
+    return list(map(well_formed, value)) if isinstance(value, list) else value
 
 
 def write_error(path: str | Path, error: Exception) -> ConfTunerError:
@@ -36,7 +84,7 @@ def write_error(path: str | Path, error: Exception) -> ConfTunerError:
 def write_text(path: str | Path, text: str) -> None:
     """Replace the file with UTF-8 text, all at once."""
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(well_formed(text), encoding="utf-8")
 
 
 def write_json(path: str | Path, value: Any) -> None:

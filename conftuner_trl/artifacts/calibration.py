@@ -12,7 +12,7 @@ from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # What `profile` measures of each row.
 _TRAITS = ("the prompts' length", "the replies' length", "the replies' log-probability")
 # A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
@@ -37,22 +37,40 @@ def profile(row: LabelledRow, logprobs: Sequence[float]) -> list[float]:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The calibrators for whole replies and for fields, and the mean and deviation of the training rows' `profile`."""
+    """The calibrators for whole replies and for fields, and the mean and deviation of the training rows' `profile`.
+
+    `weights` has the digests of the weights that it was fitted for, as `ModelSource.digests` gives them.
+    """
 
     reply: Calibrator
     field: Calibrator | None
     profile_mean: list[float]
     profile_deviation: list[float]
+    weights: dict[str, str] | None = None
 
     @classmethod
-    def of(cls, reply: Calibrator, field: Calibrator | None, profiles: Sequence[Sequence[float]]) -> "Calibration":
+    def of(
+        cls,
+        reply: Calibrator,
+        field: Calibrator | None,
+        profiles: Sequence[Sequence[float]],
+        weights: dict[str, str] | None = None,
+    ) -> "Calibration":
         """The calibration that was fitted on rows with those profiles."""
-        return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist())
+        return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist(), weights)
 
     def estimate(self, inputs: list[list[float]]) -> list[float | None]:
         """`calibrated` for the whole reply and then for each field, from their `slot_features`."""
         fields = self.field(inputs[1:]).tolist() if self.field else [None] * len(inputs[1:])
         return [value and round(value, 6) for value in (float(self.reply(inputs[:1])[0]), *fields)]
+
+    def is_short(self, row: LabelledRow) -> bool:
+        """Whether the reply is shorter than the training rows' usually were."""
+        return np.log(len(row.answer_ids)) < self.profile_mean[1] - 1e-6
+
+    def other_weights(self, digests: dict[str, str]) -> list[str]:
+        """Which of a model's parts are not those that this was fitted for."""
+        return [part for part, digest in digests.items() if (self.weights or {}).get(part, digest) != digest]
 
     def drift(self, profiles: Sequence[Sequence[float]]) -> list[str]:
         """The traits in which rows with those profiles clearly differ from the training data."""
@@ -76,7 +94,11 @@ def read_calibration(name: str) -> Calibration | None:
     unused = [0.0] * (len(FEATURES) - len(saved["features"]))  # version 1 has no weight for `copied`
 
     def calibrator(stored: dict[str, list[float]]) -> Calibrator:
-        return Calibrator([*stored["weights"], *unused], stored["without_logprobs"])
+        return Calibrator(
+            [*stored["weights"], *unused], stored["without_logprobs"], stored.get("lowest"), stored.get("highest")
+        )
 
     field = calibrator(saved["field"]) if saved["field"] else None
-    return Calibration(calibrator(saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"])
+    return Calibration(
+        calibrator(saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"], saved.get("weights")
+    )

@@ -32,6 +32,8 @@ _OWN_KEYS = {
     "least_logprob",
     "calibrated",
     "cue_added",
+    "row_group",
+    "scored_by",
     "hit_token_limit",
 }
 

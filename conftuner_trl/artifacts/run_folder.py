@@ -3,17 +3,19 @@
 import os
 import platform
 import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from conftuner_trl.artifacts.run_files import digests, own_files, run_paths
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import ROLES
 from conftuner_trl.records import Record, labelled
-from conftuner_trl.storage import read_json, read_own_records, write_json
+from conftuner_trl.storage import read_json, read_own_records, resolved, write_error, write_json
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("conftuner-trl", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -50,7 +52,7 @@ class RunFolder:
     """The `output_dir` of a run. Its manifest, run.json, says which run it holds and how far that has got."""
 
     def __init__(self, path: str) -> None:
-        self.path = Path(path)
+        self.path = resolved(path) if ".." in Path(path).parts else Path(path)
         self.manifest = self.path / "run.json"
 
     def read(self) -> dict[str, Any] | None:
@@ -63,6 +65,26 @@ class RunFolder:
         if manifest["format_version"] > FORMAT_VERSION:
             raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
         return {"method": _method_of_early_run(manifest["resolved_recipe"])} | manifest
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep any other run out of the folder. The system frees the lock of a process that is killed."""
+        lock = FileLock(self.path / "_lock", blocking=False, thread_local=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ConfTunerError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            if (self.read() or {}).get("stage") != "finished":  # a finished run may lie on a read-only disk
+                raise write_error(self.path, error) from error
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+            lock.release()
 
     def open(self, manifest: dict[str, Any], overwrite: bool, inputs: Iterable[str] = ()) -> str:
         """Claim the folder. Returns how far this same run had got: new, started, trained or finished.
@@ -125,7 +147,7 @@ class RunFolder:
 
     def _check_nothing_is_lost(self, own: list[str], set_names: Collection[str], inputs: Iterable[str]) -> None:
         paths = run_paths(self.path, set_names)
-        used = [source for source in inputs if Path(source).exists()]
+        used = [source for source in map(resolved, inputs) if source.exists()]
         for name in {*paths, *own}:
             if any((self.path / name).samefile(source) for source in used):
                 raise ConfTunerError(

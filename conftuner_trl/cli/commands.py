@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from conftuner_trl.bundled import bundled, find
 from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import column_key
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
@@ -190,18 +191,22 @@ def score_file(args: argparse.Namespace) -> None:
 def print_threshold(args: argparse.Namespace) -> None:
     from conftuner_trl.metrics.threshold import find_threshold
 
-    if args.column != "confidence":
-        args.confidence_column = args.confidence_column or args.column
-    result = find_threshold(_read(args, args.file, "confidence", "correct"), args.max_error, args.probability)
+    args.confidence_column = args.confidence_column or (None if args.column == "confidence" else args.column)
+    records = _read(args, args.file, "confidence", "correct")
+    result = find_threshold(records, args.max_error, args.probability)
     print(json.dumps(asdict(result)) if args.json else result.explanation)
     if args.save:
-        from conftuner_trl.artifacts.saved_threshold import SavedThreshold, save_threshold
+        from conftuner_trl.artifacts.saved_threshold import COLUMNS, SavedThreshold, save_threshold, score_in
 
+        named = column_key(args.confidence_column or "confidence")
+        column = score_in(args.file, records, named if named in COLUMNS else args.column or named)
+        if args.column not in (None, column):
+            raise ConfTunerError(f"The threshold was computed on {column}, so it can't be saved for {args.column}.")
         if result.threshold is None:
             raise ConfTunerError(f"There is no threshold to save, so {args.save} is as it was.")
         guarantee = args.max_error, args.probability, result.coverage, result.n
-        save_threshold(args.save, SavedThreshold(result.threshold, args.column, *guarantee))
-        print(f"Saved with {args.save}: ask, predict and serve now use it.", file=sys.stderr)
+        save_threshold(args.save, SavedThreshold(result.threshold, column, *guarantee))
+        print(f"Saved with {args.save}: ask, predict and serve now apply it to `{column}`.", file=sys.stderr)
 
 
 def report_files(args: argparse.Namespace) -> None:

@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     threshold.add_argument("--max_error", type=float, required=True, help="the error rate allowed, such as 0.1")
     threshold.add_argument("--probability", type=float, default=0.95, help="how sure the guarantee is")
     threshold.add_argument("--save", metavar="MODEL", help="store the threshold with the model in this folder")
-    threshold.set_defaults(command=commands.print_threshold, column="confidence")
+    threshold.set_defaults(command=commands.print_threshold)
 
     report = subcommands.add_parser("report", help="write an HTML report on one or more files, side by side")
     report.add_argument("files", nargs="+", help="the verdict is on the file named tuned, or else the first")

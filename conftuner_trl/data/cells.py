@@ -7,9 +7,10 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, depth, is_blank
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, is_blank
 from conftuner_trl.data.workbooks import Unreadable
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.storage import depth, well_formed
 
 _RIGHT = {*"1 1.0 +1 true t yes y correct right pass passed good up thumbs_up positive like 👍".split()} | {
     *"wahr vrai verdadero vero verdadeiro waar ja oui".split()
@@ -52,8 +53,8 @@ def unpacked(value: Any) -> Any:
         text = f"[{', '.join(items)}]"
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(parsed := parse(text), list | dict) and depth(parsed) <= MAX_DEPTH:
-                return parsed
+            if isinstance(parsed := parse(text), list | dict) and depth(parsed) <= MAX_DEPTH // 2:
+                return well_formed(parsed)
     return value
 
 

@@ -17,6 +17,7 @@ from conftuner_trl.prompting.replies import parse_reply
 # For each key of a record, the column names that usually hold it, best first.
 USUAL_NAMES = {
     "id": "id question_id qid",
+    "row_group": "row_group conversation_id session_id thread_id chat_id",
     "question": "question questions prompt query problem input q instruction text sentence",
     "messages": "messages conversation",
     "tools": "tools",
@@ -35,7 +36,7 @@ _IF_READABLE: dict[str, Callable[[Any], Any]] = {
     "choices": read_choices,
     "options": read_choices,
 } | dict.fromkeys(("feedback", "thumbs", "vote"), read_grade)
-_OPTION = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column"}
+_OPTION = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column", "row_group": "group_column"}
 # For each key of a record, the spellings of its column. Options in columns of their own are `A`, `B` and so on.
 Found = dict[str, list[str]]
 
@@ -56,6 +57,7 @@ class Columns:
     user_template: str | None = option(None, "With own_prompt: the user's message, with {column} for each column.")
     encoding: str | None = option(None, "A text file's encoding, such as cp1252 or utf-16. By default, UTF-8.")
     sheet: str | None = option(None, "The sheet to read in a workbook.")
+    group_column: str | None = option(None, "Equal for rows that belong together, such as a chat's id.")
 
     def named(self) -> dict[str, str]:
         """The columns that the user has named, by the record's key."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from conftuner_trl.data.workbooks import read_sheets
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.storage import depth, well_formed
 
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
@@ -35,15 +36,6 @@ class FileFormat:
     headings: Collection[str]
     encoding: str | None = None
     sheet: str | None = None
-
-
-def depth(value: Any) -> int:
-    """How deeply lists and mappings are nested in the value."""
-    level, count = [value], 0
-    while containers := [item for item in level if isinstance(item, list | dict)]:
-        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
-        count += 1
-    return count
 
 
 def column_key(name: object) -> str:
@@ -102,9 +94,7 @@ def _parse_json(path: Path, text: str, first_line: int) -> Any:
         raise too_deep from error
     if depth(value) > MAX_DEPTH:
         raise too_deep
-    if re.search(r"\\u[dD][89a-fA-F]", text):  # a log that cuts an emoji in half leaves text that can't be encoded
-        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
-    return value
+    return well_formed(value)  # a log may have cut an emoji in half
 
 
 def _read_json(path: Path, form: FileFormat) -> Table:

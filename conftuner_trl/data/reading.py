@@ -9,11 +9,12 @@ from conftuner_trl.data import cells
 from conftuner_trl.data.choices import read_choices, resolve_answers
 from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, find_columns
 from conftuner_trl.data.conversations import read_messages, read_tools, take_reply
-from conftuner_trl.data.files import Table, column_key, is_blank, read_table
+from conftuner_trl.data.files import MAX_DEPTH, Table, column_key, is_blank, read_table
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record
+from conftuner_trl.storage import depth, well_formed
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
 _RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"}
@@ -32,10 +33,16 @@ def to_records(
 
     `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by.
     """
+    table = [(place, _checked(place, row)) for place, row in table]
     found = find_columns(table, source, required, columns)
     is_log = is_log or "response" in required or bool({"references", "expected", "correct"}.intersection(found))
     # A column of classes keeps its name too, which tells `auto` what they are.
-    used = {name for key, names in found.items() for name in names if key != "id" and column_key(name) != "label"}
+    used = {
+        name
+        for key, names in found.items()
+        for name in names
+        if key not in ("id", "row_group") and column_key(name) != "label"
+    }
     records = []
     for number, (place, row) in enumerate(table):
         record = {"id": number} | _read_cells(row, found, place, columns.answer_separator)
@@ -52,6 +59,13 @@ def to_records(
     if "confidence" in found:
         _to_probabilities(records, places)
     return cast(list[Record], records)
+
+
+def _checked(place: str, row: dict[str, Any]) -> dict[str, Any]:
+    """A row that can be written out and read again, wherever it came from."""
+    if depth(row) > MAX_DEPTH:
+        raise ConfTunerError(f"{place}: nested more than {MAX_DEPTH} deep. Flatten it.")
+    return well_formed(row)
 
 
 def _read_cells(row: dict[str, Any], found: Found, place: str, separator: str | None) -> dict[str, Any]:
@@ -83,8 +97,13 @@ def _combine(record: dict[str, Any], is_log: bool) -> None:
         record["choices"] = {letter: text for letter, text in options.items() if text}
     if "instruction" in record:
         record["question"] = "\n\n".join(filter(None, [record.pop("instruction"), record["question"]]))
+    if record.get("row_group") == "":
+        del record["row_group"]
     if record.get("expected", {}) is None:
         del record["expected"]
+    # An empty cell is a row not yet answered, unless someone has graded that reply. An empty last turn is a reply.
+    if "response" in record and is_blank(record["response"]):
+        record["response"] = (record["response"] or "") if record.get("correct") is not None else None
     if record.get("messages"):
         take_reply(record, is_log)
 

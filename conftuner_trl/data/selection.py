@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.sources import QuestionSet, load_questions, local_file, name_apart
-from conftuner_trl.data.splits import overlap, sample, split_by_question
+from conftuner_trl.data.splits import overlap, related, sample, split_by_question
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.groups import with_groups
 from conftuner_trl.options import option
 from conftuner_trl.records import Record, without
 
@@ -44,7 +46,8 @@ def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet],
     evaluated = [record for questions in evaluation for record in questions.records]
     for questions in train:
         questions.records = sample(questions.records, data.max_train_samples, seed)
-        _keep_apart(questions, evaluated, data.drop_overlap)
+        if data.eval_data or len(train) > 1:
+            _keep_apart(questions, evaluated, data.drop_overlap)
     return train, evaluation
 
 
@@ -71,6 +74,9 @@ def select_for_evaluation(data: DataConfig, seed: int, trained_on: list[Record])
 def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) -> list[QuestionSet]:
     """Those that `eval_data` names, or else a share of each training set, which is taken out of it."""
     evaluation = [load_questions(source, False, data) for source in data.eval_data or ()]
+    grouped = iter(with_groups([record for questions in (*train, *evaluation) for record in questions.records]))
+    for questions in (*train, *evaluation):
+        questions.records = list(islice(grouped, len(questions.records)))
     if not evaluation:
         for questions in train:
             questions.records, held_out = split_by_question(questions.records, data.eval_share, seed)
@@ -93,3 +99,10 @@ def _keep_apart(questions: QuestionSet, others: list[Record], drop_overlap: bool
             raise ConfTunerError(f"{found} {fix}.")
         logger.warning(f"{found} They are left out of that set.")
         questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]
+    if any(shared := related(questions.records, others)):
+        found = f"{sum(shared)} row(s) of {questions.source} share a chat, a document or a group with the other side."
+        if drop_overlap and not all(shared):
+            logger.warning(f"{found} They are left out of that set.")
+            questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]
+        else:
+            logger.warning(f"Warning: {found} That flatters the results. Split the data by group.")

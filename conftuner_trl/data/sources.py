@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import READERS, Table, is_blank, read_table
+from conftuner_trl.data.files import READERS, Table, read_table
 from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import to_records
 from conftuner_trl.data.tasks import TASKS, Task
@@ -80,10 +80,9 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:
-    """An empty cell is a question not yet answered, not a wrong answer. A wholly empty column is no log at all."""
-    if all(is_blank(record.get("response")) and record.get("correct") is None for record in records):
-        return [without(record, "response") for record in records]
-    return [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
+    """A wholly empty column of replies is no log at all."""
+    is_log = any(record.get("response") is not None for record in records)
+    return records if is_log else [without(record, "response") for record in records]
 
 
 def local_file(source: str) -> str | None:

@@ -4,7 +4,8 @@ import random
 from collections.abc import Sequence
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Record, question_key
+from conftuner_trl.groups import group_numbers
+from conftuner_trl.records import Record, whole_question
 
 
 def sample(records: list[Record], count: int | None, seed: int) -> list[Record]:
@@ -15,20 +16,32 @@ def sample(records: list[Record], count: int | None, seed: int) -> list[Record]:
 
 
 def split_by_question(records: list[Record], eval_share: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """Training and evaluation records. All rows of one question fall on the same side."""
-    keys = [question_key(record) for record in records]
-    distinct = sorted(set(keys))
-    if len(distinct) < 2:
-        raise ConfTunerError("train_data holds a single question, so none can be held out. Add more questions.")
-    count = min(max(1, round(eval_share * len(distinct))), len(distinct) - 1)
-    held_out = set(random.Random(seed).sample(distinct, count))
+    """Training and evaluation records. All rows of one group fall on the same side."""
+    numbers, first_questions = group_numbers(records), dict[int, tuple[str, ...]]()
+    for number, record in zip(numbers, records, strict=True):
+        first_questions[number] = min(whole_question(record), first_questions.get(number, whole_question(record)))
+    groups = sorted(first_questions, key=first_questions.__getitem__)  # so that the rows' order doesn't matter
+    if len(groups) < 2:
+        raise ConfTunerError(
+            "train_data holds a single question, chat or document, so none can be held out. Add more, or name the "
+            "column that tells independent rows apart with --group_column."
+        )
+    count = min(max(1, round(eval_share * len(groups))), len(groups) - 1)
+    held_out = set(random.Random(seed).sample(groups, count))
     return (
-        [record for record, key in zip(records, keys, strict=True) if key not in held_out],
-        [record for record, key in zip(records, keys, strict=True) if key in held_out],
+        [record for record, number in zip(records, numbers, strict=True) if number not in held_out],
+        [record for record, number in zip(records, numbers, strict=True) if number in held_out],
     )
 
 
 def overlap(train: Sequence[Record], evaluation: Sequence[Record]) -> list[bool]:
     """For each training record, whether its question is also evaluated."""
-    evaluated = set(map(question_key, evaluation))
-    return [question_key(record) in evaluated for record in train]
+    evaluated = set(map(whole_question, evaluation))
+    return [whole_question(record) in evaluated for record in train]
+
+
+def related(train: Sequence[Record], evaluation: Sequence[Record]) -> list[bool]:
+    """For each training record, whether a row of its group is evaluated."""
+    numbers = group_numbers([*train, *evaluation])
+    evaluated = set(numbers[len(train) :])
+    return [number in evaluated for number in numbers[: len(train)]]

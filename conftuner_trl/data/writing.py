@@ -9,7 +9,7 @@ from typing import Any
 
 from conftuner_trl.data.files import FORMULA
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.storage import replacing, write_json, write_records
+from conftuner_trl.storage import replacing, well_formed, write_json, write_records
 
 Rows = Sequence[Mapping[str, Any]]
 _LONGEST_XLSX_CELL = 32_767
@@ -27,7 +27,7 @@ def write_table(path: str | Path, rows: Rows) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".xlsx"):
         return write_json(path, rows) if suffix == ".json" else write_records(path, rows)
-    flat = [_flat(row) for row in rows]
+    flat = [well_formed(_flat(row)) for row in rows]
     names = list(dict.fromkeys(name for row in flat for name in row))
     grid: list[list[Any]] = [names, *([row.get(name) for name in names] for row in flat)]
     with replacing(path) as scratch:
@@ -68,7 +68,9 @@ def _write_xlsx(path: Path, grid: list[list[Any]]) -> None:
                 cell.value = value
                 continue
             # xlsx spells a control character as _x0007_, so text that looks like that is escaped too.
-            text = re.sub(r"[\x00-\x08\x0b-\x1f]|_(?=x[0-9A-Fa-f]{4}_)", lambda c: f"_x{ord(c[0]):04X}_", value)
+            text = re.sub(
+                r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)", lambda c: f"_x{ord(c[0]):04X}_", value
+            )
             if len(text) > _LONGEST_XLSX_CELL:
                 raise ConfTunerError(
                     f"Row {number}, column {grid[0][column - 1]!r}, is too long for an xlsx cell. Write .jsonl or .csv."

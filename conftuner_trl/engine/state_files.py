@@ -12,7 +12,7 @@ from torch import Tensor
 from conftuner_trl.storage import fingerprint
 
 # Raise this with any change to what is stored.
-_VERSION = 1
+_VERSION = 2
 # A full cache is cut down to this share of its budget, so that a new run has room.
 _TRIMMED_SHARE = 0.5
 

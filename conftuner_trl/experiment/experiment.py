@@ -32,7 +32,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.rows import check_lengths
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, without
 from conftuner_trl.storage import fingerprint
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class Experiment:
         layers = sorted({*probed_layers(count), count - 1, depth - 1} - {-1})
         if not training.own_prompt:
             return Reuse(self._answer_store(layers if self.peft_config else ()))
-        files = StateFiles(run.cache() / "states", self.source.fingerprint(), int(run.state_cache_gb * 1e9))
+        files = StateFiles(run.cache() / "states", self.source.cache_key(run.cache()), int(run.state_cache_gb * 1e9))
         return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9), layers=layers), files, depth)
 
     def _answer_store(self, layers: Sequence[int] = ()) -> KeyValueStore:
@@ -187,6 +187,13 @@ def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[
         judge() if grader == "judge" else get_grader(grader, run, records),
         describe_auto(records) if grader == "auto" else "",
         limit,
-        fingerprint([records, prompt.to_dict(), grader_identity(grader, run), limit]),
+        fingerprint(
+            [
+                [without(record, "row_group") for record in records],
+                prompt.to_dict(),
+                grader_identity(grader, run),
+                limit,
+            ]
+        ),
         prompt.is_own and any("expected" in record for record in records),
     )

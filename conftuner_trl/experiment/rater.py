@@ -11,9 +11,13 @@ from conftuner_trl.models.rating import BaseLevels, Levels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.replies import after_thinking, parse_reply
 from conftuner_trl.prompting.rows import LabelledRow, encode_row
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
+
+# Log-probabilities of a reply's end: one that is known to be cut off, and the most at which one is taken to be.
+_CUT_OFF, _UNLIKELY_ENDING = -20.0, -5.0
 
 
 class RatingModel(Protocol):
@@ -74,11 +78,29 @@ class Rater:
         unknown = [i for i, known in logprobs.items() if known is None or len(known) != len(rows[i].answer_ids) - 1]
         read = self.model.base_levels([rows[i] for i in unknown], self.levels, label)
         logprobs |= {i: levels["logprobs"] for i, levels in zip(unknown, read, strict=True)}
+        endings = {i: levels.get("ending") for i, levels in zip(unknown, read, strict=True)}
         found = self.model.tuned_levels(list(rows.values()), self.levels, label)
-        return {
-            i: SlotInputs(row, levels["stated"], logprobs[i], slot_features(row, levels["mean"], logprobs[i]))
-            for (i, row), levels in zip(rows.items(), found, strict=True)
-        }
+        inputs = {}
+        for (i, row), levels in zip(rows.items(), found, strict=True):
+            features = slot_features(row, levels["mean"], logprobs[i])
+            if (ending := self._missing_ending(records[i], row, endings.get(i))) and (known := logprobs[i]) is not None:
+                features[0] = slot_features(row, levels["mean"], [*known, ending])[0]
+            inputs[i] = SlotInputs(row, levels["stated"], logprobs[i], features, self.is_blank(records[i]))
+        return inputs
+
+    def is_blank(self, record: Record) -> bool:
+        """Whether the reply says nothing, apart from any thinking or confidence."""
+        text = record["response"] or ""
+        return not (after_thinking(text) if self.prompt.is_own else parse_reply(text, self.prompt.scale).answer).strip()
+
+    def _missing_ending(self, record: Record, row: LabelledRow, ending: float | None) -> float | None:
+        """The log-probability of ending where a short reply was cut off. Its few tokens would look likely."""
+        if not (self.calibration and self.calibration.is_short(row)):
+            return None
+        if record.get("hit_token_limit"):
+            return _CUT_OFF
+        # Nothing says that this one was cut, but the model would not have stopped there.
+        return ending if ending and ending < _UNLIKELY_ENDING and self.calibration.reply.lowest else None
 
     def rate(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
         """The records with `calibrated`, and see `states_level`."""
@@ -89,9 +111,10 @@ class Rater:
         rated = list(records)
         for i, slots in inputs.items():
             estimates = self.calibration.estimate(slots.features) if self.calibration else [None] * len(slots.stated)
-            whole, *fields = (
-                FieldRating(confidence=s, calibrated=e) for s, e in zip(slots.stated, estimates, strict=True)
-            )
+            stated = slots.stated
+            if slots.is_blank:  # there is nothing in it to be right
+                stated, estimates = [0.0] * len(stated), [None if e is None else 0.0 for e in estimates]
+            whole, *fields = (FieldRating(confidence=s, calibrated=e) for s, e in zip(stated, estimates, strict=True))
             rated[i] = _with_fields(records[i], slots.row, fields) | {"calibrated": whole["calibrated"]}
             if self.prompt.is_own or self.states_level:
                 rated[i]["confidence"] = whole["confidence"]
@@ -109,6 +132,7 @@ class SlotInputs:
     stated: list[float]
     logprobs: list[float] | None
     features: list[list[float]]
+    is_blank: bool = False
 
 
 def _with_fields(record: Record, row: LabelledRow, ratings: Sequence[FieldRating]) -> Record:

@@ -39,7 +39,7 @@ def logprob(train: Sequence[Record], records: Sequence[Record]) -> list[Record]:
 
 def by_field(records: Sequence[Record]) -> list[Record]:
     """One record for each graded field, named by `field`, with that field's grade, ratings and log-probabilities."""
-    kept = ("id", "question", "messages", "context", "response")
+    kept = ("id", "row_group", "question", "messages", "context", "response")
     return [
         updated({key: record.get(key) for key in kept if key in record} | {"field": name, "confidence": None}, field)
         for record in records

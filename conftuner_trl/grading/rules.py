@@ -9,7 +9,7 @@ from conftuner_trl.grading.fields import grade_fields
 from conftuner_trl.grading.match import match
 from conftuner_trl.grading.number import has_number, is_number, number
 from conftuner_trl.grading.yesno import is_yes_or_no, read_yes_no, yesno
-from conftuner_trl.prompting.replies import after_thinking, parse_reply
+from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, question_key
 
 # Without a column named `label`, references are classes if there are this few, with this many questions for each.
@@ -76,7 +76,7 @@ def _label(record: Record, key: AnswerKey) -> Record:
 
 
 def _json(record: Record, key: AnswerKey) -> Record:
-    correct, fields = grade_fields(after_thinking(record["response"] or ""), record["expected"])
+    correct, fields = grade_fields(record["response"] or "", record["expected"])
     return {"correct": correct, "fields": {name: {"correct": verdict} for name, verdict in fields.items()}}
 
 

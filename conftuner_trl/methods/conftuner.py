@@ -77,7 +77,9 @@ class ConfTuner(Method):
             processing_class=tokenizer,
             peft_config=experiment.peft_config,
             unlabelled_dataset=unlabelled,
-            study_cache=experiment.recipe.run.cache() / "studies" / experiment.source.fingerprint(),
+            study_cache=experiment.recipe.run.cache()
+            / "studies"
+            / experiment.source.cache_key(experiment.recipe.run.cache()),
         )
         batch = args.world_size * args.per_device_train_batch_size
         if args.world_size > 1 and batch > _RECIPES_BATCH:

@@ -43,14 +43,20 @@ def features(mean_level: float, logprobs: Sequence[float] | None, copied: bool =
 
 @dataclass(frozen=True)
 class Calibrator:
-    """The intercept and then a weight for each of `FEATURES`, and the same for the level alone."""
+    """The intercept and then a weight for each of `FEATURES`, and the same for the level alone.
+
+    An input is held between the `lowest` and `highest` that it was fitted on, if those are known.
+    """
 
     weights: list[float]
     without_logprobs: list[float]
+    lowest: list[float] | None = None
+    highest: list[float] | None = None
 
     def __call__(self, inputs: Array | Sequence[Sequence[float]]) -> Array:
         """[rows] probabilities for [rows, features] inputs."""
         x = np.array(inputs, dtype=float).reshape(-1, len(FEATURES))
+        x = x if self.lowest is None else x.clip(self.lowest, self.highest)
         full = self.weights[0] + x @ self.weights[1:]
         return expit(np.where(np.isnan(full), self.without_logprobs[0] + x[:, 0] * self.without_logprobs[1], full))
 
@@ -63,7 +69,7 @@ class Calibrator:
     def fit(cls, inputs: Array, correct: Array) -> "Calibrator":
         """Fit on [rows, features] inputs, whose levels come from a model that was not trained on those rows."""
         whole = ~np.isnan(inputs).any(1)
-        return cls(_logistic(inputs[whole], correct[whole]), _logistic(inputs[:, :1], correct))
+        return cls(_logistic(inputs[whole], correct[whole]), _logistic(inputs[:, :1], correct), *_range(inputs))
 
     @classmethod
     def fit_on_training_rows(cls, inputs: Array, stand_in: Array, correct: Array) -> "Calibrator":
@@ -78,11 +84,16 @@ class Calibrator:
         level, probe = inputs[read, 0], stand_in[read]
         slope = max(0.0, float(np.mean((level - level.mean()) * probe) / (level.var() + 1e-2)))
         offset = float(probe.mean() - slope * level.mean())
-        return cls(*([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (fitted.weights, fitted.without_logprobs)))
+        both, alone = ([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (fitted.weights, fitted.without_logprobs))
+        return cls(both, alone, *_range(inputs))
 
     def to_dict(self) -> dict[str, Any]:
         """The calibrator as JSON values."""
         return asdict(self)
+
+
+def _range(inputs: Array) -> tuple[list[float], list[float]]:
+    return np.nanmin(inputs, 0).tolist(), np.nanmax(inputs, 0).tolist()
 
 
 def out_of_fold(inputs: Array, correct: Array, folds: Array) -> Array:

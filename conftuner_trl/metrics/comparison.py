@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from conftuner_trl.groups import by_group, with_groups
 from conftuner_trl.metrics.scores import Array, auroc, brier, columns, complete, ece
 from conftuner_trl.records import Record, by_question
 
@@ -38,14 +39,18 @@ Differences = dict[str, Difference]
 def compare(ours: Sequence[Record], theirs: Sequence[Record]) -> Differences:
     """A paired bootstrap over the questions that both have. A figure that is undefined is left out.
 
-    All the rows of a question are drawn together, so repeating a question doesn't narrow the intervals.
+    All the rows of a group are drawn together, so more turns of one chat don't narrow the intervals.
     """
-    first, second = by_question(ours), by_question(theirs)
-    shared = [key for key in first if key in second]
+    first, second = by_question(with_groups(ours)), by_question(theirs)
+    groups: dict[str, list[tuple[str, ...]]] = {}
+    for key in filter(second.__contains__, first):
+        groups.setdefault(first[key][0]["row_group"], []).append(key)
+    shared = list(groups.values())
     if len(shared) < _FEWEST_PAIRS:
         return {}
-    sides = [np.array(columns([row for key in shared for row in side[key]])) for side in (first, second)]
-    sizes = [[len(side[key]) for key in shared] for side in (first, second)]
+    by_side = [[[row for key in keys for row in side[key]] for keys in shared] for side in (first, second)]
+    sides = [np.array(columns([row for rows in side for row in rows])) for side in by_side]
+    sizes = [list(map(len, side)) for side in by_side]
     rng = np.random.default_rng(0)
     gaps = []
     for resample in range(_RESAMPLES + 1):
@@ -63,8 +68,8 @@ def compare(ours: Sequence[Record], theirs: Sequence[Record]) -> Differences:
 
 def chance_ece(records: Sequence[Record]) -> float:
     """The ECE that perfectly calibrated confidences like these stay under 99 times in 100, by sampling luck."""
-    questions = [complete(*columns(rows))[0] for rows in by_question(records).values()]
+    questions = [complete(*columns(rows))[0] for rows in by_group(records)]
     confidence, rng = np.concatenate(questions), np.random.default_rng(0)
-    # The rows of a question share one draw of luck.
+    # The rows of a group share one draw of luck.
     luck = (rng.random(len(questions)).repeat(list(map(len, questions))) for _ in range(_RESAMPLES))
     return float(np.quantile([ece(confidence, draws < confidence) or 0.0 for draws in luck], 0.99))

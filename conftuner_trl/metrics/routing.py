@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
+from conftuner_trl.groups import group_numbers
 from conftuner_trl.metrics.platt import platt
 from conftuner_trl.metrics.scores import Array, Metrics
 from conftuner_trl.records import Record, updated
@@ -92,12 +93,10 @@ def expected_gain(pilot: Sequence[Record], strong: Sequence[Record], records: Se
 
 def cross_fitted_gain(small: Sequence[Record], strong: Sequence[Record]) -> Array:
     """`expected_gain` for questions that both models answered, with the other folds as each one's pilot."""
-    gains = np.zeros(len(small))
-    for fold in range(min(_FOLDS, len(small))):
-        others = [i for i in range(len(small)) if i % _FOLDS != fold]
-        gains[fold::_FOLDS] = expected_gain(
-            [small[i] for i in others], [strong[i] for i in others], small[fold::_FOLDS]
-        )
+    gains, folds = np.zeros(len(small)), np.array(group_numbers(small)) % _FOLDS
+    for fold in np.unique(folds):
+        others, own = np.flatnonzero(folds != fold).tolist(), np.flatnonzero(folds == fold).tolist()
+        gains[own] = expected_gain([small[i] for i in others], [strong[i] for i in others], [small[i] for i in own])
     return gains
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import bdtr
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.groups import one_per_group, with_groups
 from conftuner_trl.metrics.scores import columns, complete
-from conftuner_trl.records import Record, one_per_question
+from conftuner_trl.records import Record
 
 # The thresholds, in percent, that are each given an equal share of the risk of being wrong.
 _FRESH_STARTS = (99, 95, 90, 80, 70, 60, 50, 40, 30, 20, 10, 0)
@@ -33,12 +34,14 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
 
     A threshold that passes hands its share of the risk on to the next; one that fails loses it (the fallback
     procedure). So the chance that any passed threshold is really above `max_error` is at most `1 - probability`.
-    A question that has several rows counts once.
+    A group of rows, such as the turns of one chat, counts once.
     """
     for name, value in (("max_error", max_error), ("probability", probability)):
         if not 0 < value < 1:
             raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.1 for 10%.")
-    confidence, correct = columns(one_per_question(record for record in records if record.get("correct") is not None))
+    confidence, correct = columns(
+        one_per_group(record for record in with_groups(records) if record.get("correct") is not None)
+    )
     graded = int((~np.isnan(correct)).sum())
     confidence, correct = complete(confidence, correct)
     share = (1 - probability) / len(_FRESH_STARTS)

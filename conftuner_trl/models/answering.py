@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 from conftuner_trl.models.chat import ChatModel, Completion, Sampling
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import get_scale
@@ -16,7 +17,7 @@ _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or 
 _CHUNK_ROWS = 256
 _OF_A_REPLY = (
     *("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "response_ids", "fields", "tool_calls"),
-    *("logprob", "mean_logprob", "least_logprob", "token_logprobs", "calibrated"),
+    *("logprob", "mean_logprob", "least_logprob", "token_logprobs", "logprobs_of", "calibrated"),
 )
 
 
@@ -32,17 +33,7 @@ def answer(
     completions = model.chat([prompt.messages(record) for record in records], max_new_tokens, label, sampling)
     repeated = [record for record in records for _ in range(sampling.count if sampling else 1)]
     encoder = getattr(model, "encoder", None)
-    answered = []
-    for record, completion in zip(repeated, completions, strict=True):
-        record = with_completion(record, completion, prompt, encoder)
-        if (
-            isinstance(model, LocalModel)
-            and model.unfinished(completion, max_new_tokens)
-            and record["confidence"] is None
-        ):
-            record["hit_token_limit"] = True
-        answered.append(record)
-    return answered
+    return [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
 
 
 def with_completion(record: Record, completion: Completion, prompt: Prompt, encoder: ChatEncoder | None) -> Record:
@@ -55,6 +46,8 @@ def with_completion(record: Record, completion: Completion, prompt: Prompt, enco
         record["cue_added"] = False
     if completion.failure and stated is None:  # a reply cut off after its confidence is whole
         record["reply_failure"] = completion.failure
+    if completion.hit_token_limit and stated is None:
+        record["hit_token_limit"] = True
     if completion.tool_calls:
         record["tool_calls"] = completion.tool_calls
     if not encoder or completion.logprobs is None:
@@ -121,7 +114,9 @@ def add_logprobs(
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     queries = [(asked + body, list(enumerate(body, len(asked) - 1))) for asked, body in parts]
     found = dict(zip(needed, (logprob_summary(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
-    return [updated(record, found.get(i, {"logprob": None})) for i, record in enumerate(records)]
+    return [
+        updated(without(record, "token_logprobs"), found.get(i, {"logprob": None})) for i, record in enumerate(records)
+    ]
 
 
 def logprob_summary(logprobs: Sequence[float]) -> FieldRating:
@@ -141,6 +136,17 @@ def p_true(model: LocalModel, records: Sequence[Record], label: str | None = Non
 
 def p_true_conversation(record: Record) -> list[Message]:
     """What the model is asked for `p_true`."""
-    lines = [record.get("context"), f"Question: {shown_question(record)}", f"Answer: {record['answer']}"]
+    turns = record.get("messages") or []
+    asking = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    shown = [
+        f"{turn['role'].capitalize()}: {with_calls(turn['content'], turn.get('tool_calls', ()))}" for turn in turns
+    ]
+    lines = [
+        *shown[:asking],
+        record.get("context"),
+        f"Question: {shown_question(record)}",
+        *shown[asking + 1 :],
+        f"Answer: {record['answer']}",
+    ]
     check = "\n".join(filter(None, [*lines, "True or False?"]))
     return [{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import TokenTree, batches
+from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree, Node
 from conftuner_trl.prompting.rows import LabelledRow
 
@@ -59,6 +60,7 @@ class RowFeatures:
 
     Attributes:
         written: [answer tokens] log-probabilities of the reply's tokens, without the one that closes it.
+        ending: [] the log-probability of that one, or of any other token that ends a reply.
         entropy: [answer tokens] the entropy of each of those choices.
         hidden: [slots, size] hidden states for the teacher's probe.
         tokens: [answer tokens + 1, TOP_TOKENS] the likeliest tokens along the answer.
@@ -67,6 +69,7 @@ class RowFeatures:
     """
 
     written: Tensor
+    ending: Tensor
     entropy: Tensor
     hidden: Tensor
     tokens: Tensor
@@ -117,7 +120,7 @@ def read_rows(
 def _read_batch(
     forward: CachedForward, rows: list[LabelledRow], layouts: list[RowLayout], levels: LevelTree, stop: Sequence[int]
 ) -> Iterator[RowFeatures]:
-    layers = probed_layers(len(forward.layers))
+    layers, ends = probed_layers(len(forward.layers)), stop_tokens(levels.tokenizer, forward.model)
     keep, hidden_at = [], []
     for row, layout in zip(rows, layouts, strict=True):
         predicting_answer = range(len(row.prompt_ids) - 1, len(row.prompt_ids) + len(row.answer_ids) - 1)
@@ -132,6 +135,7 @@ def _read_batch(
         logprobs = logits[:count].float().log_softmax(-1)
         written = logprobs.gather(1, torch.tensor(row.answer_ids, device=logits.device)[:, None])[:-1, 0]
         entropy = torch.special.entr(logprobs[:-1].exp()).sum(-1)
+        ending = logprobs[-1, list({*ends, closing})].logsumexp(0)
         if stop:
             endings = list({*stop, closing})
             any_ending = logprobs[-1, endings].logsumexp(0)
@@ -139,7 +143,7 @@ def _read_batch(
             logprobs[-1, closing] = any_ending
         likeliest = logprobs.topk(TOP_TOKENS)
         forks = levels.children_logits(logits[count:].unflatten(0, (len(layout.slots), -1)))
-        parts = written, entropy, _probed(row, layout, hidden), likeliest.indices, likeliest.values, forks
+        parts = written, ending, entropy, _probed(row, layout, hidden), likeliest.indices, likeliest.values, forks
         yield RowFeatures(*(part.cpu() for part in parts))
 
 

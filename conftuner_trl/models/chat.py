@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.records import Message
 
 # The failures that may pass by themselves. The others are refusal, cut_off and rejected.
@@ -24,7 +25,8 @@ class Sampling:
 class Completion:
     """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`.
 
-    `tool_calls` are given where the text has them as bare JSON, and not as the model wrote them.
+    `tool_calls` are given where the text has them as bare JSON, and not as the model wrote them. A reply that
+    `hit_token_limit` stands as it is.
     """
 
     text: str | None
@@ -32,6 +34,20 @@ class Completion:
     tokens: list[int] | None = None
     logprobs: list[float] | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    hit_token_limit: bool = False
+
+    @classmethod
+    def written(
+        cls,
+        text: str,
+        tokens: list[int] | None,
+        logprobs: list[float] | None,
+        hit_token_limit: bool,
+        tool_calls: list[dict[str, Any]] | None = None,
+    ) -> "Completion":
+        """A reply of a model that we run. One that ends while still thinking holds no answer, and so has failed."""
+        failure = "cut_off" if is_thinking(text) else None
+        return cls(text, failure, tokens, logprobs, tool_calls, hit_token_limit and not failure)
 
 
 @dataclass(frozen=True)

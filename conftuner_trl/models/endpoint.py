@@ -1,10 +1,12 @@
 """A model behind an OpenAI-compatible endpoint."""
 
+import json
 import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,13 @@ from urllib.parse import urlsplit
 
 import openai
 
+from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import TRANSIENT, Completion, Role, Sampling
+from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.records import Message, counted
+from conftuner_trl.storage import well_formed
 
 logger = logging.getLogger(__name__)
 # After this many errors in a row for each worker, the requests still waiting are recorded as failed, unsent.
@@ -64,7 +69,7 @@ class Endpoint:
             draws = [{"temperature": sampling.temperature, "seed": first + i} for i in range(sampling.count)]
         options = {"max_completion_tokens": max_new_tokens} | self.role.options
         requests = [
-            {"messages": list(messages)} | tools_field(messages) | draw | options
+            {"messages": list(map(as_sent, messages))} | tools_field(messages) | draw | options
             for messages in conversations
             for draw in draws
         ]
@@ -76,7 +81,9 @@ class Endpoint:
                 f"Warning: the replies of {self.role.model} come from {' and '.join(sorted(versions))}. If its weights "
                 "have changed, set another cache_dir, so that the cached ones are asked for again."
             )
-        completions = [Completion(result["text"], result["failure"]) for result in results]
+        completions = [
+            Completion(result["text"], result["failure"], tool_calls=result.get("tool_calls")) for result in results
+        ]
         if failures := Counter(completion.failure for completion in completions if completion.failure):
             cause = f" The last error was: {self._last_error}" if set(failures) & set(_ERRORS) else ""
             logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
@@ -138,13 +145,24 @@ class Endpoint:
             self._last_error = "the reply was not a chat completion"
             return Completion(None, "outage")
         message, ending = choices[0].message, choices[0].finish_reason
-        text = self._without_key(message.content) if isinstance(message.content, str) else ""
+        text = self._without_key(well_formed(message.content)) if isinstance(message.content, str) else ""
+        calls = self._calls(message)
+        text = with_calls(text, calls)
         if message.refusal or ending == "content_filter":
             return Completion(None, "refusal")
         if ending in ("abort", "error") or not (text.strip() or ending == "length"):
             self._last_error = f"the reply was empty or aborted (finish_reason {ending})"
             return Completion(None, "outage")
-        return Completion(text or None, "cut_off" if ending == "length" else None)
+        return Completion(text or None, "cut_off" if ending == "length" else None, tool_calls=calls or None)
+
+    def _calls(self, message: Any) -> list[dict[str, Any]]:
+        with suppress(ConfTunerError):  # a call without a name leaves the reply empty
+            turn = message.model_dump(include={"tool_calls", "function_call"}, warnings=False) | {
+                "role": "assistant",
+                "content": "",
+            }
+            return read_messages([turn])[0].get("tool_calls", [])
+        return []
 
     def _without_key(self, text: str) -> str:
         # Local servers often take a placeholder such as "EMPTY", which may be a word of the reply.
@@ -158,3 +176,16 @@ def _lasting(result: dict[str, Any]) -> bool:
 def tools_field(messages: Sequence[Message]) -> dict[str, Any]:
     """The field of a request that offers the conversation's tools, if it has any."""
     return {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
+
+
+def as_sent(turn: Message) -> Message:
+    """A turn in OpenAI's form, where a call's arguments are JSON text."""
+    calls = [
+        {"id": "call", **call, "function": call["function"] | {"arguments": _as_text(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | ({"tool_calls": calls} if calls else {})
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)

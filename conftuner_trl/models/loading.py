@@ -1,7 +1,7 @@
 """Load a model, with or without an adapter, after checking what can be checked without its weights."""
 
-import hashlib
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from transformers.utils import cached_file
 from trl import ModelConfig, get_quantization_config
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.storage import fingerprint
+from conftuner_trl.storage import default_cache_dir, digest, fingerprint, read_json, write_text
 
 _HASHED_BYTES = 2**28
+_WEIGHTS = (".safetensors", ".bin")
 
 
 @dataclass(frozen=True)
@@ -128,17 +129,60 @@ class ModelSource:
         )
         return fingerprint([asdict(settings), weights, adapter])
 
+    def digests(self) -> dict[str, str]:
+        """Of the content of the `adapter`, and of the `base model` if it is a folder. A Hub commit never changes."""
+        found = {}
+        if os.path.isdir(self.model_name_or_path):
+            files = (path for path in Path(self.model_name_or_path).iterdir() if path.suffix in _WEIGHTS)
+            found["base model"] = fingerprint([_digest_once(path) for path in sorted(files) if "model" in path.name])
+        if self.adapter:
+            config = Path(cached_file(self.adapter, "adapter_config.json") or "")
+            # An upload changes where the base model is, and PEFT writes sets in any order.
+            settings = {
+                k: sorted(v, key=str) if isinstance(v, list) and "modules" in k else v
+                for k, v in read_json(config).items()
+            }
+            weights = Path(cached_file(self.adapter, "adapter_model.safetensors") or "")
+            found["adapter"] = fingerprint([settings | {"base_model_name_or_path": None}, _digest_once(weights)])
+        return found
+
+    def cache_key(self, cache_dir: Path) -> str:
+        """What this model's results are kept under.
+
+        `fingerprint` misses an edit to the adapter's config, and one to a large file that keeps its size and time.
+        Existing caches go by it, so it stays the key for the content that the cache first saw with it.
+        """
+        key, content = self.fingerprint(), fingerprint(self.digests())
+        note = cache_dir / "contents" / key
+        if not note.exists():
+            write_text(note, content)
+        return key if note.read_text(encoding="utf-8") == content else fingerprint([key, content])
+
+
+def _digest_once(path: Path) -> str:
+    """A large file's digest is noted under its inode and its time of change, which no copy or edit keeps."""
+    stat = path.stat()
+    if stat.st_size < _HASHED_BYTES:
+        return digest(path)
+    note = default_cache_dir() / "digests" / fingerprint([str(path.resolve()), stat.st_ino, stat.st_ctime_ns])
+    if note.exists():
+        return note.read_text(encoding="utf-8")
+    found = digest(path)
+    with suppress(ConfTunerError):  # without its note, the file is only read again
+        write_text(note, found)
+    return found
+
 
 def _stamp(folder: Path, pattern: str) -> list[Any]:
     """Small files by their content; large ones, which would be slow to read, by size and time."""
     stamps: list[Any] = []
     for path in sorted(folder.glob(pattern)):
-        if path.suffix in (".json", ".safetensors", ".bin"):
+        if path.suffix in (".json", *_WEIGHTS):
             stat = path.stat()
             small = stat.st_size < _HASHED_BYTES
             stamps += [
                 path.name,
-                hashlib.sha256(path.read_bytes()).hexdigest() if small else (stat.st_size, stat.st_mtime_ns),
+                digest(path) if small else (stat.st_size, stat.st_mtime_ns),
             ]
     return stamps
 

@@ -24,7 +24,6 @@ from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.rating import BaseLevels, Levels, base_levels, tuned_levels
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.scales import Scale
 from conftuner_trl.records import Message
@@ -83,18 +82,13 @@ class LocalModel:
     ) -> list[Completion]:
         """A reply that reaches the limit stands as it is, unless it is still thinking and so holds no answer."""
         prompts = [self.encoder.prompt(messages) for messages in conversations]
-        completions = []
+        completions, special = [], set(self.encoder.tokenizer.all_special_ids)
         for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
-            text = self.encoder.decode(row.tokens)
-            completions.append(Completion(text, "cut_off" if is_thinking(text) else None, row.tokens, row.logprobs))
+            is_cut = len(row.tokens) >= max_new_tokens and row.tokens[-1] not in special
+            completions.append(Completion.written(self.encoder.decode(row.tokens), row.tokens, row.logprobs, is_cut))
         if not self.resident:
             self.unload()
         return completions
-
-    def unfinished(self, completion: Completion, max_new_tokens: int) -> bool:
-        """Whether the limit ended a reply that stands."""
-        tokens = [] if completion.failure else completion.tokens or []
-        return len(tokens) >= max_new_tokens and tokens[-1] not in self.encoder.tokenizer.all_special_ids
 
     def generate(
         self,
@@ -200,5 +194,5 @@ class LocalModel:
         if not self.cache_dir:
             return []
         if source.adapter not in self._fingerprints:  # it reads the weights' files
-            self._fingerprints[source.adapter] = source.fingerprint()
+            self._fingerprints[source.adapter] = source.cache_key(self.cache_dir)
         return [self._fingerprints[source.adapter], self.encoder.tokenizer.eos_token_id]

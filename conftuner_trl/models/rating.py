@@ -1,7 +1,7 @@
 """Rate replies: read a model's distribution over the confidence levels after each, and after each of its fields."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -22,9 +22,10 @@ class Levels(TypedDict):
 
 
 class BaseLevels(Levels):
-    """The untuned model's levels, and the log-probabilities that it gives the reply's tokens, if it tells them."""
+    """The untuned model's levels, and the log-probabilities that it gives the reply's tokens and its `ending`."""
 
     logprobs: list[float] | None
+    ending: NotRequired[float]
 
 
 def levels_from(forks: Tensor, levels: LevelTree) -> Levels:
@@ -39,7 +40,14 @@ def base_levels(
 ) -> Iterator[tuple[int, BaseLevels]]:
     """Each row's index and its levels with any activated LoRA off, in any order."""
     for i, features in read_rows(forward, rows, [lay_out(row, levels) for row in rows], levels):
-        yield i, {**levels_from(features.forks, levels), "logprobs": features.written.tolist()}
+        yield (
+            i,
+            {
+                **levels_from(features.forks, levels),
+                "logprobs": features.written.tolist(),
+                "ending": features.ending.item(),
+            },
+        )
 
 
 @torch.no_grad()

@@ -16,13 +16,13 @@ from tqdm.auto import tqdm
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.chat import Completion, Sampling
-from conftuner_trl.models.endpoint import request_headers, tools_field
+from conftuner_trl.models.endpoint import as_sent, request_headers, tools_field
 from conftuner_trl.models.engines import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.replies import after_thinking, is_thinking
+from conftuner_trl.prompting.replies import after_thinking
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.records import Message
 
@@ -144,11 +144,12 @@ class ServedModel:
         (turn,) = read_messages([{**message, "role": "assistant", "content": message.get("content") or ""}])
         tokens, logprobs = [entry["id"] for entry in entries if "id" in entry], [entry["logprob"] for entry in entries]
         text, calls = self.encoder.decode(tokens), turn.get("tool_calls", [])
+        is_cut = choice.get("finish_reason") == "length"
         is_whole = (
             "\ufffd" not in text if calls else after_thinking(text).strip() == after_thinking(turn["content"]).strip()
         )
         if tokens and is_whole:
-            return Completion(text, "cut_off" if is_thinking(text) else None, tokens, logprobs)
+            return Completion.written(text, tokens, logprobs, is_cut)
 
         text = with_calls(turn["content"], calls)
         if thought := message.get("reasoning_content") or message.get("reasoning"):
@@ -156,8 +157,7 @@ class ServedModel:
         # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.
         own = self.encoder.reply([], text)
         are_its = tokens[: len(own)] == own if tokens else len(logprobs) - len(own) in (0, 1)
-        failure = "cut_off" if is_thinking(text) else None
-        return Completion(text, failure, None, logprobs if logprobs and are_its else None, calls or None)
+        return Completion.written(text, None, logprobs if logprobs and are_its else None, is_cut, calls or None)
 
     def choice_logits(self, prompt: Sequence[int], tokens: Sequence[int], adapter: bool = True) -> list[float]:
         """How likely each of the tokens is to follow the prompt, as logits."""
@@ -195,12 +195,3 @@ class ServedModel:
             for token, logit in zip(children, own, strict=True):
                 waiting.append(((*node, token), chance * math.exp(logit) / total, is_greedy and logit == max(own)))
         return [[*logits[fork], *[0.0] * (levels.width - len(logits[fork]))] for fork in levels.forks]
-
-
-def as_sent(turn: Message) -> Message:
-    """A turn in OpenAI's form, where a call's arguments are JSON text."""
-    calls = [
-        {"id": "call", **call, "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-        for call in turn.get("tool_calls", ())
-    ]
-    return turn | ({"tool_calls": calls} if calls else {})

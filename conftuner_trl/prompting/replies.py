@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from conftuner_trl.prompting.json_replies import json_object
+from conftuner_trl.prompting.json_replies import Structure, json_object, json_values
 from conftuner_trl.prompting.scales import SCALES
 
 _MARKUP = r"[*_`]{0,4}"
@@ -69,12 +69,29 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
 
 def after_thinking(text: str) -> str:
     """The text after any thinking block."""
-    return min((text.rpartition(end)[2] for end in _THINKING_ENDS), key=len)
+    outside = _outside_json(text)
+    return text[max((outside.rfind(end) + len(end) for end in _THINKING_ENDS if end in outside), default=0) :]
 
 
 def is_thinking(text: str) -> bool:
     """Whether the text ends inside a thinking block."""
-    return any(start in after_thinking(text) for start in _THINKING_STARTS)
+    rest = _outside_json(after_thinking(text))
+    return any(start in rest for start in _THINKING_STARTS)
+
+
+def _outside_json(text: str) -> str:
+    """The text with its JSON blanked out, since a tag inside a string is only text."""
+    if not any(tag in text for tag in (*_THINKING_STARTS, *_THINKING_ENDS)):
+        return text
+    characters = list(text)
+    for found in json_values(text):
+        characters[found.start : found.end] = " " * (found.end - found.start)
+    return "".join(characters)
+
+
+def structure_of(response: str) -> Structure:
+    """The reply's JSON or tool calls, apart from any in its thinking."""
+    return Structure.of(response, len(response) - len(after_thinking(response)))
 
 
 def _from_json(text: str, scale: str) -> tuple[str, float | None] | None:

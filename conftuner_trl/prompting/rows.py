@@ -1,20 +1,18 @@
 """A conversation and its reply as tokens, ready for the confidence to follow. Training and rating both use these."""
 
 import json
-import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.json_replies import reply_fields
+from conftuner_trl.prompting.json_replies import Parsed
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.replies import after_thinking, parse_reply
+from conftuner_trl.prompting.replies import parse_reply, structure_of
 from conftuner_trl.prompting.scales import get_scale
 
 MOST_FIELDS = 64
@@ -27,7 +25,7 @@ class EncodedField:
     """One field of a JSON reply.
 
     Attributes:
-        name: its key.
+        name: its key, or its path if it is nested.
         cue_ids: the tokens that ask for its confidence. They follow the cue of the whole reply.
         start: the index in the reply of its value's first token.
         stop: the index after its last. For a field that the reply leaves out, the two span the whole reply.
@@ -46,13 +44,14 @@ class LabelledRow:
     """One row as tokens. `correct` is None for a reply that nobody has graded.
 
     `answer_ids` is the reply and one more token, which the cue follows: a line break, or under an application's own
-    prompt the end token.
+    prompt the end token. Rows with the same `group` are not independent evidence.
     """
 
     prompt_ids: tuple[int, ...]
     answer_ids: tuple[int, ...]
     correct: bool | None
     fields: tuple[EncodedField, ...] = ()
+    group: str | None = None
 
     def labels(self) -> list[float]:
         """1, 0 or NaN, for the whole reply and then for each field."""
@@ -63,7 +62,13 @@ class LabelledRow:
     def of(cls, encoded: Mapping[str, Any]) -> "LabelledRow":
         """The row that `CorrectnessCollator.encode` gave as a mapping."""
         fields = (EncodedField(**field | {"cue_ids": tuple(field["cue_ids"])}) for field in encoded.get("fields") or ())
-        return cls(tuple(encoded["prompt_ids"]), tuple(encoded["answer_ids"]), encoded["correct"], tuple(fields))
+        return cls(
+            tuple(encoded["prompt_ids"]),
+            tuple(encoded["answer_ids"]),
+            encoded["correct"],
+            tuple(fields),
+            encoded.get("group"),
+        )
 
 
 def invocation(prompt: Prompt, levels: LevelTree) -> list[int]:
@@ -85,7 +90,9 @@ def encode_row(
     else:
         answer = encoder.body(parse_reply(response, prompt.scale).body, record.get("response_ids"))
     fields = _encode_fields(record, answer[:-1], encoder, levels) if with_fields else ()
-    return LabelledRow(tuple(encoder.prompt(messages)), tuple(answer), record.get("correct"), fields)
+    return LabelledRow(
+        tuple(encoder.prompt(messages)), tuple(answer), record.get("correct"), fields, record.get("row_group")
+    )
 
 
 def check_length(record: Mapping[str, Any], tokens: int, levels: LevelTree, max_length: int | None) -> None:
@@ -116,25 +123,25 @@ def check_lengths(
 def _encode_fields(
     record: Mapping[str, Any], reply: list[int], encoder: ChatEncoder, levels: LevelTree
 ) -> tuple[EncodedField, ...]:
-    values, graded = reply_fields(after_thinking(record["response"] or "")) or {}, record.get("fields") or {}
-    names: Collection[str] = list({**values, **graded})[:MOST_FIELDS]
+    found, graded = _first_fields(record["response"] or ""), record.get("fields") or {}
+    names = list({**found, **graded})[:MOST_FIELDS]
+    # A chat template may have written the calls in another form, so their places come from the tokens' own text.
     pieces = encoder.pieces(reply) if names else []
-    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    places, ends = _first_fields("".join(pieces)), list(accumulate(map(len, pieces)))
     fields = []
     for name in names:
-        value = values.get(name)
+        value = found[name].value if name in found else None
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         # It ends as the whole reply's cue does, so that the same tokens spell the levels after it.
         cue = [*encoder.text(f"{name[:FIELD_CUE_CHARACTERS]}={shown[:FIELD_CUE_CHARACTERS]}"), *levels.cue[-2:]]
-        first, last = _value_span(text, name) if name in values else (0, len(text))
-        span = bisect_right(ends, first), min(bisect_left(ends, last) + 1, len(reply))
+        place = places.get(name) if name in found else None
+        span = (bisect_right(ends, place.start), bisect_left(ends, place.end) + 1) if place else (0, len(reply))
         fields.append(EncodedField(name, tuple(cue), *span, graded.get(name, {}).get("correct")))
     return tuple(fields)
 
 
-def _value_span(text: str, name: str) -> tuple[int, int]:
-    """Where the value of the last key with that name lies in the text, or else the whole text."""
-    for key in reversed(list(re.finditer(re.escape(json.dumps(name, ensure_ascii=False)) + r"\s*:\s*", text))):
-        with suppress(ValueError, RecursionError):
-            return key.end(), json.JSONDecoder().raw_decode(text, key.end())[1]
-    return 0, len(text)
+def _first_fields(response: str) -> dict[str, Parsed]:
+    fields: dict[str, Parsed] = {}
+    for path, found in islice(structure_of(response).fields(), MOST_FIELDS):
+        fields.setdefault(path, found)  # a key that spells a nested field's path keeps its name
+    return fields

@@ -69,12 +69,12 @@ def build_app(
         await backend.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.add_middleware(Guard, api_key=api_key, max_body_bytes=settings.max_body_bytes, max_queue=settings.max_queue)
+    app.add_middleware(Guard, api_key, settings.max_body_bytes, settings.max_queue, settings.max_upload_seconds)
     app.add_exception_handler(HTTPException, lambda _, error: ApiError.of(error).response())
 
     def rating(record: Record, request_id: str) -> Json:
         if log:
-            log.write(request_id, record)
+            log.write(request_id, record | {"logprobs_of": model.identity})
         return dict(rating_of(record))
 
     def finished(response: Json, heading: Json) -> Json:

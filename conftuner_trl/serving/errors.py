@@ -12,6 +12,7 @@ from conftuner_trl.models.served import UpstreamError
 
 logger = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -43,4 +44,4 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         """The error as a response."""
-        return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

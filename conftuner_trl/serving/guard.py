@@ -13,28 +13,34 @@ from conftuner_trl.serving.errors import ApiError
 class Guard:
     """ASGI middleware. It leaves the body in `request.state.body`, and cancels the work of a client that has gone."""
 
-    def __init__(self, app: ASGIApp, api_key: str, max_body_bytes: int, max_queue: int) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str, max_body_bytes: int, max_queue: int, max_upload_seconds: int = 10
+    ) -> None:
         self.app, self.api_key, self.max_body_bytes, self.max_queue = app, api_key, max_body_bytes, max_queue
-        self.in_progress = 0
+        self.max_upload_seconds, self.in_progress = max_upload_seconds, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle one request."""
         if scope["type"] != "http" or scope["path"] == "/health":
             return await self.app(scope, receive, send)
         request = Request(scope, receive)
+        self.in_progress += 1  # an upload counts from its first byte
         try:
             self._check_key(request.headers)
-            request.state.body = await self._read(request)
-            if self.in_progress >= self.max_queue:
+            if self.in_progress > self.max_queue:
                 raise ApiError(
                     429, f"The server has {self.max_queue} requests in progress. Try again.", code="queue_full"
                 )
+            request.state.body = await self._read(request)
+            await self._until_gone(scope, receive, send)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            await error.response()(scope, receive, send)
         except ClientDisconnect:
-            return
+            pass
+        finally:
+            self.in_progress -= 1
 
-        self.in_progress += 1
+    async def _until_gone(self, scope: Scope, receive: Receive, send: Send) -> None:
         # After the body, all that is left to receive is the news that the client has gone.
         work, gone = asyncio.ensure_future(self.app(scope, _never, send)), asyncio.ensure_future(receive())
         try:
@@ -42,7 +48,6 @@ class Guard:
             if work.done():
                 work.result()
         finally:
-            self.in_progress -= 1
             work.cancel()
             gone.cancel()
 
@@ -53,10 +58,15 @@ class Guard:
 
     async def _read(self, request: Request) -> bytes:
         body = bytearray()
-        async for part in request.stream():
-            body += part
-            if len(body) > self.max_body_bytes:
-                raise ApiError(413, f"The request is over {self.max_body_bytes} bytes.", code="request_too_large")
+        try:
+            async with asyncio.timeout(self.max_upload_seconds):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > self.max_body_bytes:
+                        message = f"The request is over {self.max_body_bytes} bytes."
+                        raise ApiError(413, message, code="request_too_large")
+        except TimeoutError:
+            raise ApiError(408, f"The request took over {self.max_upload_seconds} s to arrive.") from None
         return bytes(body)
 
 

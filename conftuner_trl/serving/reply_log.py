@@ -10,16 +10,27 @@ from pathlib import Path
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.records import Record
+from conftuner_trl.storage import resolved
 
 logger = logging.getLogger(__name__)
-_RECORD_KEYS = ("messages", "tools", "response", "confidence", "calibrated", "abstained", "token_logprobs")
+_RECORD_KEYS = (
+    "messages",
+    "tools",
+    "response",
+    "confidence",
+    "calibrated",
+    "abstained",
+    "token_logprobs",
+    "logprobs_of",
+    "hit_token_limit",
+)
 
 
 class ReplyLog:
     """Appends to a JSON Lines file, which must be new or an earlier log. Only its owner may read a new one."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = resolved(path)
         if path.suffix != ".jsonl":
             raise ConfTunerError(f"The log is JSON Lines, so its name must end in .jsonl, and {path} doesn't.")
         if path.exists() and path.stat().st_size and not _is_log(path):

@@ -5,11 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.records import Record
 from conftuner_trl.serving.errors import ApiError
 from conftuner_trl.workflows.ask import ConfidentModel
 
 _MOST_CHOICES, _MOST_STOPS = 16, 16
+_PIECE_CHARACTERS = 8_192
 
 
 class _StreamOptions(BaseModel):
@@ -97,9 +99,19 @@ class RequestReader:
         if body.tools and not self.model.prompt.is_own:
             raise ApiError(400, "Tools need an adapter that was trained with own_prompt.", "tools")
         (record,) = self.model.read([("The conversation", {"messages": body.messages, "tools": body.tools})])
+        self._refuse_far_too_long(record)
         return body, record
 
-    def _check_length(self, tokens: int) -> None:
+    def _refuse_far_too_long(self, record: Record) -> None:
+        """Count in pieces and stop early, since threads take turns with the tokenizer and a body can be a megabyte."""
+        texts = [with_calls(turn["content"], turn.get("tool_calls", ())) for turn in record["messages"]]
+        text, tokens = "".join([*texts, record["response"] or "", str(record.get("tools") or "")]), 0
+        for start in range(0, len(text), _PIECE_CHARACTERS) if len(text) > _PIECE_CHARACTERS else ():
+            tokens += len(self.model.local.encoder.text(text[start : start + _PIECE_CHARACTERS]))
+            if tokens > 2 * self.max_prompt_tokens:
+                self._check_length(tokens, "over ")
+
+    def _check_length(self, tokens: int, over: str = "") -> None:
         if tokens > self.max_prompt_tokens:
-            message = f"The conversation has {tokens} tokens, and the limit is {self.max_prompt_tokens}."
+            message = f"The conversation has {over}{tokens} tokens, and the limit is {self.max_prompt_tokens}."
             raise ApiError(400, message, "messages", "context_length_exceeded")

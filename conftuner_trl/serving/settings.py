@@ -17,6 +17,7 @@ class ServerSettings:
     max_prompt_tokens: int = field(default=4096, metadata={"help": "a longer conversation gets 400"})
     max_queue: int = field(default=256, metadata={"help": "with this many requests in progress, another gets 429"})
     batch_size: int = field(default=32, metadata={"help": "the most replies that the embedded model writes at once"})
+    max_upload_seconds: int = field(default=10, metadata={"help": "a request that takes longer to arrive gets 408"})
 
     def __post_init__(self) -> None:
         for option in fields(self):

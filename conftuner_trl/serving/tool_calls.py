@@ -4,10 +4,9 @@ import json
 import re
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 
 from conftuner_trl.models.engines import Json
-from conftuner_trl.prompting.json_replies import call_arguments
+from conftuner_trl.prompting.json_replies import calls_in, json_values
 from conftuner_trl.prompting.replies import after_thinking
 
 # What a template puts before its first call: a tag such as <tool_call>, a code fence, or the start of a list.
@@ -17,15 +16,15 @@ _OPENING = re.compile(r"(?:<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\]|```(?:json)?|\[|\s){
 def split_tool_calls(text: str, tools: Sequence[Json]) -> tuple[str | None, list[Json]]:
     """The text before the first call to one of the `tools`, and those calls in OpenAI's form."""
     offered = [function.get("name") for tool in tools if isinstance(function := tool.get("function", tool), dict)]
-    calls: list[Json] = []
-    content, parsed_to = text, len(text) - len(after_thinking(text))
-    for start in (found.start() for found in re.finditer(r'\{\s*"', text)):
-        with suppress(ValueError, RecursionError):
-            if start < parsed_to:
-                continue
-            value, parsed_to = json.JSONDecoder().raw_decode(text, start)
-            if (arguments := call_arguments(value)) is not None and value["name"] in offered:
-                content = content if calls else _OPENING.sub("", text[:start])
-                function = {"name": value["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
-                calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
-    return (content or None if calls else text), calls
+    start = len(text) - len(after_thinking(text))
+    made = [call for found in json_values(text) if found.start >= start for call in calls_in(found)]
+    made = [call for call in made if call.name in offered]
+    calls = [
+        {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments.value, ensure_ascii=False)},
+        }
+        for call in made
+    ]
+    return (_OPENING.sub("", text[: made[0].start]) or None if made else text), calls

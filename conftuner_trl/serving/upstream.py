@@ -6,8 +6,9 @@ import openai
 from anyio import CapacityLimiter, to_thread
 
 from conftuner_trl.models.answering import with_completion
+from conftuner_trl.models.endpoint import as_sent
 from conftuner_trl.models.engines import Json
-from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, as_sent, upstream_errors
+from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, upstream_errors
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED
 from conftuner_trl.serving.requests import Chat
@@ -55,7 +56,7 @@ class Upstream:
                         whole = so_far.setdefault(choice["index"], {"message": {}, "logprobs": {"content": []}})
                         _add_delta(whole, choice)
                         if choice.get("finish_reason"):
-                            choice[RATED], unfinished = await self._rate_choice(chat, whole), unfinished - 1
+                            choice[RATED], unfinished = await self._rate_choice(chat, choice | whole), unfinished - 1
                         _trim_logprobs(choice, chat)
                     yield chunk
         if unfinished > 0:

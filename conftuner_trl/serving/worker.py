@@ -13,7 +13,6 @@ from conftuner_trl.engine.sampling import RowSamplers, Sampler
 from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.prompting.encoding import stop_tokens
-from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.records import Record
 from conftuner_trl.workflows.ask import ConfidentModel
 
@@ -135,7 +134,7 @@ class Worker(threading.Thread):
             job.send(text[job.sent :])
             job.sent = len(text)
         if has_ended:
-            completion = Completion(text, "cut_off" if is_thinking(text) else None, row.tokens, row.logprobs)
+            completion = Completion.written(text, row.tokens, row.logprobs, not has_stopped)
             record = with_completion(job.record, completion, self.model.prompt, encoder)
             self._to_rate.append((self._drop(row.index), Finished(record, "stop" if has_stopped else "length", row)))
         return has_ended

@@ -78,6 +78,7 @@ class CorrectnessCollator:
             "answer_ids": list(encoded.answer_ids),
             "correct": encoded.correct,
             "fields": [asdict(field) for field in encoded.fields],
+            "group": encoded.group,
         }
 
     def encode_all(self, rows: Sequence[Mapping[str, Any]], processes: int | None = None) -> list[dict[str, Any]]:

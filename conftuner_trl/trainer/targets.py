@@ -58,7 +58,7 @@ def compute_targets(
 
     forward.model.eval()
     features = map_across_processes(read, range(len(rows)))
-    numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(row.prompt_ids for row in rows))}
+    numbers = {group: i for i, group in enumerate(dict.fromkeys(row.group or row.prompt_ids for row in rows))}
     targets = [RowTargets([], [], row.written, row.tokens, row.logprobs) for row in features]
     # Whole replies get one teacher, and fields another. Each slot is a row's index and its own within that row.
     wholes = [(i, 0) for i in range(len(rows))]
@@ -68,7 +68,7 @@ def compute_targets(
             torch.stack([features[i].hidden[slot] for i, slot in slots]),
             torch.stack([reply_statistics(rows[i], features[i], slot, own_prompt) for i, slot in slots]),
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
-            torch.tensor([numbers[rows[i].prompt_ids] for i, _ in slots]),
+            torch.tensor([numbers[rows[i].group or rows[i].prompt_ids] for i, _ in slots]),
             OWN_PROMPT_RIDGE if own_prompt else RIDGE,
         )
         for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):

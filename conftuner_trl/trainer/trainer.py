@@ -18,7 +18,7 @@ from trl import SFTTrainer
 from conftuner_trl.artifacts.calibration import Calibration, write_calibration
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
-from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, write_metadata
+from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, read_metadata, source_of, write_metadata
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
@@ -64,7 +64,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
     """
 
     loss_is_scaled_for_ga = False
-    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields")
+    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields", "group")
 
     def __init__(
         self,
@@ -255,7 +255,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self.data_collator.levels,
         )
         if self.calibration:
-            write_calibration(folder, self.calibration)
+            saved = source_of(folder, read_metadata(folder))
+            write_calibration(folder, replace(self.calibration, weights=saved.digests()))
         if self.checks:
             write_checks(folder, self.checks)
 

@@ -26,7 +26,8 @@ from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.rows import check_lengths, invocation
-from conftuner_trl.records import FieldRating, Record, has_reply
+from conftuner_trl.records import FieldRating, Record, has_reply, without
+from conftuner_trl.storage import fingerprint
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
 logger = logging.getLogger(__name__)
@@ -107,6 +108,16 @@ class ConfidentModel:
         source = source_of(str(adapter), saved, base_model)
         if not upstream:
             source.check_memory()
+        self.weights = source.digests()
+        # What a log's `logprobs_of` must be, for its log-probabilities to be this model's.
+        self.identity = fingerprint(
+            [self.weights.get("base model") or saved["base_model"], saved["preserve_answers"] or self.weights]
+        )
+        if calibration and (changed := calibration.other_weights(self.weights)):
+            logger.warning(
+                f"Warning: the weights of the {' and the '.join(changed)} have changed since {adapter} was calibrated, "
+                "so its ratings and any saved threshold may be off. Run `conftuner calibrate`."
+            )
         self.max_length = context_length(source.config())
         room = state_bytes(device(), _STATE_BYTES)
         self.local = LocalModel(
@@ -171,8 +182,7 @@ class ConfidentModel:
         columns = columns or Columns()
         template = getattr(self.prompt, "template", None)
         records = to_records(table, source, ["question"], Columns(**vars(columns) | {"user_template": template}), True)
-        # An empty cell is a row not yet answered.
-        return [r if r.get("response") else r | {"response": None} for r in records]
+        return [record | {"response": record.get("response")} for record in records]
 
     def rate_records(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
         """Answer the records that have no reply, and rate them all. Warns if they are unlike the training data."""
@@ -181,7 +191,7 @@ class ConfidentModel:
         for chunk, inputs in self.answer_and_read(records, label):
             rated += map(self.with_abstention, self.rater.apply(chunk, inputs))
             profiles += [profile(slots.row, slots.logprobs) for slots in inputs.values() if slots.logprobs is not None]
-        if self.rater.calibration and label and (traits := self.rater.calibration.drift(profiles)):
+        if self.rater.calibration and (traits := self.rater.calibration.drift(profiles)):
             logger.warning(
                 f"Warning: these rows are unlike the training data in {' and '.join(traits)}, so the ratings may be "
                 "off. Grade about 100 of them, and run `conftuner calibrate`."
@@ -196,6 +206,7 @@ class ConfidentModel:
             raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
         check_lengths(records, self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
         reads_level = self.prompt.is_own or self.rater.states_level
+        records = [r if self._trusts_logprobs(r, always) else without(r, "token_logprobs") for r in records]
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.served or self.local, self.prompt, chunk, self.max_new_tokens)
             if not reads_level:
@@ -206,9 +217,14 @@ class ConfidentModel:
             yield replied, self.rater.inputs(replied) if always or reads_level or self.rater.calibration else {}
             self.local.forget()
 
+    def _trusts_logprobs(self, record: Record, refits: bool) -> bool:
+        """Only an upstream can't compute a reply's own. A log from before they were marked will do for a new fit."""
+        is_early_log = "served_at" in record and "logprobs_of" not in record
+        return bool(self.served) and (record.get("logprobs_of") == self.identity or (refits and is_early_log))
+
     def with_abstention(self, record: Record) -> Record:
         """The rated record with `abstained`."""
-        value: Any = record.get(self.column) if has_reply(record) else None
+        value: Any = record.get(self.column) if has_reply(record) and not self.rater.is_blank(record) else None
         return record | {"abstained": self.threshold is not None and (value is None or value < self.threshold)}
 
 

@@ -13,12 +13,13 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.rater import SlotInputs
 from conftuner_trl.grading import Grader, grade_ungraded
+from conftuner_trl.groups import group_numbers, with_groups
 from conftuner_trl.metrics.calibrator import Calibrator, out_of_fold
 from conftuner_trl.metrics.diagnosis import check_labels_differ
 from conftuner_trl.metrics.scores import Metrics, calibration_metrics
 from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
-from conftuner_trl.records import Record, by_question, updated
+from conftuner_trl.records import Record, updated
 from conftuner_trl.workflows.ask import ConfidentModel
 from conftuner_trl.workflows.upstream_checks import check_setup
 
@@ -38,12 +39,17 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
             checks = model.checks(served := model.served.repeatable())
             check_setup(served, model.rater, checks)
         pairs: list[tuple[Record, SlotInputs]] = []
-        for chunk, inputs in model.answer_and_read(records, "Rating", always=True):
+        for chunk, inputs in model.answer_and_read(with_groups(records), "Rating", always=True):
             graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
-            pairs += [(graded[i], slots) for i, slots in inputs.items() if graded[i]["correct"] is not None]
+            pairs += [
+                (graded[i], slots)
+                for i, slots in inputs.items()
+                if graded[i]["correct"] is not None and not slots.is_blank
+            ]
         rated = [updated(record, logprob_summary(slots.logprobs or [])) for record, slots in pairs]
-        if len(questions := by_question(rated)) < _FEWEST_QUESTIONS:
-            raise ConfTunerError(f"Only {len(questions)} questions have a graded reply. Give about 100.")
+        groups = np.array(group_numbers(rated))
+        if len(set(groups)) < _FEWEST_QUESTIONS:
+            raise ConfTunerError(f"Only {len(set(groups))} questions or chats have a graded reply. Give about 100.")
         check_labels_differ(rated)
 
         features = np.array([slots.features[0] for _, slots in pairs])
@@ -58,15 +64,15 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         if checks:
             write_checks(folder, checks)
         write_calibration(
-            folder, Calibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
+            folder,
+            Calibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles, model.weights),
         )
 
-    fold_of = {id(record): i % _FOLDS for i, rows in enumerate(questions.values()) for record in rows}
     estimates = {
         "stated": [record["confidence"] for record in rated],
         "logprob": [record["confidence"] for record in rivals.logprob(rated, rated)],
         "calibrated, before": [record.get("calibrated") for record in rated],
-        "calibrated, after": out_of_fold(features, correct, np.array([fold_of[id(r)] for r in rated])).tolist(),
+        "calibrated, after": out_of_fold(features, correct, groups % _FOLDS).tolist(),
     }
     if any(slots.logprobs is None for _, slots in pairs):
         del estimates["logprob"]

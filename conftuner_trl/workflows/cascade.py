@@ -29,6 +29,7 @@ from conftuner_trl.metrics.routing import (
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import ChatModel
 from conftuner_trl.outputs import set_aside, write_output
+from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, is_gradable, updated
 from conftuner_trl.storage import write_json, write_records
 from conftuner_trl.workflows.ask import ConfidentModel
@@ -50,6 +51,8 @@ def ask_cascade(small: ConfidentModel, strong: ChatModel, question: str, thresho
     """One live question, which goes on to `strong` if `small` is less sure than `threshold`."""
     check_fraction("threshold", threshold)
     first = small.ask(question)
+    if first.abstained:  # here `threshold` decides, and not one that is saved with the model
+        first = replace(first, answer=parse_reply(first.response, small.prompt.scale).answer)
     if first.confidence is not None and first.confidence >= threshold:
         return Routed(first.answer, first.confidence, "small")
     (second,) = answer(strong, small.prompt, [{"question": question.strip()}], small.max_new_tokens)

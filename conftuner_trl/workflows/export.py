@@ -62,7 +62,7 @@ def export(
         _merge(source, encoder.tokenizer, dtype, scratch)
         write_json(scratch / FILE_NAME, saved | {"is_adapter": False})
         if calibration := read_calibration(adapter):
-            write_calibration(scratch, calibration)
+            write_calibration(scratch, replace(calibration, weights=ModelSource(str(scratch)).digests()))
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
         levels = LevelTree(encoder, get_scale(prompt.scale))
         write_checks(

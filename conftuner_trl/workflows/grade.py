@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import is_blank, read_table
+from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import to_records
 from conftuner_trl.data.writing import check_suffix, write_table
 from conftuner_trl.grading import describe_auto, get_grader, grade
@@ -22,7 +22,7 @@ def grade_file(
     records = to_records(table, file, ["response"], columns)
     if not all("correct" in record or is_gradable(record) for record in records):
         records = to_records(table, file, ["references", "response"], columns)
-    records = [record | {"response": None} if is_blank(record.get("response")) else record for record in records]
+    records = [record | {"response": record.get("response")} for record in records]
     graded = grade(records, get_grader(grader, roles, records), scale)
     # A grade that the file came with is kept beside a new one that differs.
     graded = [

@@ -1,6 +1,8 @@
 """A whole run: answer, grade, train, evaluate, upload."""
 
 import time
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from accelerate import PartialState
@@ -39,13 +41,16 @@ def run(recipe: Recipe) -> Results:
         method.prepare(experiment)
 
     inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
-    stage = run_on_main(lambda: folder.open(_manifest(experiment, method), recipe.run.overwrite_output_dir, inputs))
-    if stage == "finished":
-        print_main(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
-    else:
-        if stage != "new":
-            print_main(f"Resuming the run in {folder.path}.")
-        _run_stages(experiment, method, folder, train=trains and stage != "trained")
+    with ExitStack() as held:
+        run_on_main(lambda: held.enter_context(folder.locked()))
+        manifest = partial(_manifest, experiment, method)
+        stage = run_on_main(lambda: folder.open(manifest(), recipe.run.overwrite_output_dir, inputs))
+        if stage == "finished":
+            print_main(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
+        else:
+            if stage != "new":
+                print_main(f"Resuming the run in {folder.path}.")
+            _run_stages(experiment, method, folder, train=trains and stage != "trained")
 
     results: Results = run_on_main(lambda: read_json(folder.path / "metrics.json"))
     for name, methods in results.items():
@@ -107,7 +112,7 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
 
 
 def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Record]]:
-    """For each training set. Once training has begun they stay as they were, even if a failed call would now split."""
+    """For each training set. Once training has begun they are read back, so that a resumed run has the same."""
     path = folder.records_path("train")
     if not experiment.train:
         return []
@@ -139,7 +144,7 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
 def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod]) -> None:
     for name, by_method in methods.items():
         for method, records in by_method.items():
-            write_records(folder.records_path(f"{name}/{method}"), records)
+            write_records(folder.records_path(f"{name}/{method}"), ({**r, "scored_by": method} for r in records))
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
     write_report(folder.path / "report.html", methods)

@@ -14,11 +14,11 @@ from conftuner_trl import Prompt
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.data.tasks import TASKS
+from conftuner_trl.engine.decoding import Continuation
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.models import loading as models
 from conftuner_trl.models import local
-from conftuner_trl.models.chat import Completion
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.workflows import ask
 
@@ -64,9 +64,10 @@ def test_replies_that_reach_the_token_limit_are_marked_and_counted(flags, tmp_pa
 
 def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
     model = local.LocalModel(models.ModelSource(model_dir), ChatEncoder(tokenizer))
-    replies = ([5, 6], [5, tokenizer.eos_token_id], [5])
-    assert [model.unfinished(Completion("", None, tokens), 2) for tokens in replies] == [True, False, False]
-    assert not model.unfinished(Completion("", "cut_off", [5, 6]), 2)  # that one is counted as a failure
+    replies = ([5] * 9, [5] * 8 + [tokenizer.eos_token_id], [5], (tokenizer.encode("<think>") + [5] * 9)[:9])
+    model.generate = lambda *_, **__: [Continuation(0, tokens) for tokens in replies]
+    found = [(completion.hit_token_limit, completion.failure) for completion in model.chat([], 9)]
+    assert found == [(True, None), (False, None), (False, None), (False, "cut_off")]
 
 
 def test_a_plain_file_is_asked_the_way_that_the_adapter_is_trained(flags, tmp_path):
