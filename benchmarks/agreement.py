@@ -46,7 +46,7 @@ def agreement(replies: list[Record], groups: list[list[Record]]) -> list[float]:
 
 def teacher_inputs(experiment: Experiment, split: Split, replies: list[Record]) -> tuple[Tensor, Tensor]:
     """The hidden states and the log-probability statistics that a run's teacher reads."""
-    rater = Rater(experiment.base, split.prompt)
+    rater = Rater(experiment.base, split.spec)
     rows = [rater.encode(reply) for reply in replies]
     forward = CachedForward(experiment.base.model, (), reuse=experiment.reuse)
     found: dict[int, RowFeatures] = dict(

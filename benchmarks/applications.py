@@ -44,11 +44,11 @@ def with_tokens(records: list[Record], counts: Iterable[int]) -> list[Record]:
 def read_methods(experiment: Experiment, folder: Path) -> Methods:
     """The run's records. Our rating reads the end token and the cue, and for a field its own cue."""
     split = experiment.evaluation[0]
-    rater = Rater(experiment.base, split.prompt, with_fields=True)
+    rater = Rater(experiment.base, split.spec)
     paths = {name + part: folder / f"_records/test/{name}{part}.jsonl" for part in ("", "_fields") for name in METHODS}
     methods = {name: read_own_records(path) for name, path in paths.items() if path.exists()}
     forks = len(rater.levels.nodes()) - 1
-    field_cues = [len(field.cue_ids) for record in methods["tuned"] for field in rater.encode(record).fields]
+    field_cues = [len(field.cue_ids) for record in methods["tuned"] for field in rater.encode(record).parts]
     for name, records in methods.items():
         cue = round(fmean(field_cues)) if "fields" in name else len(rater.levels.cue) + 1
         methods[name] = with_tokens(records, [0 if "logprob" in name else cue + forks] * len(records))

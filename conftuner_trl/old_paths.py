@@ -44,6 +44,7 @@ MOVED = {
     "loss": ["trainer.loss"],
     "metrics": ["metrics.scores", "metrics.formatting"],
     "models": ["models.loading"],
+    "models.engines": ["models.dialects"],
     "pipeline": ["workflows.run"],
     "prompts": ["prompting.prompts"],
     "published": ["workflows.published"],

@@ -22,7 +22,7 @@ _DRIFT, _LEAST_DEVIATION = 0.8, 0.05
 
 def slot_features(row: LabelledRow, means: Sequence[float], logprobs: Sequence[float] | None) -> list[list[float]]:
     """The calibrator's inputs for the whole reply and then for each field, from each one's mean level."""
-    spans = [slice(None), *(slice(field.start, field.stop) for field in row.fields)]
+    spans = [slice(None), *(slice(field.start, field.stop) for field in row.parts)]
     reply, asked = row.answer_ids[:-1], set(row.prompt_ids)
     return [
         features(mean, None if logprobs is None else logprobs[span], asked.issuperset(reply[span]))
@@ -36,7 +36,7 @@ def profile(row: LabelledRow, logprobs: Sequence[float]) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Calibration:
+class SavedCalibration:
     """The calibrators for whole replies and for fields, and the mean and deviation of the training rows' `profile`.
 
     `weights` has the digests of the weights that it was fitted for, as `ModelSource.digests` gives them.
@@ -55,7 +55,7 @@ class Calibration:
         field: Calibrator | None,
         profiles: Sequence[Sequence[float]],
         weights: dict[str, str] | None = None,
-    ) -> "Calibration":
+    ) -> "SavedCalibration":
         """The calibration that was fitted on rows with those profiles."""
         return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist(), weights)
 
@@ -80,14 +80,14 @@ class Calibration:
         return [trait for trait, gap in zip(_TRAITS, moved, strict=True) if gap > _DRIFT + 3 / len(profiles) ** 0.5]
 
 
-def write_calibration(folder: str | Path, calibration: Calibration) -> None:
+def write_calibration(folder: str | Path, calibration: SavedCalibration) -> None:
     """Write the file into an adapter's folder."""
     calibrators = {"reply": calibration.reply.to_dict(), "field": calibration.field and calibration.field.to_dict()}
     saved = {"format_version": FORMAT_VERSION, "features": FEATURES} | vars(calibration) | calibrators
     write_json(Path(folder) / FILE_NAME, saved)
 
 
-def read_calibration(name: str) -> Calibration | None:
+def read_calibration(name: str) -> SavedCalibration | None:
     """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
     if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
         return None
@@ -99,6 +99,9 @@ def read_calibration(name: str) -> Calibration | None:
         )
 
     field = calibrator(saved["field"]) if saved["field"] else None
-    return Calibration(
+    return SavedCalibration(
         calibrator(saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"], saved.get("weights")
     )
+
+
+Calibration = SavedCalibration  # its name in earlier releases

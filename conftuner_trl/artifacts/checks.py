@@ -6,10 +6,9 @@ from pathlib import Path
 
 from conftuner_trl.artifacts.metadata import read_optional
 from conftuner_trl.models.rating import Levels
-from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.rows import LabelledRow, encode_row
+from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
 from conftuner_trl.storage import write_json
 
@@ -42,14 +41,13 @@ class Check:
 
 
 def make_checks(
-    prompt: Prompt,
-    encoder: ChatEncoder,
+    spec: Spec,
     levels: LevelTree,
     rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
 ) -> list[Check]:
     """`rate` gives the index and the tuned model's levels for each of some rows."""
-    unrated = [Check(question, reply if prompt.is_own else f"Answer: {reply}", 0) for question, reply in _CONVERSATIONS]
-    found = dict(rate([encode_row(check.record(), prompt, encoder, levels) for check in unrated]))
+    unrated = [Check(question, spec.prompt.answer_label + reply, 0) for question, reply in _CONVERSATIONS]
+    found = dict(rate([replace(spec.encode(check.record(), levels), parts=()) for check in unrated]))
     return [replace(check, mean_level=found[i]["mean"][0]) for i, check in enumerate(unrated)]
 
 

@@ -1,6 +1,6 @@
 """The file saved beside an adapter, which holds what is needed to ask it questions."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.rows import invocation
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
@@ -21,35 +21,23 @@ FORMAT_VERSION = 2
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-@dataclass(frozen=True)
-class Usage:
-    """What the model and the prompt don't tell. A `black_box` rates replies instead of giving them."""
-
-    base_revision: str | None = None
-    preserve_answers: bool = False
-    black_box: bool = False
-    max_new_tokens: int = 512
-    rates_fields: bool = False
-
-
-def write_metadata(
-    folder: str | Path, model: Any, prompt: Prompt, usage: Usage, levels: LevelTree | None = None
-) -> None:
+def write_spec(folder: str | Path, model: Any, spec: Spec, levels: LevelTree | None = None) -> None:
     """Write `conftuner.json` for the model that was saved in the folder."""
+    prompt = spec.prompt
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
     saved: dict[str, Any] = {
         "format_version": 2 if prompt.is_own else 1,
         "prompt": prompt.to_dict(),
         "opening_messages": levels.encoder.fitted(prompt.opening()) if levels else prompt.opening(),
-        "preserve_answers": usage.preserve_answers,
-        "black_box": usage.black_box,
-        "max_new_tokens": usage.max_new_tokens,
-        "rates_fields": usage.rates_fields,
+        "preserve_answers": spec.activated,
+        "black_box": not spec.writes,
+        "max_new_tokens": spec.max_new_tokens,
+        "rates_fields": spec.parts == "fields",
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
-            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, usage.base_revision),
+            "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, spec.base_revision),
             "trained_in": str(model.dtype).removeprefix("torch."),
             "load_in_4bit": getattr(quantization, "load_in_4bit", False),
             "load_in_8bit": getattr(quantization, "load_in_8bit", False),
@@ -59,7 +47,7 @@ def write_metadata(
     }
     if levels and prompt.is_own:  # all that another program needs in order to ask for a rating
         paths = zip(levels.paths, levels.scale.values, strict=True)
-        saved |= {"invocation": invocation(prompt, levels), "levels": [{"tokens": p, "value": v} for p, v in paths]}
+        saved |= {"invocation": spec.invocation(levels), "levels": [{"tokens": p, "value": v} for p, v in paths]}
     write_json(Path(folder) / FILE_NAME, saved)
 
 
@@ -82,9 +70,21 @@ def read_metadata(name: str) -> dict[str, Any]:
     return {
         "is_adapter": True,
         "black_box": False,
-        "max_new_tokens": Usage.max_new_tokens,
+        "max_new_tokens": Spec.max_new_tokens,
         "rates_fields": False,
     } | saved
+
+
+def spec_of(saved: dict[str, Any]) -> Spec:
+    """The spec in what `read_metadata` gave."""
+    return Spec(
+        Prompt.from_dict(saved["prompt"]),
+        activated=saved["preserve_answers"],
+        writes=not saved["black_box"],
+        parts="fields" if saved["rates_fields"] else None,
+        max_new_tokens=saved["max_new_tokens"],
+        base_revision=saved["base_model"]["model_revision"],
+    )
 
 
 def read_optional(name: str, file_name: str, version: int) -> dict[str, Any] | None:
@@ -106,3 +106,24 @@ def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
     return ModelSource(base_model or base["model_name_or_path"], model_init_kwargs={}, adapter=name, **options)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A spec without its prompt, as programs written for earlier releases give it to `write_metadata`."""
+
+    base_revision: str | None = None
+    preserve_answers: bool = False
+    black_box: bool = False
+    max_new_tokens: int = 512
+    rates_fields: bool = False
+
+
+def write_metadata(
+    folder: str | Path, model: Any, prompt: Prompt, usage: Usage, levels: LevelTree | None = None
+) -> None:
+    """`write_spec`, with the arguments of earlier releases."""
+    revision, activated, only_rates, limit, fields = astuple(usage)
+    write_spec(
+        folder, model, Spec(prompt, activated, not only_rates, "fields" if fields else None, limit, revision), levels
+    )

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 
 class Draws(Protocol):
@@ -23,13 +24,9 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
         """See `Draws.draw`."""
-        if 0 < self.top_k < logits.shape[-1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
-        chances = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
-        if self.top_p < 1:  # keep the fewest likeliest tokens whose chances add up to `top_p`
-            ranked = chances.sort(descending=True).values
-            last = (ranked.cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
-            chances = chances.masked_fill(chances < ranked.gather(1, last), 0)
+        scores = (logits - logits.amax(-1, keepdim=True)) / self.temperature
+        scores = TopKLogitsWarper(self.top_k)(None, scores) if self.top_k > 0 else scores
+        chances = (TopPLogitsWarper(self.top_p)(None, scores) if self.top_p < 1 else scores).softmax(-1)
         below = chances.cumsum(-1)
         points = [[1 - random.Random(f"{self.seeds[i]} {step}").random()] for i, step in zip(rows, steps, strict=True)]
         return torch.searchsorted(below, below.new_tensor(points) * below[:, -1:])[:, 0]

@@ -1,11 +1,11 @@
 """Answer and grade a set of questions, and derive each method's records from that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from conftuner_trl.artifacts.calibration import read_calibration
-from conftuner_trl.artifacts.metadata import read_metadata
+from conftuner_trl.artifacts.metadata import read_metadata, spec_of
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
@@ -13,11 +13,19 @@ from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import grade, grade_ungraded, read_response
 from conftuner_trl.grading.judge import Judge
-from conftuner_trl.models.answering import add_logprobs, answer, answer_missing, in_chunks, p_true, state_confidence
-from conftuner_trl.models.chat import TRANSIENT, ChatModel
+from conftuner_trl.models.answering import (
+    add_logprobs,
+    answer,
+    answer_missing,
+    as_logged,
+    in_chunks,
+    p_true,
+    state_confidence,
+)
+from conftuner_trl.models.chat import TRANSIENT, Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import without_stated_confidence
-from conftuner_trl.records import Record, failures, has_reply, labelled, updated, without
+from conftuner_trl.records import Record, failures, has_reply, labelled, updated
 
 # A set's records, by the method that gave their confidence.
 RecordsByMethod = dict[str, list[Record]]
@@ -33,7 +41,7 @@ def check_failures(records: Sequence[Mapping[str, Any]], max_share: float) -> No
         )
 
 
-def graded_answers(model: ChatModel, split: Split, label: str | None) -> list[Record]:
+def graded_answers(model: Writer, split: Split, label: str | None) -> list[Record]:
     """The model's graded reply to each question. `label` names the progress bar."""
     replies = map_across_processes(
         lambda part: answer(model, split.prompt, part, split.max_new_tokens, label), split.records
@@ -62,13 +70,11 @@ class Evaluator:
         base: the untuned model.
         answerer: the model that answers before tuning. Usually `base`.
         tone_judge: rates confidence that is voiced in prose, where the prompt asks for that.
-        black_box: whether the tuned model rates the answerer's replies instead of giving its own.
     """
 
     base: LocalModel
-    answerer: ChatModel
+    answerer: Writer
     tone_judge: Judge | None = None
-    black_box: bool = False
 
     def starting_answers(self, split: Split, label: str | None) -> list[Record]:
         """The graded replies before tuning: those that the questions came with, or else the answerer's."""
@@ -81,12 +87,11 @@ class Evaluator:
             records = graded_answers(self.answerer, split, label)
             if self.answerer is self.base:
                 return records
-            records = [without(record, "response_ids") for record in records]
-        return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), records)
+        return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), as_logged(records))
 
     def _own_prompt_answers(self, split: Split, records: Sequence[Record], label: str | None) -> list[Record]:
         """Each chunk is answered, graded and read by the base model in turn, so that reading starts from its states."""
-        rater, done = Rater(self.base, split.prompt, with_fields=split.has_fields), []
+        rater, done = Rater(self.base, split.spec), []
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens)
             done += rater.untuned(grade_ungraded(replied, split.grader, split.prompt.scale))
@@ -101,7 +106,7 @@ class Evaluator:
         methods = {"base": base}
         if train := train or labelled(base):
             methods |= {"constant": rivals.constant(train, base), "logprob": rivals.logprob(train, base)}
-            if (fields := rivals.by_field(base)) and split.has_fields:
+            if (fields := rivals.by_field(base)) and split.spec.parts == "fields":
                 methods["logprob_fields"] = rivals.logprob(rivals.by_field(train) or fields, fields)
         if ask_p_true:
             label = f"{split.name}, P(True)"
@@ -112,43 +117,35 @@ class Evaluator:
 
     def tuned(self, model: LocalModel, split: Split, base: list[Record] | None = None) -> RecordsByMethod:
         """The tuned model's records, with `calibrated` and the fields' ratings where the adapter has those."""
-        adapter = str(model.source.adapter)
-        calibration, rates_fields = read_calibration(adapter), read_metadata(adapter)["rates_fields"]
-        rater, label = Rater(model, split.prompt, calibration, rates_fields), f"{split.name}, rating"
-        if split.prompt.is_own:
-            methods = {"tuned": base or self.starting_answers(split, f"{split.name}, replies")}
-        else:
-            methods = self._stated(model, split, base)
-            if not calibration or self.tone_judge or split.prompt.scale != read_metadata(adapter)["prompt"]["scale"]:
-                return methods
+        adapter, label = str(model.source.adapter), f"{split.name}, rating"
+        saved = spec_of(read_metadata(adapter))
+        calibration = (
+            read_calibration(adapter) if split.prompt.scale == saved.prompt.scale or split.prompt.is_own else None
+        )
+        rater = Rater(model, replace(split.spec, parts=saved.parts), calibration)
+        is_own = split.gradable and not split.spec.keeps_replies
+        if is_own:
+            replies = graded_answers(model, split, f"{split.name}, tuned model")
+            if self.tone_judge:
+                return {"tuned": _by_tone(self.tone_judge, replies)}
+        else:  # the model rates the starting replies, which `base` holds if they are at hand
+            replies = base or self.starting_answers(split, f"{split.name}, replies")
+        # `tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
+        methods = {"tuned": map_across_processes(lambda part: rater.stated(part, [is_own] * len(part), label), replies)}
+        if is_own and split.spec.states_confidence and methods["tuned"] != replies:
+            methods = {"tuned": replies, "tuned_cued": methods["tuned"]}
         for name, records in methods.items():
             methods[name] = map_across_processes(lambda part: rater.rate(part, label), records)
         model.forget()
-        for suffix, records in (("", methods["tuned"]), ("_fields", rivals.by_field(methods["tuned"]))):
-            if records and (rates_fields or not suffix):
+        by_part = {f"_{saved.parts}": rivals.by_field(methods["tuned"])} if saved.parts else {}
+        for suffix, records in ({"": methods["tuned"]} | by_part).items():
+            if records:
                 methods[f"tuned{suffix}"] = records
-                if calibration:
-                    methods[f"calibrated{suffix}"] = rivals.with_confidences(
-                        records, [r.get("calibrated") for r in records]
-                    )
+            if records and calibration:
+                methods[f"calibrated{suffix}"] = rivals.with_confidences(
+                    records, [r.get("calibrated") for r in records]
+                )
         return methods
-
-    def _stated(self, model: LocalModel, split: Split, base: list[Record] | None) -> RecordsByMethod:
-        """`tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
-
-        A model that gives no answers of its own rates the starting ones, which `base` holds if they are at hand.
-        """
-        if self.black_box or not split.gradable:
-            replies = base or self.starting_answers(split, f"{split.name}, replies")
-            return {"tuned": with_cue(model, split, replies, again=True)}
-        records = graded_answers(model, split, f"{split.name}, tuned model")
-        if self.tone_judge:
-            return {"tuned": _by_tone(self.tone_judge, records)}
-        if model.activated:  # the cue switches such an adapter on
-            return {"tuned": with_cue(model, split, records, again=True)}
-        if any(record["confidence"] is None and has_reply(record) for record in records):
-            return {"tuned": records, "tuned_cued": with_cue(model, split, records)}
-        return {"tuned": records}
 
     def own_answers(self, model: LocalModel, split: Split) -> list[Record]:
         """The tuned model's graded replies, with the cue added where needed, for a job that will replace some."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from peft import LoraConfig
 
-from conftuner_trl.artifacts.metadata import Usage, read_metadata
+from conftuner_trl.artifacts.metadata import read_metadata, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
@@ -26,17 +26,15 @@ from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.base_pass import probed_layers
-from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.models.chat import Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
-from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.rows import check_lengths
 from conftuner_trl.records import Record, without
 from conftuner_trl.storage import fingerprint
 
 logger = logging.getLogger(__name__)
-_OWN_PROMPT_REPLY_TOKENS = 256
 
 
 class Experiment:
@@ -52,6 +50,7 @@ class Experiment:
         evaluation: the evaluation sets.
         unlabelled: more training sets, which have no grades.
         trained_on: the graded training records of an adapter that is only evaluated, if its folder has them.
+        spec: how the adapter is used.
         base: the untuned model.
         answerer: the model whose replies are graded. That is `base`, unless the recipe names another.
         evaluator: gives each method's records for a set.
@@ -65,9 +64,10 @@ class Experiment:
         self.train, self.evaluation, self.unlabelled = _load_splits(recipe, self.trained_on, samples)
         splits = self.train + self.evaluation + self.unlabelled
 
+        self.spec = (self.train or self.evaluation)[0].spec
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
         self._given_template = tokenizer.chat_template
-        if isinstance(tokenizer.chat_template, str) and not (training.own_prompt or run.adapter):
+        if isinstance(tokenizer.chat_template, str) and not (self.spec.prompt.is_own or run.adapter):
             tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
@@ -80,25 +80,18 @@ class Experiment:
 
         self.base = self.model(None)
         needs_replies = samples or not all(split.answered for split in splits)
-        self.answerer: ChatModel = run.open("answerer") if run.answerer_model and needs_replies else self.base
+        self.answerer: Writer = run.open("answerer") if run.answerer_model and needs_replies else self.base
         tone_judge = Judge(run) if run.implicit_confidence else None
-        self.evaluator = Evaluator(self.base, self.answerer, tone_judge, run.black_box)
+        self.evaluator = Evaluator(self.base, self.answerer, tone_judge)
 
     def model(self, adapter: str | None) -> LocalModel:
         """The base model, with the adapter in that folder if one is given."""
-        run, training = self.recipe.run, self.recipe.training
-        reuse = self.reuse
-        if reuse and adapter and not training.preserve_answers:  # its states are not the base model's
+        run, reuse = self.recipe.run, self.reuse
+        if reuse and adapter and not self.spec.activated:  # its states are not the base model's
             reuse = Reuse(self._answer_store())
-        return LocalModel(
-            replace(self.source, adapter=adapter),
-            self.encoder,
-            run.cache(),
-            run.generation_batch_size,
-            training.fast_paths,
-            activated=bool(adapter) and training.preserve_answers,
-            reuse=reuse,
-        )
+        options = {"cache_dir": run.cache(), "batch_size": run.generation_batch_size, "reuse": reuse}
+        source = replace(self.source, adapter=adapter)
+        return LocalModel.of(source, self.spec, self.encoder, fast=self.recipe.training.fast_paths, **options)
 
     def _reuse(self, skeleton: Any) -> Reuse:
         run, training = self.recipe.run, self.recipe.training
@@ -106,7 +99,7 @@ class Experiment:
         # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
         count = len(decoder_layers(skeleton))
         layers = sorted({*probed_layers(count), count - 1, depth - 1} - {-1})
-        if not training.own_prompt:
+        if not (self.spec.prompt.is_own and self.spec.activated):
             return Reuse(self._answer_store(layers if self.peft_config else ()))
         files = StateFiles(run.cache() / "states", self.source.cache_key(run.cache()), int(run.state_cache_gb * 1e9))
         return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9), layers=layers), files, depth)
@@ -114,15 +107,6 @@ class Experiment:
     def _answer_store(self, layers: Sequence[int] = ()) -> KeyValueStore:
         """For a whole set's answers. The training rows come first, and are the ones worth keeping."""
         return KeyValueStore(int(self.recipe.training.frozen_cache_gb * 1e9 / 2), drops_oldest=False, layers=layers)
-
-    def usage(self) -> Usage:
-        """What a trained adapter's metadata says of how to use it."""
-        return Usage(
-            self.source.model_revision,
-            self.recipe.training.preserve_answers,
-            self.recipe.run.black_box,
-            self.train[0].max_new_tokens,
-        )
 
     def fingerprints(self) -> dict[str, str]:
         """Digests of the model and the data, by the names under which a change in each is reported."""
@@ -138,25 +122,24 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
     run, training = recipe.run, recipe.training
     seed = training.seed if training.data_seed is None else training.data_seed
     if run.adapter:
-        saved = read_metadata(run.adapter)
+        saved = spec_of(read_metadata(run.adapter))
         train: list[QuestionSet] = []
         evaluation = select_for_evaluation(run, seed, trained_on)
-        usual = Task(prompt=Prompt.from_dict(saved["prompt"]), max_new_tokens=saved["max_new_tokens"])
+        usual = Task(prompt=saved.prompt, max_new_tokens=saved.max_new_tokens)
     else:
         train, evaluation = select_for_training(run, seed)
         usual = train[0].task
-        if training.own_prompt and not train[0].task_name:
-            usual = replace(usual, max_new_tokens=_OWN_PROMPT_REPLY_TOKENS)
 
+    spec = recipe.spec(usual)
     for questions in train + evaluation:
-        if run.black_box and not (questions.answered or run.answerer_model):
+        if not (spec.writes or questions.answered or run.answerer_model):
             raise ConfTunerError(
-                f"black_box rates another model's replies. Set answerer_model, or add {questions.name}'s."
+                f"This recipe rates another model's replies. Set answerer_model, or add {questions.name}'s."
             )
         if samples and not questions.gradable:
             raise ConfTunerError(f"{run.method} grades new replies, so {questions.source} needs accepted answers.")
     for questions in evaluation:
-        if not questions.gradable and not (run.black_box or training.own_prompt):
+        if not (questions.gradable or spec.keeps_replies):
             logger.warning(
                 f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
                 "`tuned` will be the tuned model's confidence in the logged answers."
@@ -164,36 +147,26 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
     judge = cache(lambda: Judge(run))
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
     splits = tuple([_split(recipe, q, usual, judge) for q in sets] for sets in (train, evaluation, unlabelled))
-    for split in splits[-1]:
-        split.has_fields = any(labelled.has_fields for labelled in splits[0])
+    for split in splits[-1]:  # unlabelled replies have the parts that labelled ones do
+        split.spec = replace(split.spec, parts=next(filter(None, (s.spec.parts for s in splits[0])), None))
     return splits
 
 
 def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[[], Judge]) -> Split:
     """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
     run, task = recipe.run, questions.task
-    asked = task if questions.task_name else usual
-    prompt = recipe.prompt(asked.prompt, is_task=bool(asked.dataset))
+    spec = recipe.spec(task if questions.task_name else usual, questions.records)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
-    limit = run.max_new_tokens or asked.max_new_tokens
-    records = questions.records if prompt.is_own else list(map(trimmed, questions.records))
+    records = questions.records if spec.prompt.is_own else list(map(trimmed, questions.records))
+    rows = [without(record, "row_group") for record in records]
     return Split(
         questions.name,
         questions.task_name,
         records,
         questions.answered,
         questions.gradable,
-        prompt,
+        spec,
         judge() if grader == "judge" else get_grader(grader, run, records),
         describe_auto(records) if grader == "auto" else "",
-        limit,
-        fingerprint(
-            [
-                [without(record, "row_group") for record in records],
-                prompt.to_dict(),
-                grader_identity(grader, run),
-                limit,
-            ]
-        ),
-        prompt.is_own and any("expected" in record for record in records),
+        fingerprint([rows, spec.prompt.to_dict(), grader_identity(grader, run), spec.max_new_tokens]),
     )

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from transformers import HfArgumentParser
 from trl import ModelConfig, get_peft_config
 
+from conftuner_trl.data.tasks import Task
 from conftuner_trl.engine.layers import decoder_layers, linear_modules, target_pattern
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.baseline_config import BaselineConfig
@@ -19,11 +20,15 @@ from conftuner_trl.experiment.run_config import RunConfig
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.options import nested
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, ProsePrompt, read_examples
+from conftuner_trl.prompting.spec import Spec
+from conftuner_trl.records import Record
 from conftuner_trl.trainer.config import ConfTunerConfig
 
 CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
 # Every linear module of a Llama layer. In a family that has others, a recipe with these names gets those.
 _LLAMA_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+# The longest reply under an application's own prompt, unless the recipe or a task says.
+_APPLICATION_TOKENS = 256
 
 
 @dataclass
@@ -53,6 +58,18 @@ class Recipe:
             storage = "bfloat16" if source.resolved_dtype() == "bfloat16" else "float32"
             source = replace(source, bnb_4bit_quant_storage=storage)
         return source
+
+    def spec(self, task: Task, records: Sequence[Record] = ()) -> Spec:
+        """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
+        spec = self.training.spec(self.prompt(task.prompt, is_task=bool(task.dataset)))
+        is_application = spec.prompt.is_own and task == Task(closed_book=False)
+        return replace(
+            spec,
+            writes=not self.run.black_box,
+            parts="fields" if spec.prompt.is_own and any("expected" in record for record in records) else None,
+            max_new_tokens=self.run.max_new_tokens or (_APPLICATION_TOKENS if is_application else task.max_new_tokens),
+            base_revision=self.model.model_revision,
+        )
 
     def prompt(self, usual: Prompt, is_task: bool = False) -> Prompt:
         """The `usual` prompt, with what the recipe changes in it."""
@@ -146,6 +163,10 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
         raise ConfTunerError("A recipe trains an adapter, so use_peft must be true. ConfTunerTrainer can do without.")
     if training.preserve_answers and run.implicit_confidence:
         raise ConfTunerError("preserve_answers acts only after the cue, so it rules out confidence in prose.")
+    if run.method != "conftuner":
+        for key in ("black_box", "own_prompt", "preserve_answers", "unlabelled_data"):
+            if getattr(run, key, None) or getattr(training, key, None):
+                raise ConfTunerError(f"{key} doesn't apply to {run.method}. Remove it.")
     if run.user_template and not training.own_prompt:
         raise ConfTunerError("user_template builds an application's own prompt. Add own_prompt: true.")
     if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():

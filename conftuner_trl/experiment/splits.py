@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from conftuner_trl.grading import Grader
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
 
 
@@ -17,12 +18,10 @@ class Split:
         records: one for each question.
         answered: whether the records came with replies.
         gradable: whether a new reply to each question could be graded.
-        prompt: how the questions are asked.
+        spec: how the questions are asked, and their replies rated.
         grader: how the replies are graded.
         auto_rules: which rules that means, if it is `auto`.
-        max_new_tokens: the longest reply.
         fingerprint: a digest of all that, by which a rerun notices a change.
-        has_fields: whether each field of a JSON reply gets a confidence of its own.
     """
 
     name: str
@@ -30,9 +29,17 @@ class Split:
     records: list[Record]
     answered: bool
     gradable: bool
-    prompt: Prompt
+    spec: Spec
     grader: Grader
     auto_rules: str
-    max_new_tokens: int
     fingerprint: str
-    has_fields: bool = False
+
+    @property
+    def prompt(self) -> Prompt:
+        """The spec's."""
+        return self.spec.prompt
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The spec's."""
+        return self.spec.max_new_tokens

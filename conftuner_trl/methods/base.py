@@ -22,8 +22,8 @@ class Method:
 
     Attributes:
         trains: whether it saves an adapter.
-        samples: whether it samples and grades replies of its own. It then needs accepted answers, and rules out
-            `black_box` and `preserve_answers`.
+        samples: whether it samples and grades replies of its own. It then needs accepted answers, and trains a plain
+            adapter under our prompt.
     """
 
     trains = True

@@ -43,8 +43,8 @@ class ConfTuner(Method):
                 {"response": r.get("response") or "?", "correct": i % 2, "fields": {}} for i, r in enumerate(records)
             ]
             rows = [LabelledRow.of(collator.encode({**r, **more})) for r, more in zip(records, made_up, strict=True)]
-            rows = [replace(row, fields=tuple(replace(f, correct=row.correct) for f in row.fields)) for row in rows]
-            try_training(experiment.base.model, args, collator, experiment.peft_config, rows)
+            rows = [replace(row, parts=tuple(replace(f, correct=row.correct) for f in row.parts)) for row in rows]
+            try_training(experiment.base.model, args, split.spec, collator.levels, experiment.peft_config, rows)
         except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -87,7 +87,7 @@ class ConfTuner(Method):
                 f"Warning: {args.world_size} processes make a batch of {batch} rows, and so fewer steps than the "
                 f"recipes' {_RECIPES_BATCH} rows do. per_device_train_batch_size sets each process's share."
             )
-        trainer.usage, trainer.reuse = experiment.usage(), experiment.reuse
+        trainer.spec, trainer.reuse = experiment.spec, experiment.reuse
         fit(trainer)
         with saving(folder.path):
             trainer.save_model()

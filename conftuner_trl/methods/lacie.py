@@ -63,7 +63,7 @@ class Lacie(Method):
             peft_config=experiment.peft_config,
         )
         fit(trainer)
-        save(trainer, folder.path, experiment.train[0].prompt, experiment.usage())
+        save(trainer, folder.path, experiment.spec)
 
 
 def _examples(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]:
@@ -72,7 +72,7 @@ def _examples(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]
     groups = []
     for split in experiment.train:
         limit = baseline.sample_max_new_tokens or split.max_new_tokens
-        split = replace(split, prompt=ProsePrompt.like(split.prompt), max_new_tokens=limit)
+        split = replace(split, spec=replace(split.spec, prompt=ProsePrompt.like(split.prompt), max_new_tokens=limit))
         sampled = sampled_answers(experiment.answerer, split, baseline.sampling(seed))
         check_failures([record for group in sampled for record in group], experiment.recipe.run.max_failed_share)
         for record, group in zip(split.records, sampled, strict=True):

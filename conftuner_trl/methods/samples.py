@@ -6,7 +6,7 @@ from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import grade
 from conftuner_trl.models.answering import answer
-from conftuner_trl.models.chat import ChatModel, Sampling
+from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.records import Record
 
 
@@ -15,7 +15,7 @@ def by_question(samples: list[Record], sampling: Sampling) -> list[list[Record]]
     return [samples[start : start + sampling.count] for start in range(0, len(samples), sampling.count)]
 
 
-def sampled_answers(model: ChatModel, split: Split, sampling: Sampling) -> list[list[Record]]:
+def sampled_answers(model: Writer, split: Split, sampling: Sampling) -> list[list[Record]]:
     """For each question, the model's graded samples."""
 
     def sample(part: Sequence[Record]) -> list[list[Record]]:

@@ -76,7 +76,10 @@ class SaySelf(Method):
         sampling, max_failed_share = recipe.baseline.sampling(recipe.training.seed), recipe.run.max_failed_share
         rows, readable = [], []
         for split in experiment.train:
-            split = replace(split, max_new_tokens=recipe.baseline.sample_max_new_tokens or split.max_new_tokens)
+            split = replace(
+                split,
+                spec=replace(split.spec, max_new_tokens=recipe.baseline.sample_max_new_tokens or split.max_new_tokens),
+            )
             targets = sampled_targets(
                 experiment.answerer, split, sampling, self.embedder, recipe.baseline.cluster_threshold, max_failed_share
             )
@@ -151,4 +154,4 @@ def _reinforce(experiment: Experiment, folder: RunFolder, supervised: str) -> No
     fit(trainer)
     if "ref" in trainer.model.peft_config:  # RLOO's frozen copy of the supervised adapter
         trainer.model.delete_adapter("ref")
-    save(trainer, folder.path, prompt, experiment.usage())
+    save(trainer, folder.path, experiment.spec)

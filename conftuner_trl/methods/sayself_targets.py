@@ -15,7 +15,7 @@ from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.samples import by_question
 from conftuner_trl.metrics.scores import Array
 from conftuner_trl.models.answering import answer
-from conftuner_trl.models.chat import ChatModel, Sampling
+from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.loading import device
 from conftuner_trl.prompting.replies import after_thinking, parse_reply
 from conftuner_trl.records import Record, has_reply
@@ -67,7 +67,7 @@ def targets(samples: Sequence[Sequence[Chain]], groups: Sequence[list[list[int]]
 
 
 def sampled_targets(
-    model: ChatModel, split: Split, sampling: Sampling, embedder: Any, threshold: float, max_failed_share: float
+    model: Writer, split: Split, sampling: Sampling, embedder: Any, threshold: float, max_failed_share: float
 ) -> list[Chain]:
     """Each process takes its own questions from sampling to targets, so that the many samples are never gathered."""
     state = PartialState()
@@ -96,7 +96,7 @@ def sampled_targets(
     return [record for part in gather_from_each(own_share) for record in part]
 
 
-def reflect(strong: ChatModel, chosen: Sequence[Chain]) -> list[Chain]:
+def reflect(strong: Writer, chosen: Sequence[Chain]) -> list[Chain]:
     """The targets with their `reflection`, or else with the failure of the call that should have written it."""
     questions = [
         f"Question: {quoted(r['question'])}\nSettled on: {quoted(r['chain'])}\nOthers: {quoted(r['others'])}"

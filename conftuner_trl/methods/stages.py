@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from conftuner_trl.artifacts.metadata import Usage, write_metadata
+from conftuner_trl.artifacts.metadata import write_spec
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.distributed import run_on_main
-from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.storage import read_own_records, write_records
 from conftuner_trl.trainer.checkpoints import saving
 
@@ -35,9 +35,9 @@ def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[dict[str, 
     return run_on_main(lambda: read_own_records(path))
 
 
-def save(trainer: Any, folder: Path, prompt: Prompt, usage: Usage) -> None:
+def save(trainer: Any, folder: Path, spec: Spec) -> None:
     """Save the trainer's adapter with its metadata, and free the trainer's memory."""
     with saving(folder):
         trainer.save_model(str(folder))
-    run_on_main(lambda: write_metadata(folder, trainer.model, prompt, usage))
+    run_on_main(lambda: write_spec(folder, trainer.model, spec))
     trainer.accelerator.free_memory()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tqdm.auto import tqdm
 
-from conftuner_trl.models.chat import ChatModel, Completion, Sampling
+from conftuner_trl.models.chat import Completion, Sampling, Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
@@ -22,7 +22,7 @@ _OF_A_REPLY = (
 
 
 def answer(
-    model: ChatModel,
+    model: Writer,
     prompt: Prompt,
     records: Sequence[Record],
     max_new_tokens: int,
@@ -36,10 +36,15 @@ def answer(
     return [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
 
 
+def as_logged(records: Sequence[Record]) -> list[Record]:
+    """Another model's replies, without the tokens and log-probabilities that would be taken for ours."""
+    return [without(record, "response_ids", "token_logprobs") for record in records]
+
+
 def with_completion(record: Record, completion: Completion, prompt: Prompt, encoder: ChatEncoder | None) -> Record:
     """The record with this reply, not yet graded. Its tokens and log-probabilities are kept if they are `encoder`'s."""
-    reply = parse_reply(completion.text or "", prompt.scale)
-    stated = None if prompt.is_own else reply.confidence
+    reply = prompt.read(completion.text or "")
+    stated = reply.confidence
     record = without(record, *_OF_A_REPLY)
     record |= {"response": completion.text, "answer": reply.answer, "confidence": stated, "correct": None}
     if not prompt.is_own:
@@ -52,15 +57,12 @@ def with_completion(record: Record, completion: Completion, prompt: Prompt, enco
         record["tool_calls"] = completion.tool_calls
     if not encoder or completion.logprobs is None:
         return record
-    if prompt.is_own:
-        length = len(encoder.reply([], completion.text or "", completion.tokens))
-    else:
-        length = len(encoder.body(reply.body, completion.tokens)) - 1
+    length = len(encoder.answer(prompt, [], reply.body, completion.tokens)) - 1
     logprobs = [round(value, 5) for value in completion.logprobs[:length]]
     return updated(record, {**logprob_summary(logprobs), "response_ids": completion.tokens, "token_logprobs": logprobs})
 
 
-def answer_missing(model: ChatModel, prompt: Prompt, records: Sequence[Record], max_new_tokens: int) -> list[Record]:
+def answer_missing(model: Writer, prompt: Prompt, records: Sequence[Record], max_new_tokens: int) -> list[Record]:
     """The records, each with a reply: the one that it came with, or else the model's."""
     new = iter(answer(model, prompt, [record for record in records if record.get("response") is None], max_new_tokens))
     return [
@@ -114,9 +116,7 @@ def add_logprobs(
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     queries = [(asked + body, list(enumerate(body, len(asked) - 1))) for asked, body in parts]
     found = dict(zip(needed, (logprob_summary(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
-    return [
-        updated(without(record, "token_logprobs"), found.get(i, {"logprob": None})) for i, record in enumerate(records)
-    ]
+    return [updated(record, found.get(i, {"logprob": None})) for i, record in enumerate(records)]
 
 
 def logprob_summary(logprobs: Sequence[float]) -> FieldRating:

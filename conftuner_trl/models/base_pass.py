@@ -44,7 +44,7 @@ def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = Non
         return len(tokens) + len(branches) - 1
 
     slots = []
-    for cue in ((), *(field.cue_ids for field in row.fields)):
+    for cue in ((), *(field.cue_ids for field in row.parts)):
         slot: dict[Node, int] = {(): len(tokens) - 1}
         for token in cue:
             slot[()] = add(token, slot[()])
@@ -96,7 +96,7 @@ def read_rows(
     """
     files = forward.reuse.files
     keys = [
-        ["features", len(row.prompt_ids), row.fields and [f.cue_ids for f in row.fields], layout.tree.flat(), stop]
+        ["features", len(row.prompt_ids), row.parts and [f.cue_ids for f in row.parts], layout.tree.flat(), stop]
         for row, layout in zip(rows, layouts, strict=True)
     ]
     missing = []
@@ -155,7 +155,7 @@ def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:
     """
     count, offset = len(row.answer_ids), len(row.prompt_ids) - 1
     slots = [torch.cat([hidden[count - 1], hidden[count], hidden[1 : count + 1].mean(0)])]
-    for field, slot in zip(row.fields, layout.slots[1:], strict=True):
+    for field, slot in zip(row.parts, layout.slots[1:], strict=True):
         cue = hidden[slot[()] - offset - len(field.cue_ids) + 1 : slot[()] - offset + 1]
         slots.append(torch.cat([hidden[field.stop], cue[-1], cue.mean(0)]))
     return torch.stack(slots)

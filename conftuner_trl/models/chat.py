@@ -1,9 +1,10 @@
-"""One interface over every model that replies: local weights, or an endpoint."""
+"""The Writer: one interface over whatever gives replies. That is local weights, an OpenAI-compatible API, or a log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.records import Message
 
@@ -65,8 +66,12 @@ class Role:
         return [self.model, self.url, self.options]
 
 
-class ChatModel(Protocol):
-    """A model that replies to conversations."""
+class Writer(Protocol):
+    """Turns conversations into replies.
+
+    A writer that is the rater's own model also has that model's `encoder`, and its log-probabilities are used.
+    Any other's are not, since `calibrated` was not fitted on them.
+    """
 
     def chat(
         self,
@@ -76,3 +81,16 @@ class ChatModel(Protocol):
         sampling: Sampling | None = None,
     ) -> list[Completion]:
         """Each conversation's greedy reply, or its sampled ones in a row. `label` names a progress bar."""
+
+
+class Log:
+    """The `Writer` for an adapter that only rates: every reply must come with its row."""
+
+    def chat(self, conversations: Sequence[Sequence[Message]], *_: Any, **__: Any) -> list[Completion]:
+        """Refuse to write any."""
+        if conversations:
+            raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
+        return []
+
+
+ChatModel = Writer  # its name in earlier releases

@@ -62,7 +62,7 @@ class Endpoint:
         label: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
-        """See `ChatModel.chat`."""
+        """See `Writer.chat`."""
         draws: list[dict[str, Any]] = [{"temperature": 0}]
         if sampling:
             first = sampling.seed * sampling.count

@@ -26,6 +26,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.scales import Scale
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Message
 from conftuner_trl.storage import fingerprint
 
@@ -38,6 +39,7 @@ class LocalModel:
 
     `activated` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
     are freed after each `chat`. With `reuse`, later passes start from the states that answering left.
+    `invocation_length` counts the tokens that switch an activated LoRA on, even before the model has one.
     """
 
     def __init__(
@@ -50,11 +52,18 @@ class LocalModel:
         activated: bool = False,
         resident: bool = True,
         reuse: Reuse | None = None,
+        invocation_length: int = 0,
     ) -> None:
         self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
         self.batch_size, self.fast, self.activated, self.resident = batch_size, fast, activated, resident
-        self.reuse = reuse
+        self.reuse, self.invocation_length = reuse, invocation_length
         self._fingerprints: dict[str | None, str] = {}
+
+    @classmethod
+    def of(cls, source: ModelSource, spec: Spec, encoder: ChatEncoder, **options: Any) -> "LocalModel":
+        """The model for that spec, with or without its adapter."""
+        length = len(spec.invocation(spec.levels(encoder)))
+        return cls(source, encoder, activated=bool(source.adapter and length), invocation_length=length, **options)
 
     @cached_property
     def model(self) -> Any:
@@ -176,15 +185,13 @@ class LocalModel:
         read: Callable[..., Iterator[tuple[int, Any]]],
         label: str | None,
     ) -> list[Any]:
-        # Under an application's own prompt, the end token that closes the reply is part of the invocation.
-        invocation_length = len(levels.cue) + 1 if self.encoder.as_given else len(levels.cue) * self.activated
-        requests = [(row.prompt_ids, row.answer_ids, tuple(field.cue_ids for field in row.fields)) for row in rows]
+        requests = [(row.prompt_ids, row.answer_ids, tuple(field.cue_ids for field in row.parts)) for row in rows]
         by_request = dict(zip(requests, rows, strict=True))
 
         def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:
             prompts = [request[0] for request in missing]
             prefix = shared_prefix(prompts)
-            forward = CachedForward(self.model, prefix, invocation_length, fast=self.fast, reuse=self.reuse)
+            forward = CachedForward(self.model, prefix, self.invocation_length, fast=self.fast, reuse=self.reuse)
             return read(forward, [by_request[request] for request in missing], levels)
 
         settings = [self._identity(source), kind, levels.cue, levels.paths] if rows else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.chat import ChatModel, Role
+from conftuner_trl.models.chat import Role, Writer
 from conftuner_trl.options import nested, option
 from conftuner_trl.storage import default_cache_dir
 
@@ -67,7 +67,7 @@ class Roles:
             )
         return Role(name, model, url, variable, nested(f"{name}_options", options or "{}", dict))
 
-    def open(self, name: str, resident: bool = False) -> ChatModel:
+    def open(self, name: str, resident: bool = False) -> Writer:
         """Checks what it can at once. Nothing is sent, and no weights are loaded, until a reply is needed.
 
         A local model frees its memory after each batch of calls, to leave room for training, unless `resident`.

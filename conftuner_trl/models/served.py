@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.chat import Completion, Sampling
+from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.endpoint import as_sent, request_headers, tools_field
-from conftuner_trl.models.engines import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
@@ -57,7 +57,7 @@ def upstream_errors() -> Iterator[None]:
 
 
 class ServedModel:
-    """A `ChatModel` and a `RatingModel` behind llama.cpp's server or vLLM.
+    """A `Writer` and a `RatingModel` behind llama.cpp's server or vLLM.
 
     Args:
         url: the engine's address, with or without /v1.
@@ -128,7 +128,7 @@ class ServedModel:
         label: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
-        """See `ChatModel.chat`. It doesn't sample."""
+        """See `Writer.chat`. It doesn't sample."""
         assert sampling is None
         with upstream_errors(), ThreadPoolExecutor(_CONCURRENT_ROWS) as pool:
             replies = pool.map(lambda messages: self.reply_to(messages, max_new_tokens)["choices"][0], conversations)
@@ -176,7 +176,7 @@ class ServedModel:
         for row in tqdm(rows, label, disable=not label):
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
             with self.engine.rating_turn:
-                slots = [self._forks([*start, *cue], levels) for cue in ((), *(f.cue_ids for f in row.fields))]
+                slots = [self._forks([*start, *cue], levels) for cue in ((), *(f.cue_ids for f in row.parts))]
             found.append(levels_from(torch.tensor(slots), levels))
         return found
 

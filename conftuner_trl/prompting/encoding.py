@@ -102,6 +102,19 @@ class ChatEncoder:
         with _TOKENIZER_LOCK:
             return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split_special_tokens)
 
+    def answer(
+        self,
+        prompt: Prompt,
+        messages: Sequence[Message],
+        body: str,
+        generated: Sequence[int] | None = None,
+        tool_calls: list[dict[str, Any]] | None = None,
+    ) -> list[int]:
+        """The tokens of a reply to that prompt, and one that closes it: the end token, or under ours a line break."""
+        if prompt.is_own:
+            return [*self.reply(messages, body, generated, tool_calls), self.tokenizer.eos_token_id]
+        return self.body(body, generated)
+
     def reply(
         self,
         messages: Sequence[Message],

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.replies import Reply, parse_reply
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Message, shown_question
 
@@ -43,6 +44,13 @@ class Prompt:
 
     # Whether rows reach the model as they are, and the confidence is asked for only after the reply.
     is_own: ClassVar[bool] = False
+    # What a reply puts before its answer, and the texts at which a server ends it, to give the confidence apart.
+    answer_label: ClassVar[str] = "Answer: "
+    stop: ClassVar[tuple[str, ...]] = ("\nConfidence:",)
+
+    def read(self, response: str) -> Reply:
+        """The parts of a reply to this prompt."""
+        return parse_reply(response, self.scale)
 
     def opening(self) -> list[Message]:
         """The messages that come before every question."""
@@ -105,6 +113,12 @@ class OwnPrompt(Prompt):
     examples: tuple[Example, ...] = ()
     template: str | None = None
     is_own: ClassVar[bool] = True
+    answer_label: ClassVar[str] = ""
+    stop: ClassVar[tuple[str, ...]] = ()
+
+    def read(self, response: str) -> Reply:
+        """The whole reply is what is rated, and any confidence in it is the application's own affair."""
+        return replace(super().read(response), body=response, confidence=None)
 
     def opening(self) -> list[Message]:
         """The system message, if there is one."""

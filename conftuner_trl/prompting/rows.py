@@ -12,7 +12,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import Parsed
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.replies import parse_reply, structure_of
+from conftuner_trl.prompting.replies import structure_of
 from conftuner_trl.prompting.scales import get_scale
 
 MOST_FIELDS = 64
@@ -21,8 +21,8 @@ FIELD_CUE_CHARACTERS = 48
 
 
 @dataclass(frozen=True)
-class EncodedField:
-    """One field of a JSON reply.
+class Part:
+    """A span of a reply that has a grade and a rating of its own: a field of its JSON.
 
     Attributes:
         name: its key, or its path if it is nested.
@@ -50,18 +50,18 @@ class LabelledRow:
     prompt_ids: tuple[int, ...]
     answer_ids: tuple[int, ...]
     correct: bool | None
-    fields: tuple[EncodedField, ...] = ()
+    parts: tuple[Part, ...] = ()
     group: str | None = None
 
     def labels(self) -> list[float]:
-        """1, 0 or NaN, for the whole reply and then for each field."""
-        grades = [self.correct, *(field.correct for field in self.fields)]
+        """1, 0 or NaN, for the whole reply and then for each part."""
+        grades = [self.correct, *(field.correct for field in self.parts)]
         return [float("nan" if grade is None else grade) for grade in grades]
 
     @classmethod
     def of(cls, encoded: Mapping[str, Any]) -> "LabelledRow":
         """The row that `CorrectnessCollator.encode` gave as a mapping."""
-        fields = (EncodedField(**field | {"cue_ids": tuple(field["cue_ids"])}) for field in encoded.get("fields") or ())
+        fields = (Part(**field | {"cue_ids": tuple(field["cue_ids"])}) for field in encoded.get("fields") or ())
         return cls(
             tuple(encoded["prompt_ids"]),
             tuple(encoded["answer_ids"]),
@@ -83,12 +83,8 @@ def encode_row(
     record: Mapping[str, Any], prompt: Prompt, encoder: ChatEncoder, levels: LevelTree, with_fields: bool = False
 ) -> LabelledRow:
     """The tokens of a record that has a reply. `with_fields` adds those of a JSON reply's fields."""
-    messages, response = prompt.messages(record), record["response"] or ""
-    if prompt.is_own:
-        reply = encoder.reply(messages, response, record.get("response_ids"), record.get("tool_calls"))
-        answer = [*reply, encoder.tokenizer.eos_token_id]
-    else:
-        answer = encoder.body(parse_reply(response, prompt.scale).body, record.get("response_ids"))
+    messages, body = prompt.messages(record), prompt.read(record["response"] or "").body
+    answer = encoder.answer(prompt, messages, body, record.get("response_ids"), record.get("tool_calls"))
     fields = _encode_fields(record, answer[:-1], encoder, levels) if with_fields else ()
     return LabelledRow(
         tuple(encoder.prompt(messages)), tuple(answer), record.get("correct"), fields, record.get("row_group")
@@ -122,7 +118,7 @@ def check_lengths(
 
 def _encode_fields(
     record: Mapping[str, Any], reply: list[int], encoder: ChatEncoder, levels: LevelTree
-) -> tuple[EncodedField, ...]:
+) -> tuple[Part, ...]:
     found, graded = _first_fields(record["response"] or ""), record.get("fields") or {}
     names = list({**found, **graded})[:MOST_FIELDS]
     # A chat template may have written the calls in another form, so their places come from the tokens' own text.
@@ -136,7 +132,7 @@ def _encode_fields(
         cue = [*encoder.text(f"{name[:FIELD_CUE_CHARACTERS]}={shown[:FIELD_CUE_CHARACTERS]}"), *levels.cue[-2:]]
         place = places.get(name) if name in found else None
         span = (bisect_right(ends, place.start), bisect_left(ends, place.end) + 1) if place else (0, len(reply))
-        fields.append(EncodedField(name, tuple(cue), *span, graded.get(name, {}).get("correct")))
+        fields.append(Part(name, tuple(cue), *span, graded.get(name, {}).get("correct")))
     return tuple(fields)
 
 
@@ -145,3 +141,6 @@ def _first_fields(response: str) -> dict[str, Parsed]:
     for path, found in islice(structure_of(response).fields(), MOST_FIELDS):
         fields.setdefault(path, found)  # a key that spells a nested field's path keeps its name
     return fields
+
+
+EncodedField = Part  # its name in earlier releases

@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.engines import Json
+from conftuner_trl.models.dialects import Json
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED, Backend
 from conftuner_trl.serving.embedded import Embedded

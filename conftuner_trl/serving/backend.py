@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from conftuner_trl.models.engines import Json
+from conftuner_trl.models.dialects import Json
 from conftuner_trl.records import Record
 from conftuner_trl.serving.requests import Chat
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.engines import Json
+from conftuner_trl.models.dialects import Json
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED
 from conftuner_trl.serving.errors import ApiError

@@ -67,15 +67,14 @@ class RequestReader:
 
     def chat(self, content: bytes) -> Chat:
         """A request for a reply."""
-        if self.model.black_box:
+        if not self.model.spec.writes:
             raise ApiError(400, "This adapter rates another model's replies. Send them to /v1/rate.")
         body, record = self._read(content, ends_with_reply=False)
         prompt = self.model.local.encoder.prompt(self.model.prompt.messages(record))
         self._check_length(len(prompt))
         limit = body.max_completion_tokens or body.max_tokens or self.model.max_new_tokens
         stop = [body.stop] if isinstance(body.stop, str) else list(body.stop or ())
-        if not self.model.prompt.is_own:  # the confidence goes into the rating, and not into the text
-            stop.append("\nConfidence:")
+        stop += self.model.prompt.stop
         return Chat(body, record, prompt, min(limit, self.room - len(prompt)), list(filter(None, stop)))
 
     def reply(self, content: bytes) -> Record:

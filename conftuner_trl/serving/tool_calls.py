@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Sequence
 
-from conftuner_trl.models.engines import Json
+from conftuner_trl.models.dialects import Json
 from conftuner_trl.prompting.json_replies import calls_in, json_values
 from conftuner_trl.prompting.replies import after_thinking
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from scipy.special import logit
 
-from conftuner_trl.artifacts.calibration import Calibration, profile, slot_features
+from conftuner_trl.artifacts.calibration import SavedCalibration, profile, slot_features
 from conftuner_trl.metrics.calibrator import Calibrator
 from conftuner_trl.models.rating import Levels
 from conftuner_trl.prompting.rows import LabelledRow
@@ -18,18 +18,20 @@ _EDGE = 1e-4
 
 
 def fit_calibration(
-    targets: dict[LabelledRow, RowTargets], rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]]
-) -> Calibration:
+    rows: Sequence[LabelledRow],
+    targets: Sequence[RowTargets],
+    rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
+) -> SavedCalibration:
     """`rate` gives the index and the tuned model's levels for each of some rows."""
-    rows = [row for row in targets if row.correct is not None]
-    random.Random(0).shuffle(rows)
-    levels = dict(rate(rows[:_ROWS_READ]))
+    labelled = [(row, found) for row, found in zip(rows, targets, strict=True) if row.correct is not None]
+    random.Random(0).shuffle(labelled)
+    levels = dict(rate([row for row, _ in labelled[:_ROWS_READ]]))
     # One line for each slot: whether it is a field, its label, the probe's log-odds, then the calibrator's inputs.
     lines = []
-    for i, row in enumerate(rows):
+    for i, (row, found) in enumerate(labelled):
         means = levels[i]["mean"] if i in levels else [np.nan] * len(row.labels())
-        inputs = slot_features(row, means, targets[row].written.tolist())
-        odds = logit(np.clip(targets[row].probe, _EDGE, 1 - _EDGE))
+        inputs = slot_features(row, means, found.written.tolist())
+        odds = logit(np.clip(found.probe, _EDGE, 1 - _EDGE))
         lines += [[slot > 0, label, odds[slot], *inputs[slot]] for slot, label in enumerate(row.labels())]
     table = np.array(lines)
     table = table[~np.isnan(table[:, 1])]
@@ -38,5 +40,5 @@ def fit_calibration(
         return Calibrator.fit_on_training_rows(part[:, 3:], part[:, 2], part[:, 1])
 
     wholes, fields = table[table[:, 0] == 0], table[table[:, 0] == 1]
-    profiles = [profile(row, found.written.tolist()) for row, found in targets.items()]
-    return Calibration.of(fit(wholes), None if np.isnan(fields[:, 3]).all() else fit(fields), profiles)
+    profiles = [profile(row, found.written.tolist()) for row, found in zip(rows, targets, strict=True)]
+    return SavedCalibration.of(fit(wholes), None if np.isnan(fields[:, 3]).all() else fit(fields), profiles)

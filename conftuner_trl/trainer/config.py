@@ -10,7 +10,9 @@ from trl import SFTConfig
 
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.prompting.spec import Spec
 
 # SFTConfig's keys for other kinds of loss, row and batch, with the values that each may keep besides None.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -75,6 +77,20 @@ class ConfTunerConfig(SFTConfig):
     frozen_cache_gb: float = field(
         default=4.0, metadata={"help": "Main memory, per process, for activations that the adapter can't change."}
     )
+
+    def spec(self, prompt: Prompt | None = None) -> Spec:
+        """How the adapter will be used, under that prompt or the default one."""
+        prompt = prompt or (OwnPrompt if self.own_prompt else Prompt)(scale=self.confidence_scale)
+        if prompt.scale != self.confidence_scale:
+            raise ConfTunerError(
+                f"The collator's prompt asks for the {prompt.scale} scale, but confidence_scale is "
+                f"{self.confidence_scale}. Make them the same."
+            )
+        if prompt.is_own != self.own_prompt:
+            raise ConfTunerError(
+                "own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that."
+            )
+        return Spec(prompt, self.preserve_answers, base_revision=(self.model_init_kwargs or {}).get("revision"))
 
     @property
     def shards_weights(self) -> bool:

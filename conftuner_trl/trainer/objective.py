@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.loss import format_loss, teacher_loss, tokenized_brier_score, top_k_kl
 from conftuner_trl.trainer.positions import LossPositions, loss_positions
 from conftuner_trl.trainer.targets import RowTargets
@@ -58,23 +59,20 @@ class _Logprobs:
 class Objective:
     """The loss for one scale.
 
-    `activated` says that the adapter acts only from the cue on. With `own_prompt` it starts a token earlier, and its
-    level is always chosen among the valid tokens, so it needn't learn to finish one.
+    Under an application's own prompt the level is always chosen among the valid tokens, so the model needn't learn to
+    finish one. An activated LoRA is handed the cue, so it needn't learn to write that.
     """
 
-    def __init__(
-        self, levels: LevelTree, weights: LossWeights, activated: bool = False, own_prompt: bool = False
-    ) -> None:
-        self.levels, self.weights, self.activated = levels, weights, activated
-        self.own_prompt = own_prompt
+    def __init__(self, levels: LevelTree, weights: LossWeights, spec: Spec | None = None) -> None:
+        self.levels, self.weights, self.spec = levels, weights, spec or Spec()
 
     def positions(self, row: LabelledRow) -> LossPositions:
         """Where this loss reads the row's logits."""
         return loss_positions(
             row,
             self.levels,
-            spell_level=bool(self.weights.format) and not self.own_prompt,
-            write_cue=bool(self.weights.format) and not self.activated,
+            spell_level=bool(self.weights.format) and not self.spec.prompt.is_own,
+            write_cue=bool(self.weights.format) and not self.spec.activated,
             answer_kl=bool(self.weights.answer_kl),
             answer_loss=bool(self.weights.answer_loss),
         )
@@ -113,7 +111,8 @@ class Objective:
             terms["teacher"] = (teacher_loss(log_q, estimates, values) * shares).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
-            terms["answer_kl"] = top_k_kl(logprobs.likeliest, starting_model).sum() / rows
+            known = ~starting_model[:, 0].isnan()
+            terms["answer_kl"] = top_k_kl(logprobs.likeliest[known], starting_model[known]).sum() / rows
 
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}

@@ -44,32 +44,41 @@ def fresh_layers(model: Any) -> dict[str, Any]:
 
 @dataclass
 class _MarkedRow:
-    """A row's `tree`, the `places` that get a detector, their `kinds`, and those of its `answer` and `fields`' cues."""
+    """A row, and the positions in it that the regressions read.
+
+    Attributes:
+        tree: its tokens.
+        places: the positions around the cue, each of which gets a detector.
+        kinds: what each of those is, as `probe_fit` names them.
+        answer: the positions along the reply, where the probes should stay quiet.
+        parts: the position that predicts each part's level.
+    """
 
     tree: TokenTree
     places: list[int]
     kinds: list[str]
     answer: range
-    fields: list[int]
+    parts: list[int]
 
 
 @torch.no_grad()
 def fit_probes(
     forward: CachedForward,
     objective: Objective,
-    estimates: dict[LabelledRow, list[float]],
+    rows: Sequence[LabelledRow],
+    estimates: Sequence[list[float]],
     layers: dict[str, Any],
     progress: bool = True,
 ) -> dict[str, Tensor]:
     """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
     generator, state = torch.Generator().manual_seed(0), PartialState()
-    rows = list(estimates)
-    rows = [rows[i] for i in torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values]
-    probabilities = torch.tensor([estimates[row][0] for row in rows])
+    chosen = torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values.tolist()
+    rows, estimates = [rows[i] for i in chosen], [estimates[i] for i in chosen]
+    probabilities = torch.tensor([slots[0] for slots in estimates])
     if not layers or len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
         return {}  # nothing to fit
     scores = _scores(probabilities)
-    of_fields = [estimates[row][1:] for row in rows]
+    of_fields = [slots[1:] for slots in estimates]
     field_scores = _scores(torch.tensor([p for row in of_fields for p in row])).split(list(map(len, of_fields)))
 
     forward.model.eval()
@@ -104,9 +113,9 @@ def _mark(objective: Objective, row: LabelledRow) -> _MarkedRow:
     line_break = root - len(objective.levels.cue)
     by_kind = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(line_break + 1, root))}
     answer = range(0)
-    if objective.own_prompt:  # there the adapter starts at the token that closes the reply
+    if objective.spec.prompt.is_own:  # there the adapter starts at the token that closes the reply
         by_kind["break"] = [line_break]
-    if not objective.activated:  # an activated LoRA sees nothing before the cue
+    if not objective.spec.activated:  # an activated LoRA sees nothing before the cue
         by_kind |= {"break": [line_break], "last": [line_break - 1]}
         answer = range(len(row.prompt_ids) - 1, line_break - 1)
     places = [place for places in by_kind.values() for place in places]
@@ -150,16 +159,16 @@ def _measure(
     along_prefix = forward.inputs_and_outputs([first.tree], [start], [group[0] for group in groups])
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
-    has_fields = any(gather_object([any(row.fields for row in rows)]))
+    has_fields = any(gather_object([any(row.parts for row in rows)]))
     costs = [forward.cost(row.tree, row.answer.start if row.answer else None) for row in rows]
     parts = list(batches(costs, forward.pass_tokens))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):
-        keep = [[*rows[i].places, *rows[i].answer, *rows[i].fields] for i in batch]
+        keep = [[*rows[i].places, *rows[i].answer, *rows[i].parts] for i in batch]
         is_marked = torch.tensor([j < len(first.places) for places in keep for j in range(len(places))])
         is_field = torch.tensor(
-            [place in rows[i].fields for i, places in zip(batch, keep, strict=True) for place in places]
+            [place in rows[i].parts for i, places in zip(batch, keep, strict=True) for place in places]
         )
         layers = [layer for group in groups for layer in group]
         found = iter(forward.inputs_and_outputs([rows[i].tree for i in batch], keep, layers))

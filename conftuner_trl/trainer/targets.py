@@ -1,11 +1,13 @@
 """The targets of each training row's loss, from one pass of the starting model and the teacher fitted on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os.path import commonprefix
 
 import torch
 from accelerate import PartialState
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from conftuner_trl.distributed import map_across_processes
@@ -13,6 +15,7 @@ from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.models.base_pass import RowFeatures, RowLayout, read_rows
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.teacher import RIDGE, fit_teacher
 
 # Under an application's own prompt, the probe's penalty is lower, and log-probabilities are taken on a log scale,
@@ -38,6 +41,19 @@ class RowTargets:
     tokens: Tensor
     logprobs: Tensor
 
+    def for_reply(self, studied: LabelledRow, given: LabelledRow) -> "RowTargets":
+        """The targets for a row that the collator may have `given` otherwise than it did when they were computed.
+
+        From where the reply differs, their log-probabilities are NaN, and the KL divergence leaves those out.
+        """
+        if given.answer_ids == studied.answer_ids:
+            return self
+        same = len(commonprefix([studied.answer_ids[:-1], given.answer_ids[:-1]]))
+        rest = 0, 0, 0, len(given.answer_ids) - same
+        return replace(
+            self, tokens=pad(self.tokens[:same], rest), logprobs=pad(self.logprobs[:same], rest, value=torch.nan)
+        )
+
 
 def compute_targets(
     forward: CachedForward,
@@ -45,7 +61,7 @@ def compute_targets(
     layouts: Sequence[RowLayout],
     levels: LevelTree,
     stop: Sequence[int],
-    own_prompt: bool,
+    spec: Spec,
     progress: bool = True,
 ) -> list[RowTargets]:
     """The targets of each row. `layouts` are the rows as training will run them, and `stop` is as for `read_rows`."""
@@ -62,14 +78,14 @@ def compute_targets(
     targets = [RowTargets([], [], row.written, row.tokens, row.logprobs) for row in features]
     # Whole replies get one teacher, and fields another. Each slot is a row's index and its own within that row.
     wholes = [(i, 0) for i in range(len(rows))]
-    fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.fields) + 1)]
+    fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.parts) + 1)]
     for slots in filter(None, (wholes, fields)):
         estimates = fit_teacher(
             torch.stack([features[i].hidden[slot] for i, slot in slots]),
-            torch.stack([reply_statistics(rows[i], features[i], slot, own_prompt) for i, slot in slots]),
+            torch.stack([reply_statistics(rows[i], features[i], slot, spec.prompt.is_own) for i, slot in slots]),
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
             torch.tensor([numbers[rows[i].group or rows[i].prompt_ids] for i, _ in slots]),
-            OWN_PROMPT_RIDGE if own_prompt else RIDGE,
+            OWN_PROMPT_RIDGE if spec.prompt.is_own else RIDGE,
         )
         for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
             targets[i].probabilities.append(teacher)
@@ -79,7 +95,7 @@ def compute_targets(
 
 def reply_statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:
     """The summed log-probability, the summed entropy and the least log-probability, of the reply or of one field."""
-    span = slice(row.fields[slot - 1].start, row.fields[slot - 1].stop) if slot else slice(None)
+    span = slice(row.parts[slot - 1].start, row.parts[slot - 1].stop) if slot else slice(None)
     written, entropy = features.written[span], features.entropy[span].sum()
     statistics = torch.stack([written.sum(), entropy, written.min() if len(written) else entropy])
     return (statistics.abs() + _LOGPROB_FLOOR).log() if log_scale else statistics

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from peft import LoraConfig, PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
-from conftuner_trl.artifacts.calibration import Calibration, write_calibration
+from conftuner_trl.artifacts.calibration import SavedCalibration, write_calibration
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
-from conftuner_trl.artifacts.metadata import FILE_NAME, Usage, read_metadata, source_of, write_metadata
+from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, write_spec
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
@@ -26,13 +27,14 @@ from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.groups import with_groups
 from conftuner_trl.metrics.scores import calibration_metrics
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
-from conftuner_trl.prompting.rows import LabelledRow, invocation
+from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.calibration import fit_calibration
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
@@ -52,8 +54,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         model: a causal language model, or its name.
         args: a `ConfTunerConfig`.
         data_collator: a `CorrectnessCollator`, to choose the prompt or the grader.
-        train_dataset: a `Dataset` or a list of rows, each with `question`, `response`, and either `correct` or
-            `references`.
+        train_dataset: a `Dataset` or a list of rows, with the columns that a file may have. Each needs a reply,
+            and a label or what to grade it by.
         eval_dataset: the same, or a mapping of names to such datasets.
         processing_class: the tokenizer. By default, the collator's or the model's.
         compute_metrics: by default, the ECE, AUROC and Brier score of the stated confidences.
@@ -64,7 +66,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
     """
 
     loss_is_scaled_for_ga = False
-    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields", "group")
+    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields", "group", "index")
 
     def __init__(
         self,
@@ -85,8 +87,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         args = args or ConfTunerConfig(output_dir=f"{Path(name).name}-ConfTuner")
         _check_arguments(args, data_collator, kwargs)
         data_collator = data_collator or _default_collator(name, processing_class, args)
-        if args.preserve_answers:
-            peft_config = activated(peft_config, invocation(data_collator.prompt, data_collator.levels))
+        self.spec = args.spec(data_collator.prompt)
+        peft_config = adapter_for(self.spec, peft_config, data_collator.levels)
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
@@ -94,11 +96,10 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
 
         self.args, self.data_collator = args, data_collator  # the datasets are encoded before TRL sets these
         self.study_cache = study_cache
-        self.usage = Usage((args.model_init_kwargs or {}).get("revision"), args.preserve_answers)
-        self.objective = objective_for(args, data_collator.levels)
-        self.targets: dict[LabelledRow, RowTargets] | None = None
+        self.objective = objective_for(args, self.spec, data_collator.levels)
+        self.targets: list[RowTargets] | None = None  # for each of `rows`
         self.probes: dict[str, torch.Tensor] = {}
-        self.calibration: Calibration | None = None
+        self.calibration: SavedCalibration | None = None
         self.checks: list[Check] = []
         self.reuse: Reuse | None = None
         if unlabelled_dataset and not args.teacher_weight:
@@ -107,14 +108,14 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             model=model,
             args=args,
             data_collator=data_collator,
-            train_dataset=self.encode_dataset(train_dataset, unlabelled_dataset or ()),
+            train_dataset=_numbered(self.encode_dataset(train_dataset, unlabelled_dataset or ())),
             eval_dataset=self.encode_dataset(eval_dataset) if eval_dataset is not None else None,
             processing_class=tokenizer,
             compute_metrics=compute_metrics or _calibration,
             peft_config=peft_config,
             **kwargs,
         )
-        _check_adapter(getattr(self.model, "active_peft_config", None), args.preserve_answers)
+        _check_adapter(getattr(self.model, "active_peft_config", None), self.spec)
         keep_trainable(self.model)
         if peft_config and not self.args.shards_weights:
             # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
@@ -126,7 +127,9 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
-        encoded = self.data_collator.encode_all(list(rows or ()), self.args.dataset_num_proc)
+        records: list[Any] = self.data_collator.read(list(rows or ()))
+        records = records if any("prompt_ids" in record for record in records) else with_groups(records)
+        encoded = self.data_collator.encode_all(records, self.args.dataset_num_proc)
         labelled = [row for row in encoded if row["correct"] is not None]
         if not labelled:
             raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
@@ -135,18 +138,27 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         # Unlabelled replies get a confidence for each field if labelled ones do.
         unknown: dict[str, Any] = {"correct": None, "references": []}
         unknown |= {"fields": {}} if any(row.get("fields") for row in labelled) else {}
-        extra = self.data_collator.encode_all([{**row, **unknown} for row in unlabelled], self.args.dataset_num_proc)
+        extra = self.data_collator.encode_all(
+            [{**row, **unknown} for row in self.data_collator.read(list(unlabelled))], self.args.dataset_num_proc
+        )
         dataset = Dataset.from_list(labelled + extra)
         return dataset.shuffle(seed=self.args.seed) if self.args.shuffle_dataset else dataset
 
     @cached_property
+    def rows(self) -> list[LabelledRow]:
+        """The training rows as the collator hands them to the loss, by their `index`."""
+        encoded = sorted(self.train_dataset, key=itemgetter("index"))
+        return [
+            replace(self.data_collator.unpad(self.data_collator([row]))[0], group=row.get("group")) for row in encoded
+        ]
+
+    @cached_property
     def cached_forward(self) -> CachedForward:
         """Runs the model on packed rows, and keeps across epochs what the adapter can't change."""
-        prompts, collator = list(self.train_dataset["prompt_ids"]), self.data_collator
         return CachedForward(
             self.model,
-            prefix=shared_prefix(prompts),
-            invocation_length=len(invocation(collator.prompt, collator.levels)) if self.args.preserve_answers else 0,
+            prefix=shared_prefix([row.prompt_ids for row in self.rows]),
+            invocation_length=len(self.spec.invocation(self.data_collator.levels)),
             budget=int(self.args.frozen_cache_gb * 1e9),
             fast=self.args.fast_paths,
             sharded=self.args.shards_weights,
@@ -161,7 +173,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self._prepare_targets()
         if self.reuse and self.reuse.store:
             self.reuse.store.clear()
-            if not self.args.preserve_answers:  # a plain LoRA is about to change the states that the store is for
+            if not self.spec.activated:  # a plain LoRA is about to change the states that the store is for
                 self.cached_forward.reuse = Reuse()
         steps = len(self.train_dataset) / (
             self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
@@ -174,36 +186,36 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         model.eval()
         rate = partial(tuned_levels, self.cached_forward, model, levels=collator.levels)
         with self.accelerator.autocast():
-            self.checks = make_checks(collator.prompt, collator.encoder, collator.levels, rate)
+            self.checks = make_checks(self.spec, collator.levels, rate)
             if self.targets and self.args.fit_calibrated:
-                self.calibration = fit_calibration(self.targets, rate)
+                self.calibration = fit_calibration(self.rows, self.targets, rate)
         settle()
         return output
 
     def _prepare_targets(self) -> None:
-        rows, args, levels = [LabelledRow.of(row) for row in self.train_dataset], self.args, self.data_collator.levels
+        rows, args, levels = self.rows, self.args, self.data_collator.levels
         use_own_cores()
-        writes_cue = args.format_weight and not args.preserve_answers
+        writes_cue = args.format_weight and not self.spec.activated
         stop = stop_tokens(levels.tokenizer, self.model) if writes_cue else []
 
         def compute() -> list[dict[str, Any]]:
             layouts = list(map(self.objective.positions, rows))
-            return list(map(vars, compute_targets(self.cached_forward, rows, layouts, levels, stop, args.own_prompt)))
+            return list(map(vars, compute_targets(self.cached_forward, rows, layouts, levels, stop, self.spec)))
 
         depends_on = [list(map(astuple, rows)), bool(args.format_weight), stop, levels.paths]
         stored = cached_tensors(self.study_cache, depends_on, compute)
-        self.targets = {row: RowTargets(**fields) for row, fields in zip(rows, stored, strict=True)}
+        self.targets = [RowTargets(**fields) for fields in stored]
         if args.teacher_weight and args.probe_init:
-            self._start_from_probes({row: found.probabilities for row, found in self.targets.items()}, depends_on)
+            self._start_from_probes([found.probabilities for found in self.targets], depends_on)
 
-    def _start_from_probes(self, estimates: dict[LabelledRow, list[float]], depends_on: list[Any]) -> None:
+    def _start_from_probes(self, estimates: list[list[float]], depends_on: list[Any]) -> None:
         """Set each LoRA `A` to probes for the teacher's estimates, and freeze it."""
         layers = fresh_layers(self.model)
         ranks = {name: layer.r["default"] for name, layer in layers.items()}
         self.probes = cached_tensors(
             self.study_cache,
-            [*depends_on, ranks, self.args.preserve_answers],
-            lambda: fit_probes(self.cached_forward, self.objective, estimates, layers),
+            [*depends_on, ranks, self.spec.activated],
+            lambda: fit_probes(self.cached_forward, self.objective, self.rows, estimates, layers),
         )
         for name, probes in self.probes.items():
             self.model.get_parameter(name).requires_grad_(False).copy_(probes)
@@ -220,10 +232,11 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         with self.accelerator.autocast():
             logits = self.cached_forward.logits(model, [p.tree for p in positions], [p.keep() for p in positions])
-        targets = [self.targets[row] for row in rows] if self.model.training and self.targets else None
-        wholes = inputs["correct"].tolist()
-        labels = [label for row, own in zip(rows, wholes, strict=True) for label in (own, *row.labels()[1:])]
-        correct = torch.tensor(labels, dtype=torch.float32, device=logits.device)
+        targets = None
+        if self.model.training and self.targets and "index" in inputs:
+            pairs = zip(inputs["index"].tolist(), rows, strict=True)
+            targets = [self.targets[i].for_reply(self.rows[i], row) for i, row in pairs]
+        correct = torch.tensor([label for row in rows for label in row.labels()], device=logits.device)
         output = self.objective(logits, positions, correct, targets)
 
         means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
@@ -246,14 +259,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
 
     def save_metadata(self, folder: str) -> None:
         """Write `conftuner.json` beside the weights, and after training `calibration.json` and `checks.json`."""
-        rates_fields = any(row.fields for row in self.targets or map(LabelledRow.of, self.train_dataset))
-        write_metadata(
-            folder,
-            self.model,
-            self.data_collator.prompt,
-            replace(self.usage, rates_fields=rates_fields),
-            self.data_collator.levels,
-        )
+        parts = self.spec.parts or ("fields" if any(row.parts for row in self.rows) else None)
+        write_spec(folder, self.model, replace(self.spec, parts=parts), self.data_collator.levels)
         if self.calibration:
             saved = source_of(folder, read_metadata(folder))
             write_calibration(folder, replace(self.calibration, weights=saved.digests()))
@@ -287,13 +294,6 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
 def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:
     if not isinstance(args, ConfTunerConfig) or not isinstance(collator, CorrectnessCollator | None):
         raise ConfTunerError("args must be a ConfTunerConfig, and data_collator a CorrectnessCollator or None.")
-    if collator and collator.prompt.scale != args.confidence_scale:
-        raise ConfTunerError(
-            f"The collator's prompt asks for the {collator.prompt.scale} scale, but confidence_scale is "
-            f"{args.confidence_scale}. Make them the same."
-        )
-    if collator and collator.prompt.is_own != args.own_prompt:
-        raise ConfTunerError("own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that.")
     if args.chat_template_path or args.eos_token:
         raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
     if others.get("formatting_func"):
@@ -302,8 +302,8 @@ def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> Non
         raise ConfTunerError("compute_loss_func doesn't apply: ConfTuner has its own loss. Override compute_loss.")
 
 
-def _check_adapter(adapter: PeftConfig | None, preserve_answers: bool) -> None:
-    own_invocation = getattr(adapter, "alora_invocation_tokens", None) and not preserve_answers
+def _check_adapter(adapter: PeftConfig | None, spec: Spec) -> None:
+    own_invocation = getattr(adapter, "alora_invocation_tokens", None) and not spec.activated
     if own_invocation or getattr(adapter, "is_prompt_learning", False):
         raise ConfTunerError(
             "Prompt-learning adapters and your own alora_invocation_tokens are not supported. Use a plain "
@@ -318,28 +318,35 @@ def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) ->
         trust_remote_code=args.trust_remote_code,
         mistral_format=False,
     )
-    prompt = (OwnPrompt if args.own_prompt else Prompt)(scale=args.confidence_scale)
-    return CorrectnessCollator(tokenizer, prompt, max_length=args.max_length)
+    return CorrectnessCollator(tokenizer, args.spec().prompt, max_length=args.max_length)
 
 
-def activated(peft_config: PeftConfig | None, invocation: list[int]) -> LoraConfig:
-    """A copy of the adapter's config that acts only from the `invocation` tokens on."""
+def adapter_for(spec: Spec, peft_config: PeftConfig | None, levels: LevelTree) -> PeftConfig | None:
+    """The adapter's config, or for an activated one a copy that acts only from its invocation on."""
+    if not spec.activated:
+        return peft_config
     if not isinstance(peft_config, LoraConfig):
         raise ConfTunerError("preserve_answers needs a LoraConfig as peft_config.")
     activated = copy.deepcopy(peft_config)
-    activated.alora_invocation_tokens, activated.task_type = invocation, "CAUSAL_LM"
+    activated.alora_invocation_tokens, activated.task_type = spec.invocation(levels), "CAUSAL_LM"
     return activated
 
 
-def objective_for(args: ConfTunerConfig, levels: LevelTree) -> Objective:
+def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objective:
     """The loss that the settings ask for."""
     weights = LossWeights(
         format=args.format_weight,
         answer_loss=args.answer_loss_weight,
         teacher=args.teacher_weight,
-        answer_kl=0.0 if args.preserve_answers else args.answer_kl_weight,  # that adapter can't change the answer
+        answer_kl=0.0 if spec.activated else args.answer_kl_weight,  # that adapter can't change the answer
     )
-    return Objective(levels, weights, args.preserve_answers, args.own_prompt)
+    return Objective(levels, weights, spec)
+
+
+def _numbered(dataset: Dataset) -> Dataset:
+    return dataset.select_columns([name for name in dataset.column_names if name != "index"]).add_column(
+        "index", range(len(dataset))
+    )
 
 
 def _calibration(prediction: EvalPrediction) -> dict[str, float]:

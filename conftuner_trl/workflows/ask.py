@@ -8,7 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 from conftuner_trl.artifacts.calibration import profile, read_calibration
 from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
-from conftuner_trl.artifacts.metadata import read_metadata, source_of
+from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, is_blank
@@ -19,13 +19,13 @@ from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
-from conftuner_trl.models.answering import answer_missing, in_chunks, state_confidence
+from conftuner_trl.models.answering import answer_missing, in_chunks
+from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length, device
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.rows import check_lengths, invocation
+from conftuner_trl.prompting.rows import check_lengths
 from conftuner_trl.records import FieldRating, Record, has_reply, without
 from conftuner_trl.storage import fingerprint
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
@@ -75,6 +75,7 @@ class ConfidentModel:
         cache_dir: where to keep replies and ratings, so that an interrupted `predict` resumes.
         upstream: the address of a llama.cpp or vLLM server that runs the model, in place of this process.
         upstream_model: the tuned model's name there, if it has several.
+        writer: what writes the replies that rows lack, in place of the model itself.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class ConfidentModel:
         cache_dir: str | Path | None = None,
         upstream: str | None = None,
         upstream_model: str | None = None,
+        writer: Writer | None = None,
     ) -> None:
         check_fraction("threshold", threshold)
         if max_new_tokens is not None and max_new_tokens < 1:
@@ -101,9 +103,9 @@ class ConfidentModel:
             raise ConfTunerError(
                 f"{adapter} gives no {self.column!r} to apply the threshold to. See `conftuner calibrate`."
             )
-        self.max_new_tokens, self.black_box = max_new_tokens or saved["max_new_tokens"], saved["black_box"]
-        self.name = str(adapter)
-        self.prompt = Prompt.from_dict(saved["prompt"])
+        self.name, self.spec = str(adapter), spec_of(saved)
+        self.prompt, self.max_new_tokens = self.spec.prompt, max_new_tokens or self.spec.max_new_tokens
+        self.black_box = not self.spec.writes
 
         source = source_of(str(adapter), saved, base_model)
         if not upstream:
@@ -111,7 +113,7 @@ class ConfidentModel:
         self.weights = source.digests()
         # What a log's `logprobs_of` must be, for its log-probabilities to be this model's.
         self.identity = fingerprint(
-            [self.weights.get("base model") or saved["base_model"], saved["preserve_answers"] or self.weights]
+            [self.weights.get("base model") or saved["base_model"], self.spec.activated or self.weights]
         )
         if calibration and (changed := calibration.other_weights(self.weights)):
             logger.warning(
@@ -120,28 +122,25 @@ class ConfidentModel:
             )
         self.max_length = context_length(source.config())
         room = state_bytes(device(), _STATE_BYTES)
-        self.local = LocalModel(
-            source,
-            ChatEncoder.for_prompt(source.tokenizer(), self.prompt),
-            Path(cache_dir) if cache_dir else None,
-            activated=saved["preserve_answers"],
-            reuse=Reuse(
-                KeyValueStore(room, device=device()), frozen=FrozenCache(room, device()) if self.prompt.is_own else None
-            ),
+        reuse = Reuse(
+            KeyValueStore(room, device=device()), frozen=FrozenCache(room, device()) if self.spec.activated else None
         )
-        self.rater = Rater(self.local, self.prompt, calibration, saved["rates_fields"])
+        encoder, cache = ChatEncoder.for_prompt(source.tokenizer(), self.prompt), Path(cache_dir) if cache_dir else None
+        self.local = LocalModel.of(source, self.spec, encoder, cache_dir=cache, reuse=reuse)
         self.served: ServedModel | None = None
         if upstream:
-            switch = invocation(self.prompt, self.rater.levels) if self.local.activated else []
-            self.served = ServedModel(upstream, self.local.encoder, switch, upstream_model)
+            self.served = ServedModel(
+                upstream, encoder, self.spec.invocation(self.spec.levels(encoder)), upstream_model
+            )
             if source.adapter and not self.served.engine.has_adapter:
                 raise ConfTunerError(f"{adapter} is an adapter, and the upstream's model has none. Start it with one.")
-            self.rater = replace(self.rater, model=self.served, states_level=True)
+        self.rater = Rater(self.served or self.local, self.spec, calibration)
+        self.writer: Writer = writer or ((self.served or self.local) if self.spec.writes else Log())
 
     def checks(self, model: RatingModel) -> list[Check]:
         """How `model` rates the conversations that an upstream is checked on."""
         levels = self.rater.levels
-        return make_checks(self.prompt, model.encoder, levels, lambda rows: enumerate(model.tuned_levels(rows, levels)))
+        return make_checks(self.spec, levels, lambda rows: enumerate(model.tuned_levels(rows, levels)))
 
     def check_upstream(self, tolerance: float | None = None) -> None:
         """Refuse an upstream that doesn't run this model. A model that has no stored ratings is loaded to get them."""
@@ -202,19 +201,20 @@ class ConfidentModel:
         self, records: Sequence[Record], label: str | None = None, always: bool = False
     ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
         """Each chunk of the records with its replies, and the calibrator's inputs if there is one, or `always`."""
-        if self.black_box and any(record.get("response") is None for record in records):
-            raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
         check_lengths(records, self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
-        reads_level = self.prompt.is_own or self.rater.states_level
-        records = [r if self._trusts_logprobs(r, always) else without(r, "token_logprobs") for r in records]
+        writes_own = self.writer in (self.served, self.local)
         for chunk in in_chunks(records, label):
-            replied = answer_missing(self.served or self.local, self.prompt, chunk, self.max_new_tokens)
-            if not reads_level:
-                # A confidence that the tuned model didn't write itself is asked for again.
-                again = [self.local.activated or record.get("response") is not None for record in chunk]
-                replied = [r | {"confidence": None} if redo else r for r, redo in zip(replied, again, strict=True)]
-                replied = state_confidence(self.local, self.prompt, replied)
-            yield replied, self.rater.inputs(replied) if always or reads_level or self.rater.calibration else {}
+            replied = answer_missing(self.writer, self.prompt, chunk, self.max_new_tokens)
+            are_own = [writes_own and record.get("response") is None for record in chunk]
+            replied = [
+                record if is_own or self._trusts_logprobs(record, always) else without(record, "token_logprobs")
+                for record, is_own in zip(replied, are_own, strict=True)
+            ]
+            replied = self.rater.stated(replied, are_own)
+            yield (
+                replied,
+                self.rater.inputs(replied) if always or self.rater.states_level or self.rater.calibration else {},
+            )
             self.local.forget()
 
     def _trusts_logprobs(self, record: Record, refits: bool) -> bool:

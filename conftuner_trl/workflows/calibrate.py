@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conftuner_trl.artifacts.calibration import Calibration, profile, write_calibration
+from conftuner_trl.artifacts.calibration import SavedCalibration, profile, write_calibration
 from conftuner_trl.artifacts.checks import write_checks
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
@@ -65,7 +65,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
             write_checks(folder, checks)
         write_calibration(
             folder,
-            Calibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles, model.weights),
+            SavedCalibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles, model.weights),
         )
 
     estimates = {
@@ -84,7 +84,7 @@ def _fit_fields(model: ConfidentModel, pairs: list[tuple[Record, SlotInputs]]) -
     graded = [
         [label, *features]
         for record, slots in pairs
-        for field, features in zip(slots.row.fields, slots.features[1:], strict=True)
+        for field, features in zip(slots.row.parts, slots.features[1:], strict=True)
         if (label := record["fields"][field.name].get("correct")) is not None
     ]
     if len(graded) < _FEWEST_QUESTIONS:

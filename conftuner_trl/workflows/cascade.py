@@ -27,7 +27,7 @@ from conftuner_trl.metrics.routing import (
     replaced,
 )
 from conftuner_trl.models.answering import answer
-from conftuner_trl.models.chat import ChatModel
+from conftuner_trl.models.chat import Writer
 from conftuner_trl.outputs import set_aside, write_output
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, is_gradable, updated
@@ -47,7 +47,7 @@ class Routed:
     failure: str | None = None
 
 
-def ask_cascade(small: ConfidentModel, strong: ChatModel, question: str, threshold: float) -> Routed:
+def ask_cascade(small: ConfidentModel, strong: Writer, question: str, threshold: float) -> Routed:
     """One live question, which goes on to `strong` if `small` is less sure than `threshold`."""
     check_fraction("threshold", threshold)
     first = small.ask(question)

@@ -12,11 +12,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from conftuner_trl.artifacts.metadata import read_metadata, source_of
+from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.upload import model_folder
 from conftuner_trl.engine.layers import layers_name
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.engines import llama_cpp_invocation
+from conftuner_trl.models.dialects import llama_cpp_invocation
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.storage import read_json, write_json, write_text
@@ -72,7 +72,7 @@ def export_vllm(model: str, output: Path, base_model: str | None = None) -> str:
     saved = read_metadata(model)
     if not saved["is_adapter"]:
         raise ConfTunerError(f"{model} is a whole model, which vLLM loads as it is.")
-    if saved["preserve_answers"]:
+    if spec_of(saved).activated:
         raise ConfTunerError(
             "An adapter trained with own_prompt or preserve_answers acts only from the cue on, and vLLM would apply it "
             "to every token. Serve it embedded, or through llama.cpp."

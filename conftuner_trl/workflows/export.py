@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from conftuner_trl.artifacts.calibration import read_calibration, write_calibration
 from conftuner_trl.artifacts.checks import make_checks, write_checks
-from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of
+from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
@@ -20,9 +20,6 @@ from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
-from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Record, has_reply
 from conftuner_trl.storage import read_own_records, write_json
 from conftuner_trl.trainer.checkpoints import saving
@@ -37,10 +34,10 @@ def export(
     base_model: str | None = None,
 ) -> dict[str, Any]:
     """Write the merged model to `output`, and return the measurements, which are also in its export.json."""
-    saved = read_metadata(adapter)
+    spec = spec_of(saved := read_metadata(adapter))
     if not saved["is_adapter"]:
         raise ConfTunerError(f"{adapter} is a whole model already. There is nothing to merge.")
-    if saved["preserve_answers"]:
+    if spec.activated:
         raise ConfTunerError(
             "An adapter trained with own_prompt or preserve_answers acts only from the cue on, so it can't be merged. "
             "Use `conftuner serve`, or add --engine llama.cpp."
@@ -49,8 +46,8 @@ def export(
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
     folder = RunFolder(adapter)
     questions = sample(read_records(data, ["question"]) if data else _evaluated(folder), max_samples, seed=0)
-    limit = saved["max_new_tokens"]
-    source, prompt = source_of(adapter, saved, base_model), Prompt.from_dict(saved["prompt"])
+    limit = spec.max_new_tokens
+    source, prompt = source_of(adapter, saved, base_model), spec.prompt
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder.for_prompt(source.tokenizer(), prompt)
 
@@ -64,10 +61,8 @@ def export(
         if calibration := read_calibration(adapter):
             write_calibration(scratch, replace(calibration, weights=ModelSource(str(scratch)).digests()))
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
-        levels = LevelTree(encoder, get_scale(prompt.scale))
-        write_checks(
-            scratch, make_checks(prompt, encoder, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels)))
-        )
+        levels = spec.levels(encoder)
+        write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels))))
         rated = state_confidence(merged, prompt, before, "Merged, same answers", again=True)
         found = {"dtype": dtype} | shift(before, rated, answer(merged, prompt, questions, limit, "Merged"))
         write_json(scratch / "export.json", found)

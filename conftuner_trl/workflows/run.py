@@ -31,7 +31,8 @@ def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
     method = get_method(recipe.run.method)
     trains = method.trains and not recipe.run.adapter
-    _check_method(recipe, method, trains)
+    if recipe.training.push_to_hub and not trains:
+        raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
     experiment = Experiment(recipe, trains, method.samples)
     folder = RunFolder(str(recipe.training.output_dir))
     destination = Destination.of(recipe.training, recipe.run.hub_base_model) if recipe.training.push_to_hub else None
@@ -61,14 +62,6 @@ def run(recipe: Recipe) -> Results:
     if destination:
         print_main(f"Uploaded to {run_on_main(lambda: push(folder.path, destination))}.")
     return results
-
-
-def _check_method(recipe: Recipe, method: Method, trains: bool) -> None:
-    for key in ("black_box", "own_prompt", "preserve_answers", "unlabelled_data"):
-        if method.samples and recipe.given.get(key):
-            raise ConfTunerError(f"{key} doesn't apply to {recipe.run.method}. Remove it.")
-    if recipe.training.push_to_hub and not trains:
-        raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
 
 
 def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
@@ -129,13 +122,12 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
         fix = f"The calls failed: {counted(failed)}." if failed else "Check that the grader suits the accepted answers."
         raise ConfTunerError(f"No training answer could be graded. {fix}")
     check_failures(everything, experiment.recipe.run.max_failed_share)
-    own_prompt = experiment.recipe.training.own_prompt
     accuracy = sum(bool(record["correct"]) for record in train) / len(train)
     print_main(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
     if failed:
         print_main(f"Warning: these are left out of training: {counted(failed)}.")
     for warning in limit_warnings(score(everything), "the training") + training_warnings(
-        accuracy, len(train), own_prompt
+        accuracy, len(train), experiment.spec.prompt.is_own
     ):
         print_main(f"Warning: {warning}")
     return answers

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.tasks import Task
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.evaluation import graded_answers, with_cue
@@ -25,7 +26,7 @@ _AGAIN = "You were unsure of that. Think it over, and keep or change your answer
 def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
     """Revise the answers below `threshold`, and write and return what that changed in each evaluation set."""
     check_fraction("threshold", threshold)
-    if recipe.run.black_box or recipe.training.own_prompt:
+    if recipe.spec(Task()).keeps_replies:
         raise ConfTunerError("This adapter only rates replies, so it has none to revise. Use `cascade`.")
     experiment = Experiment(recipe)
     model, folder, results = experiment.model(recipe.run.adapter), Path(str(recipe.training.output_dir)), {}

@@ -21,7 +21,7 @@ _ROUNDING = 0.05
 def check_setup(served: ServedModel, rater: Rater, checks: Sequence[Check]) -> None:
     """Refuse an engine with another chat template, or one that lets an activated LoRA act before its invocation."""
     for check in checks[:2]:
-        messages = rater.prompt.messages(check.record())
+        messages = rater.spec.prompt.messages(check.record())
         ours = served.encoder.prompt(messages)
         with upstream_errors():
             theirs = served.reply_to(messages, 1)["usage"]["prompt_tokens"]

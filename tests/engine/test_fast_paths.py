@@ -64,7 +64,9 @@ def loss_and_gradients(tokenizer, architecture, layers, batch_size, tmp_path, **
     trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
     for parameter in trainable:
         parameter.data.normal_(std=0.1)
-    loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(rows()[:batch_size]))
+    loss = trainer.compute_loss(
+        trainer.model.train(), trainer.data_collator(trainer.train_dataset.to_list()[:batch_size])
+    )
     loss.backward()
     return trainer, torch.cat([loss.detach()[None], *(parameter.grad.flatten() for parameter in trainable)])
 

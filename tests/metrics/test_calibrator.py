@@ -6,7 +6,7 @@ from conftuner_trl.artifacts.calibration import slot_features
 from conftuner_trl.experiment import rivals
 from conftuner_trl.metrics.calibrator import Calibrator, features, out_of_fold
 from conftuner_trl.metrics.scores import auroc
-from conftuner_trl.prompting.rows import EncodedField, LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow, Part
 
 
 def simulated(count, level_weight, seed=0):
@@ -47,7 +47,7 @@ def test_one_surprising_copied_row_sets_no_weight():
 
 
 def test_a_reply_or_field_is_copied_if_the_prompt_has_each_of_its_tokens():
-    fields = EncodedField("a", (), 0, 2), EncodedField("b", (), 1, 3)
+    fields = Part("a", (), 0, 2), Part("b", (), 1, 3)
     for reply, expected in (((7, 5, 8, 0), [0, 1, 0]), ((7, 5, 6, 0), [1, 1, 1])):
         inputs = slot_features(LabelledRow((5, 6, 7), reply, None, fields), [0.5] * 3, [-1.0] * 3)
         assert [slot[-1] for slot in inputs] == expected

@@ -189,4 +189,59 @@ def test_the_loss_reads_the_collators_tensors(model_dir, tmp_path):
     batch = trainer.data_collator(rows(2))
     before = trainer.compute_loss(trainer.model, batch)
     batch["input_ids"][0, batch["answer_position"][0]] += 1
-    assert trainer.compute_loss(trainer.model, batch) != before
+    altered = trainer.compute_loss(trainer.model, batch)
+    rewritten = trainer.data_collator.encode(rows(1)[0])
+    rewritten["answer_ids"][0] += 1
+    assert before != altered == trainer.compute_loss(trainer.model, trainer.data_collator([rewritten, rows(2)[1]]))
+    assert batch["rows"][0].answer_ids == tuple(rewritten["answer_ids"])
+
+
+def trained(model_dir, folder, data, collator=None):
+    trainer = make(model_dir, folder, data, {"data_collator": collator}, optim="sgd")
+    trainer.train()
+    return trainer
+
+
+def test_a_subclass_that_alters_labels_or_tokens_trains_as_on_such_rows(model_dir, tokenizer, tmp_path):
+    class Contrary(CorrectnessCollator):
+        def label(self, row):
+            return row["verdict"] == "fine"
+
+    class Shouting(CorrectnessCollator):
+        def __call__(self, rows):
+            batch = super().__call__(rows)
+            batch["input_ids"][batch["input_ids"] == tokenizer.encode("1")[0]] = tokenizer.encode("X")[0]
+            return batch
+
+    data = [{"question": f"{i}?", "response": f"Answer: {i % 3}", "correct": i % 2} for i in range(2, 10)]
+    judged = [{"question": r["question"], "response": r["response"], "verdict": "fine" * r["correct"]} for r in data]
+    plain = adapter(trained(model_dir, tmp_path, data))
+    torch.testing.assert_close(adapter(trained(model_dir, tmp_path, judged, Contrary(tokenizer))), plain)
+    shouted = trained(model_dir, tmp_path, data, Shouting(tokenizer))
+    assert "Answer: X" in tokenizer.decode(shouted.rows[2].answer_ids) and not torch.allclose(adapter(shouted), plain)
+
+
+def test_a_collator_may_change_a_replys_length_from_step_to_step(model_dir, tokenizer, tmp_path):
+    class Dropping(CorrectnessCollator):
+        rng = random.Random(0)
+
+        def __call__(self, rows):
+            batch = super().__call__(rows)
+            for mask, start in zip(batch["attention_mask"], batch["answer_position"], strict=True):
+                mask[start + 1] = self.rng.random() < 0.5
+            return batch
+
+    weights = adapter(trained(model_dir, tmp_path, rows(), Dropping(tokenizer)))
+    assert weights.any() and weights.isfinite().all()
+
+
+def test_repeated_rows_each_count_and_thumbs_are_labels(model_dir, tmp_path):
+    def chat(reply, thumb):
+        return {
+            "messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": reply}],
+            "feedback": thumb,
+        }
+
+    trainer = trained(model_dir, tmp_path, [chat("So.", "thumbs_up")] * 9 + [chat("So.", "thumbs_down")])
+    assert [row.correct for row in trainer.rows] == [True] * 9 + [False]
+    assert [target.probabilities[0] for target in trainer.targets] == pytest.approx([0.9] * 10, abs=0.02)

@@ -15,6 +15,7 @@ from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.engine.decoding import Continuation
+from conftuner_trl.experiment import rater
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.models import loading as models
@@ -137,7 +138,7 @@ def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, 
     assert main(["ask", str(tmp_path / "run"), record["question"], "--max_new_tokens", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["response"] == record["response"]
     stated = {"answer": "4", "confidence": 0.8, "response": ""}
-    monkeypatch.setattr(ask, "state_confidence", lambda model, prompt, records: [records[0] | stated])
+    monkeypatch.setattr(rater, "state_confidence", lambda model, prompt, records, label: [records[0] | stated])
     answers = [ask.ConfidentModel(tmp_path / "run", threshold, 4).ask("2 + 2?").answer for threshold in (0.8, 0.81)]
     assert answers == ["4", None]
 

@@ -1,4 +1,4 @@
-"""What differs between llama.cpp's server and vLLM: how each is told to use an adapter, and gives log-probabilities."""
+"""The dialects of llama.cpp's server and vLLM: how each is told to use an adapter, and gives log-probabilities."""
 
 import math
 import threading
