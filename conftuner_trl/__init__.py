@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from conftuner_trl.metrics.scores import calibration_metrics
     from conftuner_trl.models.roles import Roles
     from conftuner_trl.prompting.prompts import Example, OwnPrompt, Prompt
+    from conftuner_trl.prompting.sentences import mark_doubtful
     from conftuner_trl.trainer.collator import CorrectnessCollator
     from conftuner_trl.trainer.config import ConfTunerConfig
     from conftuner_trl.trainer.loss import tokenized_brier_score
@@ -32,6 +33,7 @@ _MODULES = {
     "Roles": "models.roles",
     "ask_cascade": "workflows.cascade",
     "calibration_metrics": "metrics.scores",
+    "mark_doubtful": "prompting.sentences",
     "tokenized_brier_score": "trainer.loss",
 }
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "Roles",
     "ask_cascade",
     "calibration_metrics",
+    "mark_doubtful",
     "tokenized_brier_score",
 ]
 

@@ -25,6 +25,13 @@ class FieldRating(TypedDict, total=False):
     least_logprob: float | None
 
 
+class SentenceRating(FieldRating, total=False):
+    """The same for one sentence, with its character offsets in the reply."""
+
+    start: int
+    end: int
+
+
 class Record(TypedDict, total=False):
     """The keys that the stages read and write. The other columns of a user's file travel beside them.
 
@@ -40,7 +47,8 @@ class Record(TypedDict, total=False):
     context: str | None
     choices: dict[str, str]
     references: list[str]
-    expected: dict[str, Any]
+    expected: dict[str, Any] | list[Any]
+    wrong_spans: list[list[int]] | None
     tool_calls: list[dict[str, Any]]
     # From answering.
     response: str | None
@@ -60,6 +68,7 @@ class Record(TypedDict, total=False):
     # From grading.
     correct: bool | None
     fields: dict[str, FieldRating]
+    sentences: list[SentenceRating]
     # Why a call to a model gave no reply, no grade or no rating.
     reply_failure: str | None
     judge_failure: str | None

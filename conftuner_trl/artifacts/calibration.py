@@ -1,20 +1,30 @@
 """`calibration.json`: how to compute `calibrated` for an adapter, and what its training data looked like."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
 from conftuner_trl.artifacts.metadata import read_optional
 from conftuner_trl.metrics.calibrator import FEATURES, Calibrator, features
+from conftuner_trl.metrics.sentence_calibrator import (
+    FIRST_GUESS,
+    ROUNDS,
+    all_right,
+    expected_labels,
+    fit_on_score,
+    log_odds,
+)
+from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features
+from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
 FORMAT_VERSION = 3
-# What `profile` measures of each row.
-_TRAITS = ("the prompts' length", "the replies' length", "the replies' log-probability")
 # A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
 # three standard errors. The floor is for a trait that never varied.
 _DRIFT, _LEAST_DEVIATION = 0.8, 0.05
@@ -40,6 +50,7 @@ class SavedCalibration:
     """The calibrators for whole replies and for fields, and the mean and deviation of the training rows' `profile`.
 
     `weights` has the digests of the weights that it was fitted for, as `ModelSource.digests` gives them.
+    `least_ending` is the lowest log-probability that the model gave to a right reply's ending where it did.
     """
 
     reply: Calibrator
@@ -47,17 +58,16 @@ class SavedCalibration:
     profile_mean: list[float]
     profile_deviation: list[float]
     weights: dict[str, str] | None = None
+    least_ending: float | None = None
+
+    # The calibrators' inputs, and what `profile` measures of each row.
+    inputs: ClassVar[tuple[str, ...]] = FEATURES
+    traits: ClassVar[tuple[str, ...]] = ("the prompts' length", "the replies' length", "the replies' log-probability")
 
     @classmethod
-    def of(
-        cls,
-        reply: Calibrator,
-        field: Calibrator | None,
-        profiles: Sequence[Sequence[float]],
-        weights: dict[str, str] | None = None,
-    ) -> "SavedCalibration":
+    def of(cls, reply: Calibrator, field: Calibrator | None, profiles: Sequence[Sequence[float]]) -> "SavedCalibration":
         """The calibration that was fitted on rows with those profiles."""
-        return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist(), weights)
+        return cls(reply, field, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist())
 
     def estimate(self, inputs: list[list[float]]) -> list[float | None]:
         """`calibrated` for the whole reply and then for each field, from their `slot_features`."""
@@ -77,13 +87,58 @@ class SavedCalibration:
         if not profiles:
             return []
         moved = np.abs(np.mean(profiles, 0) - self.profile_mean) / np.maximum(self.profile_deviation, _LEAST_DEVIATION)
-        return [trait for trait, gap in zip(_TRAITS, moved, strict=True) if gap > _DRIFT + 3 / len(profiles) ** 0.5]
+        return [trait for trait, gap in zip(self.traits, moved, strict=True) if gap > _DRIFT + 3 / len(profiles) ** 0.5]
+
+
+@dataclass(frozen=True)
+class SentenceCalibration(SavedCalibration):
+    """A verifier's. `field` is for each sentence, and `reply` for the product of the sentences' estimates."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("level", *OVERLAP_FEATURES)
+    traits: ClassVar[tuple[str, ...]] = (*SavedCalibration.traits[:2], "the replies' share of new words")
+
+    @classmethod
+    def fit(
+        cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]], targets: Sequence[list[Any]] = ()
+    ) -> "SentenceCalibration":
+        """From rows and their `sentence_features`, to `targets`: a chance for each slot. By default, their labels."""
+        targets = targets or [row.labels() for row in rows]
+        reply_of = np.repeat(np.arange(len(rows)), [len(row.parts) for row in rows])
+        correct, labels = np.array([slots[0] for slots in targets]), np.concatenate([slots[1:] for slots in targets])
+        x, chances = np.array([line for lines in inputs for line in lines[1:]]), np.full(len(labels), FIRST_GUESS)
+        for _ in range(ROUNDS):
+            sentence = fit_on_score(x, expected_labels(labels, chances, reply_of, correct))
+            chances = sentence(x)
+        wholes = np.array([lines[0] for lines in inputs])
+        wholes[:, 0] = log_odds(all_right(chances, reply_of, len(rows)))
+        profiles = np.array([word_profile(row, lines) for row, lines in zip(rows, inputs, strict=True)])
+        return cls(fit_on_score(wholes, correct), sentence, profiles.mean(0).tolist(), profiles.std(0).tolist())
+
+    def estimate(self, inputs: list[list[float]]) -> list[float | None]:
+        """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
+        assert self.field
+        sentences = self.field(inputs[1:]).tolist()
+        whole = float(self.reply([[float(log_odds([math.prod(sentences)])[0]), *inputs[0][1:]]])[0])
+        return [round(value, 6) for value in (min([whole, *sentences]), *sentences)]
+
+
+def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEncoder) -> list[list[float]]:
+    """A verifier's inputs for the whole reply and then for each sentence, from each one's mean level."""
+    spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
+    source, *texts = (encoder.decode(tokens).removeprefix(encoder.opening) for tokens in (row.prompt_ids, *spans))
+    overlaps = overlap_features(source, texts)
+    return [[level, *overlap] for level, overlap in zip(log_odds(list(means)).tolist(), overlaps, strict=True)]
+
+
+def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
+    """`profile` for a verifier, from the row's `sentence_features`."""
+    return [*profile(row, ())[:2], inputs[0][SentenceCalibration.inputs.index("share of new words")]]
 
 
 def write_calibration(folder: str | Path, calibration: SavedCalibration) -> None:
     """Write the file into an adapter's folder."""
     calibrators = {"reply": calibration.reply.to_dict(), "field": calibration.field and calibration.field.to_dict()}
-    saved = {"format_version": FORMAT_VERSION, "features": FEATURES} | vars(calibration) | calibrators
+    saved = {"format_version": FORMAT_VERSION, "features": calibration.inputs} | vars(calibration) | calibrators
     write_json(Path(folder) / FILE_NAME, saved)
 
 
@@ -91,7 +146,8 @@ def read_calibration(name: str) -> SavedCalibration | None:
     """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
     if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
         return None
-    unused = [0.0] * (len(FEATURES) - len(saved["features"]))  # version 1 has no weight for `copied`
+    kind = SentenceCalibration if tuple(saved["features"]) == SentenceCalibration.inputs else SavedCalibration
+    unused = [0.0] * (len(kind.inputs) - len(saved["features"]))  # version 1 has no weight for `copied`
 
     def calibrator(stored: dict[str, list[float]]) -> Calibrator:
         return Calibrator(
@@ -99,8 +155,13 @@ def read_calibration(name: str) -> SavedCalibration | None:
         )
 
     field = calibrator(saved["field"]) if saved["field"] else None
-    return SavedCalibration(
-        calibrator(saved["reply"]), field, saved["profile_mean"], saved["profile_deviation"], saved.get("weights")
+    return kind(
+        calibrator(saved["reply"]),
+        field,
+        saved["profile_mean"],
+        saved["profile_deviation"],
+        saved.get("weights"),
+        saved.get("least_ending"),
     )
 
 

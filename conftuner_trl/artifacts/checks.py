@@ -47,7 +47,7 @@ def make_checks(
 ) -> list[Check]:
     """`rate` gives the index and the tuned model's levels for each of some rows."""
     unrated = [Check(question, spec.prompt.answer_label + reply, 0) for question, reply in _CONVERSATIONS]
-    found = dict(rate([replace(spec.encode(check.record(), levels), parts=()) for check in unrated]))
+    found = dict(rate([spec.encode(check.record(), levels) for check in unrated]))
     return [replace(check, mean_level=found[i]["mean"][0]) for i, check in enumerate(unrated)]
 
 

@@ -15,8 +15,9 @@ from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
-# An adapter that an earlier release would use wrongly, one for an application's own prompt, is written as version 2.
-FORMAT_VERSION = 2
+# An adapter that an earlier release would use wrongly is written as a later version: 2 for an application's own
+# prompt, and 3 for a verifier.
+FORMAT_VERSION = 3
 # Only these are taken from the saved file, which may come from anyone.
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
@@ -27,13 +28,14 @@ def write_spec(folder: str | Path, model: Any, spec: Spec, levels: LevelTree | N
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
     saved: dict[str, Any] = {
-        "format_version": 2 if prompt.is_own else 1,
+        "format_version": 3 if spec.is_verifier else 2 if prompt.is_own else 1,
         "prompt": prompt.to_dict(),
         "opening_messages": levels.encoder.fitted(prompt.opening()) if levels else prompt.opening(),
         "preserve_answers": spec.activated,
         "black_box": not spec.writes,
         "max_new_tokens": spec.max_new_tokens,
         "rates_fields": spec.parts == "fields",
+        "rated_parts": spec.parts,
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
@@ -81,7 +83,7 @@ def spec_of(saved: dict[str, Any]) -> Spec:
         Prompt.from_dict(saved["prompt"]),
         activated=saved["preserve_answers"],
         writes=not saved["black_box"],
-        parts="fields" if saved["rates_fields"] else None,
+        parts=saved.get("rated_parts") or ("fields" if saved["rates_fields"] else None),
         max_new_tokens=saved["max_new_tokens"],
         base_revision=saved["base_model"]["model_revision"],
     )

@@ -9,11 +9,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conftuner_trl.artifacts.figures import method_chart, risk_chart
-from conftuner_trl.artifacts.verdict import findings, verdict
+from conftuner_trl.artifacts.verdict import findings, in_plain_words, verdict
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.comparison import chance_ece, compare
 from conftuner_trl.metrics.formatting import figure
 from conftuner_trl.metrics.scores import Metrics, columns, complete, score
+from conftuner_trl.prompting.sentences import DOUBTFUL, best_rating, pieces_of
 from conftuner_trl.records import Record, accepted
 from conftuner_trl.storage import write_text
 
@@ -38,25 +39,37 @@ _OWN_KEYS = {
 }
 
 
-def write_report(path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = ()) -> None:
-    """`sets` holds records by evaluation set and method. The method judged is `tuned`, or else the first.
+_PARTS = {
+    "": ("", "replies"),
+    "_fields": ("field by field", "fields"),
+    "_sentences": ("sentence by sentence", "sentences"),
+}
 
-    The results are broken down by the columns `by`, or else by every column that has few distinct values.
+
+def write_report(
+    path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = (), about: str = ""
+) -> None:
+    """`sets` holds records by evaluation set and method. `about` says what model and labels they come from.
+
+    The method judged is a verifier's `calibrated`, or else `tuned`, or else the first. The results are broken down by
+    the columns `by`, or else by every column that has few distinct values.
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    templates.filters |= {"figure": figure, "accepted": accepted}
+    templates.filters |= {"figure": figure, "accepted": accepted, "pieces": pieces_of, "best": best_rating}
     sections = []
     for name, methods in sets.items():
-        # The methods that rate fields get a section of their own, unless they are all there is.
-        fields = {key.removesuffix("_fields"): rows for key, rows in methods.items() if key.endswith("_fields")}
-        wholes = {key: rows for key, rows in methods.items() if not key.endswith("_fields")}
-        sections += [_section(name, wholes, by)] if wholes else []
-        sections += [_section(f"{name}, field by field".strip(", "), fields, by or ["field"])] if fields else []
-    write_text(path, templates.get_template("report.html").render(sections=sections))
+        # The methods that rate parts get a section of their own.
+        suffixes = {key: max(filter(key.endswith, _PARTS), key=len) for key in methods}
+        for suffix, (title, unit) in _PARTS.items():
+            if own := {key.removesuffix(suffix): rows for key, rows in methods.items() if suffixes[key] == suffix}:
+                groups = by or (["field"] if unit == "fields" else ())
+                sections.append(_section(", ".join(filter(None, [name, title])), own, groups, unit))
+    write_text(path, templates.get_template("report.html").render(sections=sections, about=about, doubtful=DOUBTFUL))
 
 
-def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str]) -> dict[str, Any]:
-    judged = "tuned" if "tuned" in methods else next(iter(methods))
+def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str], unit: str) -> dict[str, Any]:
+    deployed = ["calibrated", "tuned"] if "overlap" in methods else ["tuned"]
+    judged = next(method for method in (*deployed, *methods) if method in methods)
     records = methods[judged]
     if "constant" not in methods:
         accuracy = score(records)["accuracy"]
@@ -72,6 +85,10 @@ def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str]) -> 
         "judged": judged,
         "fit": fit,
         "headline": headline,
+        "summary": in_plain_words(judged, complete(*columns(records)), metrics, comparisons, unit),
+        "caught": sorted((r for r in wrong if r.get("sentences")), key=lambda r: r["confidence"] or 0)[
+            :_GRADED_EXAMPLES
+        ],
         "findings": findings(comparisons),
         "metrics": metrics,
         "comparisons": comparisons,

@@ -19,7 +19,7 @@ _CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
 _IN_CHECKPOINTS = rf"{_MODEL_FILES}|.*\.(pt|pth|bin|distcp)|trainer_state\.json|latest|zero_to_fp32\.py|[._].*"
 # Text that our own files with these common names always hold.
 _MARKS = {"README.md": b"library_name: peft", "report.html": b"Confidence report", "metrics.json": b'"unparsed_share"'}
-_METHODS = "base|tuned_cued|ensemble|constant|p_true|(tuned|calibrated|logprob)(_fields)?"
+_METHODS = "base|tuned_cued|ensemble|p_true|(tuned|calibrated|logprob|constant|overlap|tfidf)(_fields|_sentences)?"
 
 
 def run_paths(folder: Path, set_names: Collection[str]) -> list[str]:

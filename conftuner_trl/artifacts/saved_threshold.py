@@ -33,8 +33,10 @@ def score_in(file: str, records: Sequence[Record], column_read: str) -> str:
 
     A run's records hold every method's score under `confidence`. Any other score than the two is refused.
     """
-    if any(record.get("field") for record in records):
-        raise ConfTunerError(f"{file} rates fields, and a saved threshold applies to whole replies. Give their file.")
+    if any(record.get("field") or isinstance(record.get("sentence"), list) for record in records):
+        raise ConfTunerError(
+            f"{file} rates fields or sentences, and a saved threshold applies to whole replies. Give their file."
+        )
     methods = {str(record.get("scored_by")) for record in records if record.get("scored_by")}
     if not methods and "_records" in resolved(file).parts:  # an earlier release said so only in the file's name
         methods = {resolved(file).stem}

@@ -225,9 +225,21 @@ def report_files(args: argparse.Namespace) -> None:
 def ask_question(args: argparse.Namespace) -> None:
     result = _model(args).ask(args.question, args.context, args.response)
     if args.json:
-        print(json.dumps(asdict(result)))
+        print(
+            json.dumps({key: value for key, value in asdict(result).items() if key != "sentences" or value is not None})
+        )
     else:
-        print("No answer: the confidence is below the threshold." if result.abstained else f"Answer: {result.answer}")
+        if result.sentences is not None:
+            from conftuner_trl.prompting.sentences import mark_doubtful
+
+            print(
+                mark_doubtful(result.response, asdict(result))
+                + "\nThe reply is below the threshold." * result.abstained
+            )
+        else:
+            print(
+                "No answer: the confidence is below the threshold." if result.abstained else f"Answer: {result.answer}"
+            )
         print("Confidence:", "none stated" if result.confidence is None else f"{result.confidence:.0%}")
         if result.calibrated is not None:
             print(f"Calibrated: {result.calibrated:.0%}")

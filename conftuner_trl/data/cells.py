@@ -124,3 +124,15 @@ def read_confidence(value: Any) -> tuple[float, bool] | None:
         raise ConfTunerError(f"{value!r} is not a confidence. Write it like 0.85 or 85%")
     number = value if isinstance(value, float) else number
     return 1.0 if 1 < number < 1 + _ROUNDING else number, bool(found[2])
+
+
+def read_spans(value: Any) -> list[list[int]] | None:
+    """`[start, end]` pairs of character offsets, which may also be objects with those keys. None for an empty cell."""
+    if value != [] and is_blank(value):
+        return None
+    with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        spans = json.loads(value) if isinstance(value, str) else value
+        pairs = [(span["start"], span["end"]) if isinstance(span, dict) else span for span in spans]
+        if isinstance(spans, list) and all(0 <= start == int(start) < end == int(end) for start, end in pairs):
+            return [[int(start), int(end)] for start, end in pairs]
+    raise ConfTunerError(f"{value!r:.60} is not a list of [start, end] character offsets, such as [[12, 40]]")

@@ -28,6 +28,7 @@ USUAL_NAMES = {
     "context": "context contexts passage passages",
     "response": "response model_response model_answer model_output prediction completion",
     "correct": "correct is_correct correctness grade label feedback thumbs vote",
+    "wrong_spans": "wrong_spans",
     "confidence": "confidence conf probability",
 }
 # These names often mean other things, so such a column is taken only if its cells can be read that way.
@@ -58,6 +59,7 @@ class Columns:
     encoding: str | None = option(None, "A text file's encoding, such as cp1252 or utf-16. By default, UTF-8.")
     sheet: str | None = option(None, "The sheet to read in a workbook.")
     group_column: str | None = option(None, "Equal for rows that belong together, such as a chat's id.")
+    wrong_spans_column: str | None = option(None, "The [start, end] offsets of what is wrong in each reply.")
 
     def named(self) -> dict[str, str]:
         """The columns that the user has named, by the record's key."""

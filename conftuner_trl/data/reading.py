@@ -35,7 +35,11 @@ def to_records(
     """
     table = [(place, _checked(place, row)) for place, row in table]
     found = find_columns(table, source, required, columns)
-    is_log = is_log or "response" in required or bool({"references", "expected", "correct"}.intersection(found))
+    is_log = (
+        is_log
+        or "response" in required
+        or bool({"references", "expected", "correct", "wrong_spans"}.intersection(found))
+    )
     # A column of classes keeps its name too, which tells `auto` what they are.
     used = {
         name
@@ -79,6 +83,7 @@ def _read_cells(row: dict[str, Any], found: Found, place: str, separator: str | 
         "context": cells.read_context,
         "response": cells.read_response,
         "correct": cells.read_grade,
+        "wrong_spans": cells.read_spans,
         "confidence": cells.read_confidence,
     }
     values = {}
@@ -106,6 +111,13 @@ def _combine(record: dict[str, Any], is_log: bool) -> None:
         record["response"] = (record["response"] or "") if record.get("correct") is not None else None
     if record.get("messages"):
         take_reply(record, is_log)
+    if spans := record.get("wrong_spans"):
+        if max(end for _, end in spans) > len(record.get("response") or ""):
+            raise ConfTunerError(f"wrong_spans reach past the reply's {len(record.get('response') or '')} characters")
+        if record.get("correct"):
+            raise ConfTunerError("the reply is labelled right, and has wrong_spans. Correct one of them")
+    if spans is not None and record.get("correct") is None and (spans or "correct" not in record):
+        record["correct"] = not spans
 
 
 def _add_template_columns(record: dict[str, Any], row: dict[str, Any], template: str) -> None:

@@ -100,9 +100,11 @@ class BaseForward:
 
     def share_openings(self, openings: Sequence[Sequence[int]]) -> None:
         """Compute once the long openings that some rows share after the prefix, if there is a store to keep them."""
-        if self.reuse.store and openings:
+        if self.reuse.store and len(openings) > 1:
             prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
-            assert prefix is not None
+            prefix = (
+                prefill(self.model, (), **self._adapter_on_last([0])) if prefix is None else prefix
+            )  # for its shape
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
 
     @torch.no_grad()
@@ -151,6 +153,8 @@ class BaseForward:
 
     @torch.no_grad()
     def _prefix_states(self, prefix: tuple[int, ...]) -> FrozenStates:
+        if not prefix:
+            return FrozenStates()
         if prefix not in self._prefixes:
             if len(self._prefixes) == _KEPT_PREFIXES:
                 self._prefixes.popitem()

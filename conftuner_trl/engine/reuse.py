@@ -31,9 +31,10 @@ class Reuse:
 
     def save_states(self, row: TokenTree, depth: int, prefix: FrozenStates, states: FrozenStates) -> None:
         """Keep a row's frozen states. Those of its prefix are kept once for all the rows that have it."""
-        if self.files and prefix.key_values is not None:
-            start = len(prefix.key_values)
-            self.files.save(["prefix", depth, row.tokens[:start]], {"key_values": prefix.key_values[:, depth:]})
+        if self.files:
+            start = prefix.past_length
+            if prefix.key_values is not None:
+                self.files.save(["prefix", depth, row.tokens[:start]], {"key_values": prefix.key_values[:, depth:]})
             parts = {name: part for name, part in vars(states).items() if part is not None}
             self.files.save(_key(row, depth), parts | {"start": torch.tensor(start)})
 

@@ -31,6 +31,11 @@ from conftuner_trl.records import Record, failures, has_reply, labelled, updated
 RecordsByMethod = dict[str, list[Record]]
 
 
+def starting_replies(untuned: RecordsByMethod) -> list[Record]:
+    """The graded replies that all the `untuned` methods rate."""
+    return next(iter(untuned.values()))
+
+
 def check_failures(records: Sequence[Mapping[str, Any]], max_share: float) -> None:
     """Training fixes its rows for good, so it doesn't start on what an outage has left of them."""
     failed = sum(count for kind, count in failures(records).items() if kind in TRANSIENT)
@@ -94,13 +99,16 @@ class Evaluator:
         rater, done = Rater(self.base, split.spec), []
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens)
-            done += rater.untuned(grade_ungraded(replied, split.grader, split.prompt.scale))
+            graded = grade_ungraded(replied, split.grader, split.prompt.scale)
+            done += as_logged(graded) if split.spec.is_verifier else rater.untuned(graded)
             self.base.forget()
         return done
 
     def untuned(self, split: Split, train: list[Record], ask_p_true: bool) -> RecordsByMethod:
         """Every method that needs no tuning. `constant` and `logprob` are fitted on `train`, or else on this set."""
         base = self.starting_answers(split, f"{split.name}, base model")
+        if split.spec.is_verifier:  # the untuned model states nothing after a sentence, so there is no `base`
+            return rivals.for_verifier(train or labelled(base), base, split.prompt)
         if not split.prompt.is_own:
             base = _by_tone(self.tone_judge, base) if self.tone_judge else with_cue(self.base, split, base)
         methods = {"base": base}
@@ -137,7 +145,9 @@ class Evaluator:
         for name, records in methods.items():
             methods[name] = map_across_processes(lambda part: rater.rate(part, label), records)
         model.forget()
-        by_part = {f"_{saved.parts}": rivals.by_field(methods["tuned"])} if saved.parts else {}
+        by_part = {"_fields": rivals.by_field(methods["tuned"])} if saved.parts == "fields" else {}
+        if saved.is_verifier and any(record.get("wrong_spans") for record in replies):
+            by_part["_sentences"] = rivals.by_sentence(methods["tuned"])
         for suffix, records in ({"": methods["tuned"]} | by_part).items():
             if records:
                 methods[f"tuned{suffix}"] = records

@@ -26,7 +26,7 @@ from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.base_pass import probed_layers
-from conftuner_trl.models.chat import Writer
+from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
@@ -67,7 +67,9 @@ class Experiment:
         self.spec = (self.train or self.evaluation)[0].spec
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
         self._given_template = tokenizer.chat_template
-        if isinstance(tokenizer.chat_template, str) and not (self.spec.prompt.is_own or run.adapter):
+        if isinstance(tokenizer.chat_template, str) and not (
+            self.spec.prompt.is_own and self.spec.activated or run.adapter
+        ):
             tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
@@ -80,7 +82,13 @@ class Experiment:
 
         self.base = self.model(None)
         needs_replies = samples or not all(split.answered for split in splits)
-        self.answerer: Writer = run.open("answerer") if run.answerer_model and needs_replies else self.base
+        self.answerer: Writer = (
+            run.open("answerer")
+            if run.answerer_model and needs_replies
+            else Log()
+            if self.spec.is_verifier
+            else self.base
+        )
         tone_judge = Judge(run) if run.implicit_confidence else None
         self.evaluator = Evaluator(self.base, self.answerer, tone_judge)
 
@@ -144,6 +152,11 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
                 f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
                 "`tuned` will be the tuned model's confidence in the logged answers."
             )
+    if train and spec.prompt.is_own and spec.writes and any(questions.answered for questions in train):
+        logger.info(
+            "These replies were logged. If another model wrote them, or they are long, use `conftuner run verifier`: "
+            "it rates each sentence, where this recipe reads a reply only at its end."
+        )
     judge = cache(lambda: Judge(run))
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
     splits = tuple([_split(recipe, q, usual, judge) for q in sets] for sets in (train, evaluation, unlabelled))

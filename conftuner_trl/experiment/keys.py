@@ -31,7 +31,7 @@ save_only_model save_steps save_strategy save_total_limit seed shuffle_dataset s
 torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id trackio_space_id
 trackio_static_space_id train_sampling_strategy truncation_mode trust_remote_code use_bnb_nested_quant use_cache use_cpu
 use_dora use_liger_kernel use_peft use_rslora warmup_steps weight_decay
-fit_calibrated min_train_steps own_prompt
+fit_calibrated min_train_steps own_prompt rated_parts
 """
 _OWN_HELP = {key.name: key.metadata["help"] for kind in (RunConfig, BaselineConfig) for key in fields(kind)}
 KEYS = {"env", *_OWN_HELP, *_TRAINER_AND_MODEL_KEYS.split()}

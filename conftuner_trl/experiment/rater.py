@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from conftuner_trl.artifacts.calibration import SavedCalibration, slot_features
+from conftuner_trl.artifacts.calibration import (
+    SavedCalibration,
+    profile,
+    sentence_features,
+    slot_features,
+    word_profile,
+)
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels, Levels
@@ -13,6 +19,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.replies import after_thinking
 from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.sentences import split_sentences
 from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 
@@ -34,13 +41,17 @@ class RatingModel(Protocol):
 
 @dataclass(frozen=True)
 class SlotInputs:
-    """One reply's tokens and log-probabilities, and each slot's stated level and inputs to the calibrator."""
+    """One reply's tokens and log-probabilities, and each slot's stated level and inputs to the calibrator.
+
+    A reply `is_void` if there is nothing in it to accept. Its `profile` is what drift is judged by.
+    """
 
     row: LabelledRow
     stated: list[float]
     logprobs: list[float] | None
     features: list[list[float]]
-    is_blank: bool
+    is_void: bool
+    profile: list[float] | None
 
 
 @dataclass
@@ -101,6 +112,11 @@ class Rater:
     def inputs(self, records: Sequence[Record], label: str | None = None) -> dict[int, SlotInputs]:
         """What the tuned model and the calibrator make of each record that has a reply, by its index."""
         rows = self._rows(records)
+        if self.spec.is_verifier:
+            found = self.model.tuned_levels(list(rows.values()), self.levels, label)
+            return {
+                i: self._sentence_inputs(records[i], rows[i], levels) for i, levels in zip(rows, found, strict=True)
+            }
         known: dict[int, Any] = {i: {"logprobs": records[i].get("token_logprobs")} for i in rows}
         lengths = {i: None if found["logprobs"] is None else len(found["logprobs"]) for i, found in known.items()}
         unknown = [i for i, row in rows.items() if lengths[i] != len(row.answer_ids) - 1]
@@ -111,17 +127,26 @@ class Rater:
             features = slot_features(row, levels["mean"], logprobs)
             if logprobs is not None and (ending := self._missing_ending(records[i], row, known[i].get("ending"))):
                 features[0] = slot_features(row, levels["mean"], [*logprobs, ending])[0]
-            inputs[i] = SlotInputs(row, levels["stated"], logprobs, features, self.is_blank(records[i]))
+            traits = None if logprobs is None else profile(row, logprobs)
+            inputs[i] = SlotInputs(row, levels["stated"], logprobs, features, self.is_blank(records[i]), traits)
         return inputs
+
+    def _sentence_inputs(self, record: Record, row: LabelledRow, levels: Levels) -> SlotInputs:
+        features = sentence_features(row, levels["mean"], self.model.encoder)
+        # With fewer sentences to doubt, a reply that was cut off early would look good.
+        is_void = self.is_blank(record) or self._missing_ending(record, row, None) is not None
+        return SlotInputs(row, levels["stated"], None, features, is_void, word_profile(row, features))
 
     def apply(self, records: Sequence[Record], inputs: dict[int, SlotInputs]) -> list[Record]:
         """`rate`, from the records' `inputs`."""
         rated = list(records)
         for i, slots in inputs.items():
-            stated = slots.stated
-            estimates = self.calibration.estimate(slots.features) if self.calibration else [None] * len(stated)
-            if slots.is_blank:  # there is nothing in it to be right
-                stated, estimates = [0.0] * len(stated), [estimate and 0.0 for estimate in estimates]
+            stated = list(slots.stated)
+            estimates: list[Any] = (
+                self.calibration.estimate(slots.features) if self.calibration else [None] * len(stated)
+            )
+            if slots.is_void:
+                stated[0], estimates[0] = 0.0, estimates[0] and 0.0
             whole, *parts = (FieldRating(confidence=s, calibrated=e) for s, e in zip(stated, estimates, strict=True))
             rated[i] = self._with_parts(records[i], slots.row, parts) | {"calibrated": whole["calibrated"]}
             if self.states_level:
@@ -139,13 +164,21 @@ class Rater:
             return None
         if record.get("hit_token_limit"):
             return _CUT_OFF
-        # Nothing says that this one was cut, but the model would not have stopped there.
-        return ending if ending and ending < _UNLIKELY_ENDING and self.calibration.reply.lowest else None
+        # Nothing says that this one was cut, but the model would not have stopped there, nor did any right reply.
+        least = self.calibration.least_ending
+        return ending if ending and least is not None and ending < min(least - 1, _UNLIKELY_ENDING) else None
 
     def _rows(self, records: Sequence[Record]) -> dict[int, LabelledRow]:
         return {i: self.encode(record) for i, record in enumerate(records) if has_reply(record)}
 
     def _with_parts(self, record: Record, row: LabelledRow, ratings: Sequence[FieldRating]) -> Record:
+        if self.spec.is_verifier:
+            is_graded, spans = record.get("correct") is not None, split_sentences(record["response"] or "")
+            sentences = [
+                {"start": start, "end": end, **rating} | ({"correct": part.correct} if is_graded else {})
+                for (start, end), part, rating in zip(spans, row.parts, ratings, strict=True)
+            ]
+            return updated(record, {"sentences": sentences})
         graded = record.get("fields", {})
         fields = {
             part.name: graded.get(part.name, {}) | rating for part, rating in zip(row.parts, ratings, strict=True)

@@ -62,11 +62,12 @@ class Recipe:
     def spec(self, task: Task, records: Sequence[Record] = ()) -> Spec:
         """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
         spec = self.training.spec(self.prompt(task.prompt, is_task=bool(task.dataset)))
+        has_fields = spec.prompt.is_own and any("expected" in record for record in records)
         is_application = spec.prompt.is_own and task == Task(closed_book=False)
         return replace(
             spec,
-            writes=not self.run.black_box,
-            parts="fields" if spec.prompt.is_own and any("expected" in record for record in records) else None,
+            writes=spec.writes and not self.run.black_box,
+            parts=spec.parts or ("fields" if has_fields else None),
             max_new_tokens=self.run.max_new_tokens or (_APPLICATION_TOKENS if is_application else task.max_new_tokens),
             base_revision=self.model.model_revision,
         )

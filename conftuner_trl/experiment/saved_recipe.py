@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from conftuner_trl.artifacts.metadata import read_metadata, source_of
+from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.recipe import Recipe, parse_recipe
@@ -37,6 +37,7 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
     if "template" in saved["prompt"]:
         settings |= {
             "own_prompt": True,
+            "rated_parts": "sentences" if spec_of(saved).is_verifier else None,
             "user_template": saved["prompt"]["template"],
             "p_true": settings.get("p_true", False),
         }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from conftuner_trl.artifacts.run_folder import RunFolder
-from conftuner_trl.experiment.evaluation import RecordsByMethod
+from conftuner_trl.experiment.evaluation import RecordsByMethod, starting_replies
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.records import Record
 
@@ -46,8 +46,9 @@ class Method:
         model = experiment.model(experiment.recipe.run.adapter or str(experiment.recipe.training.output_dir))
         results = {}
         for split in experiment.evaluation:
-            base = untuned[split.name]["base"]
-            results[split.name] = {"base": base} | experiment.evaluator.tuned(model, split, base) | untuned[split.name]
+            before = untuned[split.name]
+            tuned = experiment.evaluator.tuned(model, split, starting_replies(before))
+            results[split.name] = {name: before[name] for name in before if name == "base"} | tuned | before
         return results
 
     def cost(self, num_samples: int) -> tuple[int, int]:

@@ -33,7 +33,9 @@ class ConfTuner(Method):
         # A GPU gets a whole batch, to try its memory. On a CPU that would take long, and memory is seldom short.
         count = _TRIAL_ROWS if device().type == "cpu" else max(_TRIAL_ROWS, args.per_device_train_batch_size)
         records = heapq.nlargest(count, split.records, key=lambda record: len(str(split.prompt.messages(record))))
-        collator = CorrectnessCollator(experiment.encoder.tokenizer, split.prompt, max_length=None)
+        collator = CorrectnessCollator(
+            experiment.encoder.tokenizer, split.prompt, max_length=None, rated_parts=args.rated_parts
+        )
         assert experiment.peft_config
         try:
             if experiment.answerer is experiment.base:
@@ -60,7 +62,7 @@ class ConfTuner(Method):
         args.push_to_hub, args.hub_token = False, None  # the run uploads at its end, and checkpoints store these
 
         def encoded(split: Split, records: list[Record]) -> list[dict[str, Any]]:
-            collator = CorrectnessCollator(tokenizer, split.prompt, max_length=None)  # the lengths were checked
+            collator = CorrectnessCollator(tokenizer, split.prompt, max_length=None, rated_parts=args.rated_parts)
             return collator.encode_all(labelled(records), args.dataset_num_proc)
 
         unlabelled = [record for records in answers.unlabelled for record in records if has_reply(record)]
@@ -71,7 +73,9 @@ class ConfTuner(Method):
         trainer = ConfTunerTrainer(
             model=experiment.base.model,
             args=args,
-            data_collator=CorrectnessCollator(tokenizer, experiment.train[0].prompt, max_length=None),
+            data_collator=CorrectnessCollator(
+                tokenizer, experiment.train[0].prompt, max_length=None, rated_parts=args.rated_parts
+            ),
             train_dataset=[row for rows in map(encoded, experiment.train, answers.train) for row in rows],
             eval_dataset=next(iter(eval_sets.values())) if eval_sets and len(eval_sets) == 1 else eval_sets,
             processing_class=tokenizer,
@@ -92,9 +96,11 @@ class ConfTuner(Method):
         with saving(folder.path):
             trainer.save_model()
             trainer.create_model_card(str(folder.path))
-        if trainer.calibration and not trainer.calibration.reply.uses_level:
+        if (fitted := trainer.calibration) and not (
+            (experiment.spec.is_verifier and fitted.field) or fitted.reply
+        ).uses_level:
             print_main(
-                "Warning: tuning adds nothing to log-probability on these rows, so `calibrated` leaves the level out."
+                "Warning: tuning adds nothing to the free signals on these rows, so `calibrated` leaves the level out."
             )
         trainer.accelerator.free_memory()
 

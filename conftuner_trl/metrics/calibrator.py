@@ -55,7 +55,7 @@ class Calibrator:
 
     def __call__(self, inputs: Array | Sequence[Sequence[float]]) -> Array:
         """[rows] probabilities for [rows, features] inputs."""
-        x = np.array(inputs, dtype=float).reshape(-1, len(FEATURES))
+        x = np.array(inputs, dtype=float).reshape(-1, len(self.weights) - 1)
         x = x if self.lowest is None else x.clip(self.lowest, self.highest)
         full = self.weights[0] + x @ self.weights[1:]
         return expit(np.where(np.isnan(full), self.without_logprobs[0] + x[:, 0] * self.without_logprobs[1], full))

@@ -39,6 +39,10 @@ def training_warnings(accuracy: float, rows: int, own_prompt: bool = False) -> l
 
 def result_warnings(methods: dict[str, Metrics]) -> list[str]:
     """What is wrong with `tuned`, beside the other methods on the same evaluation set."""
+    if "overlap" in methods:
+        ours = methods.get("calibrated", methods["tuned"])["auroc"] or 0
+        best = max(methods[name]["auroc"] or 0 for name in ("overlap", "tfidf"))
+        return [f"The verifier is no better than counting words: AUROC {ours:.3f} against {best:.3f}."] * (ours <= best)
     warnings = limit_warnings(methods["base"], "the base model's")
     if not {"tuned", "constant"} <= set(methods):
         return warnings

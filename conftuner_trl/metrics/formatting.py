@@ -15,6 +15,8 @@ def metrics_table(methods: dict[str, Metrics]) -> str:
     """One row for each method."""
     keys = {"n": "n", "accuracy": "accuracy", "ECE": "ece", "AUROC": "auroc", "Brier": "brier", "levels": "levels"}
     keys |= {"unparsed": "unparsed_share", "cue added": "cue_added_share", "ungraded": "ungraded"}
+    if any("auroc_within_writer" in metrics for metrics in methods.values()):
+        keys["AUROC within a writer"] = "auroc_within_writer"
     rows = [[name, *(figure(metrics.get(key)) for key in keys.values())] for name, metrics in methods.items()]
     return markdown_table(["method", *keys], rows)
 

@@ -74,6 +74,17 @@ def calibration_metrics(confidence: Sequence[float | None] | Array, correct: Seq
     }
 
 
+def auroc_within(records: Sequence[Record], column: str) -> float | None:
+    """The AUROC over only those pairs of a right and a wrong reply that have the same text in that column."""
+    alike: dict[str, list[Record]] = {}
+    for record in records:
+        if isinstance(value := record.get(column), str) and value:
+            alike.setdefault(value, []).append(record)
+    sides = [complete(*columns(rows)) for rows in alike.values()]
+    pairs = [correct.sum() * (1 - correct).sum() for _, correct in sides]
+    return float(np.average([auroc(*side) or 0 for side in sides], weights=pairs)) if sum(pairs) else None
+
+
 def score(records: Sequence[Record]) -> Metrics:
     """The metrics of records, with the share of replies that needed the cue added where that is known."""
     metrics = calibration_metrics(*columns(records))
@@ -84,6 +95,8 @@ def score(records: Sequence[Record]) -> Metrics:
     if names := dict.fromkeys(record.get("field") for record in records if isinstance(record.get("field"), str)):
         groups = {name: [record for record in records if record.get("field") == name] for name in names}
         metrics["fields"] = {name: calibration_metrics(*columns(rows)) for name, rows in groups.items()}
+    if (within := auroc_within(records, "model")) is not None:
+        metrics["auroc_within_writer"] = within
     if failed := failures(records):
         metrics["failures"] = dict(failed)
     return metrics

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.layers import only_logits_of
 from conftuner_trl.engine.packing import TokenTree, batches
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree, Node
@@ -19,9 +20,9 @@ _PROBED_DEPTHS = (0.53, 0.67)
 
 @dataclass
 class RowLayout:
-    """A row as one tree of tokens: the prompt, the answer and the cue, then branches for the levels and the fields.
+    """A row as one tree of tokens: the prompt, the answer and the cue, then branches for the levels and the parts.
 
-    Each *slot* is a place where a confidence is stated. The first is for the whole reply, the rest for its fields.
+    Each *slot* is a place where a confidence is stated. The first is for the whole reply, the rest for its parts.
 
     Attributes:
         tree: the tokens.
@@ -34,6 +35,12 @@ class RowLayout:
     forks: list[list[int]]
 
 
+def slot_prompts(row: LabelledRow, levels: LevelTree) -> list[tuple[int, tuple[int, ...]]]:
+    """For each slot, how many of the row's tokens come before its level, and any cue of its own after those."""
+    asked, whole = len(row.prompt_ids), len(row.prompt_ids) + len(row.answer_ids) + len(levels.cue)
+    return [(whole, ()), *((whole if part.cue_ids else asked + part.stop, part.cue_ids) for part in row.parts)]
+
+
 def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = None) -> RowLayout:
     """The layout of a row. `spelled_level` adds the whole spelling of that level."""
     tokens = [*row.prompt_ids, *row.answer_ids, *levels.cue]
@@ -44,8 +51,8 @@ def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = Non
         return len(tokens) + len(branches) - 1
 
     slots = []
-    for cue in ((), *(field.cue_ids for field in row.parts)):
-        slot: dict[Node, int] = {(): len(tokens) - 1}
+    for read, cue in slot_prompts(row, levels):
+        slot: dict[Node, int] = {(): read - 1}
         for token in cue:
             slot[()] = add(token, slot[()])
         for node in levels.nodes(spelled_level)[1:]:
@@ -120,6 +127,9 @@ def read_rows(
 def _read_batch(
     forward: CachedForward, rows: list[LabelledRow], layouts: list[RowLayout], levels: LevelTree, stop: Sequence[int]
 ) -> Iterator[RowFeatures]:
+    if not levels.cue:
+        yield from _read_sentences(forward, rows, layouts)
+        return
     layers, ends = probed_layers(len(forward.layers)), stop_tokens(levels.tokenizer, forward.model)
     keep, hidden_at = [], []
     for row, layout in zip(rows, layouts, strict=True):
@@ -145,6 +155,21 @@ def _read_batch(
         forks = levels.children_logits(logits[count:].unflatten(0, (len(layout.slots), -1)))
         parts = written, ending, entropy, _probed(row, layout, hidden), likeliest.indices, likeliest.values, forks
         yield RowFeatures(*(part.cpu() for part in parts))
+
+
+def _read_sentences(forward: CachedForward, rows: list[LabelledRow], layouts: list[RowLayout]) -> Iterator[RowFeatures]:
+    """A verifier's teacher reads each sentence's last state and its mean, and no log-probabilities."""
+    layers, trees = probed_layers(len(forward.layers)), [layout.tree for layout in layouts]
+    replies = [range(len(row.prompt_ids), len(tree.tokens)) for row, tree in zip(rows, trees, strict=True)]
+    with only_logits_of(forward.model, [0]):
+        output = forward.base_pass(trees, [reply[:1] for reply in replies], layers, replies)
+    all_hidden = torch.cat([output.hidden[layer] for layer in layers], 1).float().split(list(map(len, replies)))
+    for row, hidden in zip(rows, all_hidden, strict=True):
+        spans = [hidden, *(hidden[part.start : part.stop] for part in row.parts)]
+        probed, nothing = torch.stack([torch.cat([span[-1], span.mean(0)]) for span in spans]).cpu(), torch.zeros(0)
+        yield RowFeatures(
+            nothing, torch.zeros(()), nothing, probed, torch.zeros(0, 0, dtype=torch.long), nothing, nothing
+        )
 
 
 def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:

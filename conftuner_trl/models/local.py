@@ -185,7 +185,9 @@ class LocalModel:
         read: Callable[..., Iterator[tuple[int, Any]]],
         label: str | None,
     ) -> list[Any]:
-        requests = [(row.prompt_ids, row.answer_ids, tuple(field.cue_ids for field in row.parts)) for row in rows]
+        requests = [
+            (row.prompt_ids, row.answer_ids, tuple(part.cue_ids or part.stop for part in row.parts)) for row in rows
+        ]
         by_request = dict(zip(requests, rows, strict=True))
 
         def compute(missing: list[Any]) -> Iterator[tuple[int, Any]]:

@@ -32,7 +32,11 @@ def levels_from(forks: Tensor, levels: LevelTree) -> Levels:
     """From the [slots, forks, width] logits of each fork's children."""
     values = levels.scale.values
     means = levels.log_q(forks.float()).exp().cpu() @ torch.tensor(values)
-    return {"stated": [values[i] for i in levels.greedy(forks).tolist()], "mean": means.tolist()}
+    stated = [values[i] for i in levels.greedy(forks).tolist()]
+    if not levels.cue:  # a reply is right if all its sentences are, and is no surer than the worst of them
+        means[0] = means[1:].prod()
+        stated[0] = min([values[levels.scale.nearest(float(means[0]))], *stated[1:]])
+    return {"stated": stated, "mean": means.tolist()}
 
 
 def base_levels(

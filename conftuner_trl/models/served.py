@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.base_pass import slot_prompts
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.endpoint import as_sent, request_headers, tools_field
@@ -176,7 +177,7 @@ class ServedModel:
         for row in tqdm(rows, label, disable=not label):
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
             with self.engine.rating_turn:
-                slots = [self._forks([*start, *cue], levels) for cue in ((), *(f.cue_ids for f in row.parts))]
+                slots = [self._forks([*start[:read], *cue], levels) for read, cue in slot_prompts(row, levels)]
             found.append(levels_from(torch.tensor(slots), levels))
         return found
 

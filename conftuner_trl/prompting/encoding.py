@@ -145,6 +145,14 @@ class ChatEncoder:
         lead, whole, alone = (self._tokens(part, True) for part in (after, after + text, text))
         return whole[len(lead) :] if whole[: len(lead)] == lead else alone
 
+    def with_starts(self, text: str) -> tuple[list[int], list[int]]:
+        """The tokens of `text`, and the offset of the character at which each starts."""
+        with _TOKENIZER_LOCK:
+            found = self.tokenizer(
+                text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True
+            )
+        return found["input_ids"], [start for start, _ in found["offset_mapping"]]
+
     def decode(self, tokens: Sequence[int]) -> str:
         """The reply that generated `tokens` spell."""
         with _TOKENIZER_LOCK:

@@ -18,15 +18,18 @@ class LevelTree:
     A node is the tokens written since the cue. At each of the `forks` the model chooses among the tokens that keep
     the line valid, and a level's probability is the product of the choices that spell it. Since `%` is such a
     choice, 1, 10 and 100 are kept apart.
+
+    Unless it is `cued`, the cue is empty: a verifier writes a level straight after each sentence.
     """
 
-    def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
+    def __init__(self, encoder: ChatEncoder, scale: Scale, cued: bool = True) -> None:
         lines = [encoder.text(CUE + spelling, after="\n") for spelling in scale.spellings]
         self.scale, self.encoder, self.tokenizer = scale, encoder, encoder.tokenizer
         self.cue = list(commonprefix(lines))
         self.paths = [(*line[len(self.cue) :], encoder.tokenizer.eos_token_id) for line in lines]
         if len(set(self.paths)) < len(lines) or not self.cue:
             raise ConfTunerError(f"This tokenizer can't spell the {scale.name} scale. Try confidence_scale 0-9.")
+        self.cue = self.cue if cued else []
         self.children: dict[Node, list[int]] = {}
         for path in self.paths:
             for depth, token in enumerate(path):

@@ -14,6 +14,7 @@ from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import structure_of
 from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
 
 MOST_FIELDS = 64
 # How many characters of a field's name, and of its value, are repeated in its cue.
@@ -22,11 +23,12 @@ FIELD_CUE_CHARACTERS = 48
 
 @dataclass(frozen=True)
 class Part:
-    """A span of a reply that has a grade and a rating of its own: a field of its JSON.
+    """A span of a reply that has a grade and a rating of its own: a field of its JSON, or a sentence.
 
     Attributes:
-        name: its key, or its path if it is nested.
-        cue_ids: the tokens that ask for its confidence. They follow the cue of the whole reply.
+        name: its key, or its path if it is nested. A sentence has none.
+        cue_ids: the tokens that ask for its confidence. They follow the cue of the whole reply. A sentence has none:
+            its last token asks.
         start: the index in the reply of its value's first token.
         stop: the index after its last. For a field that the reply leaves out, the two span the whole reply.
         correct: its label, if it has one.
@@ -89,6 +91,27 @@ def encode_row(
     return LabelledRow(
         tuple(encoder.prompt(messages)), tuple(answer), record.get("correct"), fields, record.get("row_group")
     )
+
+
+def encode_sentences(record: Mapping[str, Any], prompt: Prompt, encoder: ChatEncoder) -> LabelledRow:
+    """The tokens of a record for a verifier, with a part for each sentence of its reply."""
+    response, opening = (
+        record["response"] or "",
+        encoder.reply([], ""),
+    )  # which closes any thought that the prompt opens
+    (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
+    parts = tuple(
+        Part(
+            "",
+            (),
+            len(opening) + max(0, bisect_right(starts, start) - 1),
+            len(opening) + bisect_left(starts, end),
+            grade,
+        )
+        for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True)
+    )
+    asked, answer = encoder.prompt(prompt.messages(record)), (*opening, *tokens, encoder.tokenizer.eos_token_id)
+    return LabelledRow(tuple(asked), answer, record.get("correct"), parts, record.get("row_group"))
 
 
 def check_length(record: Mapping[str, Any], tokens: int, levels: LevelTree, max_length: int | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.rows import LabelledRow, encode_row, invocation
+from conftuner_trl.prompting.rows import LabelledRow, encode_row, encode_sentences, invocation
 from conftuner_trl.prompting.scales import get_scale
 
 
@@ -19,7 +19,7 @@ class Spec:
         prompt: the format of the conversations and of the confidence.
         activated: whether the adapter acts only from the cue on. Otherwise it is a plain one, which acts everywhere.
         writes: whether its model writes replies. Otherwise it only rates those of other models.
-        parts: `fields`, if each field of a JSON reply is rated as well as the whole.
+        parts: `fields` or `sentences`, if each of those is rated as well as the whole reply.
         max_new_tokens: the longest reply.
         base_revision: the base model's revision on the Hub.
     """
@@ -41,9 +41,14 @@ class Spec:
         """Whether the replies after tuning are, by construction, the very ones from before."""
         return self.prompt.is_own or not self.writes
 
+    @property
+    def is_verifier(self) -> bool:
+        """Whether it rates each sentence at its last token, and a reply by its sentences."""
+        return self.parts == "sentences"
+
     def levels(self, encoder: ChatEncoder) -> LevelTree:
         """The tokens of the prompt's scale."""
-        return LevelTree(encoder, get_scale(self.prompt.scale))
+        return LevelTree(encoder, get_scale(self.prompt.scale), cued=not self.is_verifier)
 
     def invocation(self, levels: LevelTree) -> list[int]:
         """The tokens that switch the adapter on. A plain one has none."""
@@ -51,4 +56,6 @@ class Spec:
 
     def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:
         """The tokens of a record that has a reply, with those of its parts."""
+        if self.is_verifier:
+            return encode_sentences(record, self.prompt, levels.encoder)
         return encode_row(record, self.prompt, levels.encoder, levels, self.parts == "fields")

@@ -1,20 +1,29 @@
 """Fit `calibrated` at the end of training, from the teacher's out-of-fold scores and the tuned model's levels."""
 
 import random
+from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
-from scipy.special import logit
 
-from conftuner_trl.artifacts.calibration import SavedCalibration, profile, slot_features
+from conftuner_trl.artifacts.calibration import (
+    SavedCalibration,
+    SentenceCalibration,
+    profile,
+    sentence_features,
+    slot_features,
+)
 from conftuner_trl.metrics.calibrator import Calibrator
+from conftuner_trl.metrics.sentence_calibrator import log_odds
 from conftuner_trl.models.rating import Levels
+from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.targets import RowTargets
 
-# The tuned model's levels give only a slope and an offset, so this many rows of them are enough.
-_ROWS_READ = 256
-_EDGE = 1e-4
+# The tuned model's levels give only a slope and an offset, so this many rows or sentences are enough.
+_ROWS_READ, _SENTENCES_READ = 256, 512
 
 
 def fit_calibration(
@@ -31,7 +40,7 @@ def fit_calibration(
     for i, (row, found) in enumerate(labelled):
         means = levels[i]["mean"] if i in levels else [np.nan] * len(row.labels())
         inputs = slot_features(row, means, found.written.tolist())
-        odds = logit(np.clip(found.probe, _EDGE, 1 - _EDGE))
+        odds = log_odds(found.probe)
         lines += [[slot > 0, label, odds[slot], *inputs[slot]] for slot, label in enumerate(row.labels())]
     table = np.array(lines)
     table = table[~np.isnan(table[:, 1])]
@@ -41,4 +50,30 @@ def fit_calibration(
 
     wholes, fields = table[table[:, 0] == 0], table[table[:, 0] == 1]
     profiles = [profile(row, found.written.tolist()) for row, found in zip(rows, targets, strict=True)]
-    return SavedCalibration.of(fit(wholes), None if np.isnan(fields[:, 3]).all() else fit(fields), profiles)
+    fitted = SavedCalibration.of(fit(wholes), None if np.isnan(fields[:, 3]).all() else fit(fields), profiles)
+    return replace(fitted, least_ending=min((found.ending for row, found in labelled if row.correct), default=None))
+
+
+def fit_sentence_calibration(
+    rows: Sequence[LabelledRow],
+    targets: Sequence[RowTargets],
+    rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
+    encoder: ChatEncoder,
+) -> SavedCalibration:
+    """The same for a verifier.
+
+    The tuned model has seen the labels, so they are fitted with the probe's out-of-fold scores in its levels' place.
+    The levels are then fitted to those estimates, which leaves them only the weight that they have earned.
+    """
+    labelled = [(row, found) for row, found in zip(rows, targets, strict=True) if row.correct is not None and row.parts]
+    random.Random(0).shuffle(labelled)
+    rows, inputs = (
+        [row for row, _ in labelled],
+        [sentence_features(row, found.probe, encoder) for row, found in labelled],
+    )
+    on_probe = SentenceCalibration.fit(rows, inputs)
+    read = rows[: max(_ROWS_READ // 2, bisect(list(accumulate(len(row.parts) for row in rows)), _SENTENCES_READ))]
+    levels = dict(rate(read))
+    own = [sentence_features(row, levels[i]["mean"], encoder) for i, row in enumerate(read)]
+    on_levels = SentenceCalibration.fit(read, own, list(map(on_probe.estimate, inputs[: len(read)])))
+    return replace(on_probe, reply=on_levels.reply, field=on_levels.field)

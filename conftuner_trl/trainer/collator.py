@@ -15,7 +15,7 @@ from conftuner_trl.data.reading import to_records
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.rows import LabelledRow, Part, check_length
 from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record, updated
@@ -45,6 +45,7 @@ class CorrectnessCollator:
         prompt: the prompt that the responses were written for, and the scale.
         grader: labels rows that have no `correct`. A rule's name, or a function of (question, answer, references).
         max_length: the most tokens in a row. A longer one is refused, never cut.
+        rated_parts: `sentences` for a verifier, whose rows may have `wrong_spans`.
     """
 
     def __init__(
@@ -53,10 +54,11 @@ class CorrectnessCollator:
         prompt: Prompt | None = None,
         grader: str | Callable[..., bool | None] = "auto",
         max_length: int | None = 4096,
+        rated_parts: str | None = None,
     ) -> None:
-        self.prompt = prompt or Prompt()
+        self.prompt, self.rated_parts = prompt or (OwnPrompt() if rated_parts else Prompt()), rated_parts
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.prompt)
-        self.levels = Spec(self.prompt).levels(self.encoder)
+        self.levels = Spec(self.prompt, parts=rated_parts).levels(self.encoder)
         self.max_length = max_length
         self._grade = get_grader(grader)
 
@@ -89,9 +91,8 @@ class CorrectnessCollator:
             return dict(row)
         record = self._graded(self.read([row])[0])
         record["correct"] = self.label(record)
-        encoded = Spec(self.prompt, parts="fields" if self.prompt.is_own and "fields" in record else None).encode(
-            record, self.levels
-        )
+        parts = self.rated_parts or ("fields" if self.prompt.is_own and "fields" in record else None)
+        encoded = Spec(self.prompt, parts=parts).encode(record, self.levels)
         self.check_length(row, len(encoded.prompt_ids) + len(encoded.answer_ids))
         return {
             "prompt_ids": list(encoded.prompt_ids),
@@ -124,7 +125,7 @@ class CorrectnessCollator:
             `confidence_position`: [batch], the cue's last token, whose logits predict the confidence.
             `correct`: [batch], 1 for a right answer and 0 for a wrong one. NaN for an unlabelled row.
             `part_cue_ids`, `part_span` and `part_correct`: [parts, tokens], [parts, 2] and [parts] for each row, padded
-                with -100. A part is a field of a JSON reply, and its span counts the reply's tokens.
+                with -100. A part is a sentence or a JSON field, and its span counts the reply's tokens.
             `index`: [batch], each row's place in the training set, if it has one. The teacher's targets go by it.
         """
         labelled = [LabelledRow.of(self.encode(row)) for row in self.read(rows)]

@@ -77,6 +77,9 @@ class ConfTunerConfig(SFTConfig):
     frozen_cache_gb: float = field(
         default=4.0, metadata={"help": "Main memory, per process, for activations that the adapter can't change."}
     )
+    rated_parts: str | None = field(
+        default=None, metadata={"help": "sentences, for a verifier: it rates each sentence of another model's replies."}
+    )
 
     def spec(self, prompt: Prompt | None = None) -> Spec:
         """How the adapter will be used, under that prompt or the default one."""
@@ -90,7 +93,8 @@ class ConfTunerConfig(SFTConfig):
             raise ConfTunerError(
                 "own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that."
             )
-        return Spec(prompt, self.preserve_answers, base_revision=(self.model_init_kwargs or {}).get("revision"))
+        revision = (self.model_init_kwargs or {}).get("revision")
+        return Spec(prompt, self.preserve_answers, not self.rated_parts, self.rated_parts, base_revision=revision)
 
     @property
     def shards_weights(self) -> bool:
@@ -109,7 +113,15 @@ class ConfTunerConfig(SFTConfig):
                     f"{name} doesn't apply: ConfTuner has its own loss, rows and batches. Remove the setting."
                 )
         self.pad_to_multiple_of = None  # TRL would turn "auto" into a number on some GPUs
-        if self.own_prompt:  # the replies are the base model's, so there is no answer to train on
+        if self.rated_parts not in (None, "sentences"):
+            raise ConfTunerError(
+                f"rated_parts is {self.rated_parts!r}. Give sentences, or remove it: fields need no key."
+            )
+        if self.rated_parts:  # a verifier writes nothing, so it has no reply to keep and no line to learn
+            if self.preserve_answers:
+                raise ConfTunerError("A verifier's adapter acts over the reply. Remove preserve_answers.")
+            self.own_prompt, self.format_weight, self.answer_kl_weight, self.answer_loss_weight = True, 0.0, 0.0, 0.0
+        elif self.own_prompt:  # the replies are the base model's, so there is no answer to train on
             self.preserve_answers, self.answer_loss_weight = True, 0.0
         if self.preserve_answers:
             if self.answer_loss_weight:

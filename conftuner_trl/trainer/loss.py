@@ -36,6 +36,19 @@ def tokenized_brier_score(logits: Tensor, correct: Tensor, values: Tensor | None
     return (q * (correct.to(q.dtype)[..., None] - values) ** 2).sum(-1)
 
 
+def product_brier_score(log_q: Tensor, correct: Tensor, values: Tensor) -> Tensor:
+    """The tokenized Brier score of a reply whose confidence is the product of its sentences' levels.
+
+    Args:
+        log_q: [sentences, levels] log-probabilities of each sentence's levels.
+        correct: [] 1 if the whole reply was right, and 0 if any of it was wrong.
+        values: [levels] the probability that each level stands for.
+    """
+    # The levels are drawn independently, so the mean of their product, and of its square, are products of means.
+    mean, mean_square = ((log_q.exp() @ values**power).prod() for power in (1, 2))
+    return correct**2 - 2 * correct * mean + mean_square
+
+
 def format_loss(valid_logprobs: Tensor) -> Tensor:
     """`-log P(the next token keeps the confidence line valid)`.
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from conftuner_trl.models.rating import levels_from
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.spec import Spec
-from conftuner_trl.trainer.loss import format_loss, teacher_loss, tokenized_brier_score, top_k_kl
+from conftuner_trl.trainer.loss import format_loss, product_brier_score, teacher_loss, tokenized_brier_score, top_k_kl
 from conftuner_trl.trainer.positions import LossPositions, loss_positions
 from conftuner_trl.trainer.targets import RowTargets
 
@@ -93,14 +94,23 @@ class Objective:
         log_q = self.levels.log_q(logprobs.forks)
         values = log_q.new_tensor(self.levels.scale.values)
 
-        # A row's fields weigh together as much as its whole reply.
+        # A row's parts weigh together as much as its whole reply.
         shares = values.new_tensor(
             [1 / (len(row.slots) - 1) if i else 1 for row in positions for i in range(len(row.slots))]
         )
         is_whole = [i == 0 for row in positions for i in range(len(row.slots))]
 
-        brier = tokenized_brier_score(log_q, correct.nan_to_num(), values) * ~correct.isnan()
-        terms = {"tokenized_brier": (brier * shares).sum() / rows}
+        brier, sizes = tokenized_brier_score(log_q, correct.nan_to_num(), values), [len(row.slots) for row in positions]
+        stated, teacher_shares = values[self.levels.greedy(logprobs.forks[is_whole])], shares.clone()
+        if self.spec.is_verifier:  # a reply has no level of its own: its sentences' give it one
+            pairs = zip(log_q.split(sizes), correct.nan_to_num().split(sizes), strict=True)
+            brier[is_whole] = torch.stack(
+                [product_brier_score(slots[1:], labels[0], values) for slots, labels in pairs]
+            )
+            teacher_shares[is_whole] = 0
+            by_row = logprobs.forks.detach().split(sizes)
+            stated = values.new_tensor([levels_from(forks, self.levels)["stated"][0] for forks in by_row])
+        terms = {"tokenized_brier": (brier * ~correct.isnan() * shares).sum() / rows}
         if weights.format:
             terms["format"] = format_loss(logprobs.valid).sum() / rows
         if weights.answer_loss:  # the cross-entropy, as a mean over each answer's tokens
@@ -108,7 +118,7 @@ class Objective:
             terms["answer_loss"] = -(logprobs.written * per_token).sum() / rows
         if targets and weights.teacher:
             estimates = values.new_tensor([estimate for row in targets for estimate in row.probabilities])
-            terms["teacher"] = (teacher_loss(log_q, estimates, values) * shares).sum() / rows
+            terms["teacher"] = (teacher_loss(log_q, estimates, values) * teacher_shares).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
             known = ~starting_model[:, 0].isnan()
@@ -116,7 +126,7 @@ class Objective:
 
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}
-        return LossOutput(loss, detached, values[self.levels.greedy(logprobs.forks[is_whole])])
+        return LossOutput(loss, detached, stated)
 
     def _select(
         self, logits: Tensor, positions: Sequence[LossPositions], targets: Sequence[RowTargets] | None

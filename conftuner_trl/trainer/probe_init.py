@@ -7,6 +7,7 @@ the answer's tokens and the prompt's shared start. `A` is then frozen. `B` start
 to write.
 """
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ from conftuner_trl.trainer.probe_fit import Moments
 
 _MAX_ROWS = 4_000
 _MAX_INPUTS = 4_096  # a wider layer is probed through its first inputs, since memory grows with the square
+# A verifier has no answer to protect. Its probes are only kept from drowning the states that upper layers read.
+_VERIFIER_QUIET = 0.25
 _GRAM_BYTES = 2**32  # per pass over the rows; a large model takes several passes
 
 
@@ -48,16 +51,17 @@ class _MarkedRow:
 
     Attributes:
         tree: its tokens.
-        places: the positions around the cue, each of which gets a detector.
-        kinds: what each of those is, as `probe_fit` names them.
-        answer: the positions along the reply, where the probes should stay quiet.
-        parts: the position that predicts each part's level.
+        places: the positions around the cue, each of which gets a detector. For a verifier, those of each sentence's
+            level in turn.
+        kinds: what each position around one level is, as `probe_fit` names them.
+        answer: the positions along the reply, or for a verifier a sample of all, where the probes should stay quiet.
+        parts: the position that predicts each field's level.
     """
 
     tree: TokenTree
     places: list[int]
     kinds: list[str]
-    answer: range
+    answer: Sequence[int]
     parts: list[int]
 
 
@@ -73,12 +77,15 @@ def fit_probes(
     """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
     generator, state = torch.Generator().manual_seed(0), PartialState()
     chosen = torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values.tolist()
+    chosen = [i for i in chosen if rows[i].parts or not objective.spec.is_verifier]
     rows, estimates = [rows[i] for i in chosen], [estimates[i] for i in chosen]
-    probabilities = torch.tensor([slots[0] for slots in estimates])
+    # A verifier's probes are for its sentences. Any other's are for the whole reply, with two more for its fields.
+    probed = [slots[1:] if objective.spec.is_verifier else slots[:1] for slots in estimates]
+    probabilities = torch.tensor([p for row in probed for p in row])
     if not layers or len(rows) < max(2, state.num_processes) or probabilities.std() < 1e-6:
         return {}  # nothing to fit
-    scores = _scores(probabilities)
-    of_fields = [slots[1:] for slots in estimates]
+    scores = _scores(probabilities).split(list(map(len, probed)))
+    of_fields: list[list[float]] = [[] if objective.spec.is_verifier else slots[1:] for slots in estimates]
     field_scores = _scores(torch.tensor([p for row in of_fields for p in row])).split(list(map(len, of_fields)))
 
     forward.model.eval()
@@ -92,11 +99,12 @@ def fit_probes(
             marked,
             scores[share],
             field_scores[share],
+            _VERIFIER_QUIET if objective.spec.is_verifier else 1.0,
             progress,
         )
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
-            for name, weights in zip(group, moments.pop(0).fit(len(rows), ranks, generator), strict=True):
+            for name, weights in zip(group, moments.pop(0).fit(len(probabilities), ranks, generator), strict=True):
                 probes[name] = pad(weights, (0, layers[name].in_features - weights.shape[1]))
     return probes
 
@@ -109,6 +117,13 @@ def _scores(probabilities: Tensor) -> Tensor:
 
 def _mark(objective: Objective, row: LabelledRow) -> _MarkedRow:
     positions = objective.positions(row)
+    if objective.spec.is_verifier:
+        places = [place for root, *later in positions.forks[1:] for place in (root, *later[:1], *later[1:][-1:])]
+        others = sorted(set(range(1, len(positions.tree.tokens))) - set(places))
+        quiet = sorted(random.Random(len(others)).sample(others, min(len(others), len(row.parts))))
+        return _MarkedRow(
+            positions.tree, places, ["root", "later", "later"][: len(places) // len(row.parts)], quiet, []
+        )
     root, *later = positions.forks[0]
     line_break = root - len(objective.levels.cue)
     by_kind = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(line_break + 1, root))}
@@ -148,8 +163,9 @@ def _measure(
     forward: CachedForward,
     groups: list[list[Any]],
     rows: Sequence[_MarkedRow],
-    scores: Tensor,
+    scores: Sequence[Tensor],
     field_scores: Sequence[Tensor],
+    quiet_weight: float,
     progress: bool,
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers."""
@@ -160,13 +176,15 @@ def _measure(
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
     has_fields = any(gather_object([any(row.parts for row in rows)]))
-    costs = [forward.cost(row.tree, row.answer.start if row.answer else None) for row in rows]
+    costs = [forward.cost(row.tree, row.answer[0] if row.answer else None) for row in rows]
     parts = list(batches(costs, forward.pass_tokens))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):
         keep = [[*rows[i].places, *rows[i].answer, *rows[i].parts] for i in batch]
-        is_marked = torch.tensor([j < len(first.places) for places in keep for j in range(len(places))])
+        is_marked = torch.tensor(
+            [j < len(rows[i].places) for i, places in zip(batch, keep, strict=True) for j in range(len(places))]
+        )
         is_field = torch.tensor(
             [place in rows[i].parts for i, places in zip(batch, keep, strict=True) for place in places]
         )
@@ -175,9 +193,14 @@ def _measure(
         for total, group in zip(moments, groups, strict=True):
             seen = [next(found) for _ in group]
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
-            outputs = [output[is_marked].float().unflatten(0, (len(batch), -1)) for _, output in seen]
-            at_marks = inputs[is_marked].unflatten(0, (len(batch), -1))
-            total.add(at_marks, inputs[~is_marked & ~is_field], outputs, scores[batch].to(inputs))
+            outputs = [output[is_marked].float().unflatten(0, (-1, len(first.kinds))) for _, output in seen]
+            at_marks = inputs[is_marked].unflatten(0, (-1, len(first.kinds)))
+            total.add(
+                at_marks,
+                quiet_weight**0.5 * inputs[~is_marked & ~is_field],
+                outputs,
+                torch.cat([scores[i] for i in batch]).to(inputs),
+            )
             if has_fields:
                 total.add_fields(inputs[is_field], torch.cat([field_scores[i] for i in batch]).to(inputs))
     return moments

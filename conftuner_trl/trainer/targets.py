@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
+import numpy as np
 import torch
 from accelerate import PartialState
 from torch import Tensor
 from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
+from conftuner_trl.artifacts.calibration import sentence_features
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import RowFeatures, RowLayout, read_rows
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.spec import Spec
-from conftuner_trl.trainer.teacher import RIDGE, fit_teacher
+from conftuner_trl.trainer.teacher import RIDGE, fit_sentence_teacher, fit_teacher
 
 # Under an application's own prompt, the probe's penalty is lower, and log-probabilities are taken on a log scale,
 # because a short or easy reply has nearly all of them close to 0.
@@ -33,6 +36,7 @@ class RowTargets:
         written: [answer tokens] log-probabilities of the reply's own tokens.
         tokens: [answer positions, k] the likeliest tokens along the answer.
         logprobs: [answer positions, k] their log-probabilities.
+        ending: the log-probability of the reply's ending where it does.
     """
 
     probabilities: list[float]
@@ -40,6 +44,7 @@ class RowTargets:
     written: Tensor
     tokens: Tensor
     logprobs: Tensor
+    ending: float = 0.0
 
     def for_reply(self, studied: LabelledRow, given: LabelledRow) -> "RowTargets":
         """The targets for a row that the collator may have `given` otherwise than it did when they were computed.
@@ -75,7 +80,10 @@ def compute_targets(
     forward.model.eval()
     features = map_across_processes(read, range(len(rows)))
     numbers = {group: i for i, group in enumerate(dict.fromkeys(row.group or row.prompt_ids for row in rows))}
-    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs) for row in features]
+    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
+    if spec.is_verifier:
+        groups = [numbers[row.group or row.prompt_ids] for row in rows]
+        return _with_sentence_estimates(targets, rows, features, groups, levels)
     # Whole replies get one teacher, and fields another. Each slot is a row's index and its own within that row.
     wholes = [(i, 0) for i in range(len(rows))]
     fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.parts) + 1)]
@@ -91,6 +99,39 @@ def compute_targets(
             targets[i].probabilities.append(teacher)
             targets[i].probe.append(probe)
     return targets
+
+
+def _with_sentence_estimates(
+    targets: list[RowTargets],
+    rows: Sequence[LabelledRow],
+    features: list[RowFeatures],
+    groups: list[int],
+    levels: LevelTree,
+) -> list[RowTargets]:
+    """A verifier has one teacher, for sentences. Its estimate for a reply is the product of theirs."""
+    counts = [len(row.parts) for row in rows]
+    if not any(row.parts and row.correct is not None for row in rows):
+        raise ConfTunerError("Every labelled reply is empty, so there is no sentence to learn from.")
+    reply_of = np.repeat(np.arange(len(rows)), counts)
+    words = (sentence_features(row, [0.5] * len(row.labels()), levels.encoder)[1:] for row in rows)
+    estimates = fit_sentence_teacher(
+        torch.cat([found.hidden[1:] for found in features]),
+        np.array([line[1:] for lines in words for line in lines]),
+        np.concatenate([row.labels()[1:] for row in rows]),
+        reply_of,
+        np.array([row.labels()[0] for row in rows]),
+        torch.tensor(groups)[reply_of.tolist()],
+    )
+    return [
+        replace(
+            found,
+            probabilities=[teacher.prod().item(), *teacher.tolist()],
+            probe=[probe.prod().item(), *probe.tolist()],
+        )
+        for found, teacher, probe in zip(
+            targets, estimates.teacher.split(counts), estimates.probe.split(counts), strict=True
+        )
+    ]
 
 
 def reply_statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from conftuner_trl.metrics.platt import platt
+from conftuner_trl.metrics.scores import Array
+from conftuner_trl.metrics.sentence_calibrator import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
 
 _FOLDS = 10
 RIDGE = 3.0
@@ -38,6 +41,30 @@ def fit_teacher(
         for x in (features, features[:, :1])
     )
     return Estimates(teacher, probe)
+
+
+def fit_sentence_teacher(
+    hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor
+) -> Estimates:
+    """The same for sentences, from a probe and word overlap.
+
+    Where a reply is wrong and has no spans, its blame is shared out by expectation-maximisation.
+
+    Args:
+        hidden: [sentences, size] hidden states.
+        overlap: [sentences, features] of the words that the source lacks.
+        labels: [sentences] labels, with NaN where they are not known.
+        reply_of: [sentences] the index of each one's reply.
+        correct: [replies] labels, with NaN for an unlabelled one.
+        groups: [sentences] numbers, alike for those that are not independent.
+    """
+    teacher = np.full(len(labels), FIRST_GUESS)
+    for _ in range(ROUNDS if (np.isnan(labels) & (correct[reply_of] == 0)).any() else 1):
+        expected = expected_labels(labels, teacher, reply_of, correct)
+        scores = probe_scores(hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE).numpy()
+        inputs = np.column_stack([scores, overlap])
+        teacher, probe = (fit_on_score(x, expected)(x) for x in (inputs, inputs[:, :1]))
+    return Estimates(torch.tensor(teacher, dtype=torch.float32), torch.tensor(probe, dtype=torch.float32))
 
 
 def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.spec import Spec
-from conftuner_trl.trainer.calibration import fit_calibration
+from conftuner_trl.trainer.calibration import fit_calibration, fit_sentence_calibration
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.objective import LossWeights, Objective
@@ -108,7 +108,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             model=model,
             args=args,
             data_collator=data_collator,
-            train_dataset=_numbered(self.encode_dataset(train_dataset, unlabelled_dataset or ())),
+            train_dataset=self.encode_dataset(train_dataset, unlabelled_dataset or ()),
             eval_dataset=self.encode_dataset(eval_dataset) if eval_dataset is not None else None,
             processing_class=tokenizer,
             compute_metrics=compute_metrics or _calibration,
@@ -136,12 +136,12 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         if len(labelled) < len(encoded):
             logger.warning(f"Leaving out {len(encoded) - len(labelled)} of {len(encoded)} rows that have no grade.")
         # Unlabelled replies get a confidence for each field if labelled ones do.
-        unknown: dict[str, Any] = {"correct": None, "references": []}
+        unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None}
         unknown |= {"fields": {}} if any(row.get("fields") for row in labelled) else {}
         extra = self.data_collator.encode_all(
             [{**row, **unknown} for row in self.data_collator.read(list(unlabelled))], self.args.dataset_num_proc
         )
-        dataset = Dataset.from_list(labelled + extra)
+        dataset = Dataset.from_list([row | {"index": i} for i, row in enumerate(labelled + extra)])
         return dataset.shuffle(seed=self.args.seed) if self.args.shuffle_dataset else dataset
 
     @cached_property
@@ -188,7 +188,11 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         with self.accelerator.autocast():
             self.checks = make_checks(self.spec, collator.levels, rate)
             if self.targets and self.args.fit_calibrated:
-                self.calibration = fit_calibration(self.rows, self.targets, rate)
+                self.calibration = (
+                    fit_sentence_calibration(self.rows, self.targets, rate, collator.encoder)
+                    if self.spec.is_verifier
+                    else fit_calibration(self.rows, self.targets, rate)
+                )
         settle()
         return output
 
@@ -294,6 +298,8 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
 def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:
     if not isinstance(args, ConfTunerConfig) or not isinstance(collator, CorrectnessCollator | None):
         raise ConfTunerError("args must be a ConfTunerConfig, and data_collator a CorrectnessCollator or None.")
+    if collator and collator.rated_parts != args.rated_parts:
+        raise ConfTunerError("Give the collator the same rated_parts as the config.")
     if args.chat_template_path or args.eos_token:
         raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
     if others.get("formatting_func"):
@@ -318,7 +324,7 @@ def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) ->
         trust_remote_code=args.trust_remote_code,
         mistral_format=False,
     )
-    return CorrectnessCollator(tokenizer, args.spec().prompt, max_length=args.max_length)
+    return CorrectnessCollator(tokenizer, args.spec().prompt, max_length=args.max_length, rated_parts=args.rated_parts)
 
 
 def adapter_for(spec: Spec, peft_config: PeftConfig | None, levels: LevelTree) -> PeftConfig | None:
@@ -341,12 +347,6 @@ def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objec
         answer_kl=0.0 if spec.activated else args.answer_kl_weight,  # that adapter can't change the answer
     )
     return Objective(levels, weights, spec)
-
-
-def _numbered(dataset: Dataset) -> Dataset:
-    return dataset.select_columns([name for name in dataset.column_names if name != "index"]).add_column(
-        "index", range(len(dataset))
-    )
 
 
 def _calibration(prediction: EvalPrediction) -> dict[str, float]:

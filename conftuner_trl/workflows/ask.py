@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from conftuner_trl.artifacts.calibration import profile, read_calibration
+from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
 from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
@@ -26,7 +26,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.rows import check_lengths
-from conftuner_trl.records import FieldRating, Record, has_reply, without
+from conftuner_trl.records import FieldRating, Record, SentenceRating, has_reply, without
 from conftuner_trl.storage import fingerprint
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
@@ -45,6 +45,7 @@ class Answer:
     abstained: bool
     response: str
     calibrated: float | None = None
+    sentences: list[SentenceRating] | None = None
 
 
 class Rating(TypedDict):
@@ -55,12 +56,14 @@ class Rating(TypedDict):
         calibrated: the best estimate, which also draws on the reply's log-probabilities.
         abstained: whether it falls under the threshold.
         fields: for a JSON reply, the `confidence` and `calibrated` of each field.
+        sentences: from a verifier, the same for each sentence, with its `start` and `end` in the reply.
     """
 
     confidence: float | None
     calibrated: float | None
     abstained: bool
     fields: NotRequired[dict[str, FieldRating]]
+    sentences: NotRequired[list[SentenceRating]]
 
 
 class ConfidentModel:
@@ -160,7 +163,12 @@ class ConfidentModel:
         (record,) = self.rate_records([{"question": question.strip(), "context": context, "response": response}])
         shown = None if record["abstained"] else record["answer"]
         return Answer(
-            shown, record["confidence"], record["abstained"], record["response"] or "", record.get("calibrated")
+            shown,
+            record["confidence"],
+            record["abstained"],
+            record["response"] or "",
+            record.get("calibrated"),
+            record.get("sentences"),
         )
 
     def rate(self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]] | None = None) -> Rating:
@@ -189,7 +197,7 @@ class ConfidentModel:
         profiles = []
         for chunk, inputs in self.answer_and_read(records, label):
             rated += map(self.with_abstention, self.rater.apply(chunk, inputs))
-            profiles += [profile(slots.row, slots.logprobs) for slots in inputs.values() if slots.logprobs is not None]
+            profiles += [slots.profile for slots in inputs.values() if slots.profile]
         if self.rater.calibration and (traits := self.rater.calibration.drift(profiles)):
             logger.warning(
                 f"Warning: these rows are unlike the training data in {' and '.join(traits)}, so the ratings may be "
@@ -234,6 +242,8 @@ def rating_of(record: Record) -> Rating:
     if fields := record.get("fields"):
         kept = ("confidence", "calibrated", "correct")
         rating["fields"] = {name: {k: v for k, v in field.items() if k in kept} for name, field in fields.items()}  # type: ignore[misc]
+    if "sentences" in record:
+        rating["sentences"] = record["sentences"]
     return rating
 
 

@@ -2,11 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from conftuner_trl.artifacts.calibration import SavedCalibration, profile, write_calibration
+from conftuner_trl.artifacts.calibration import SavedCalibration, SentenceCalibration, write_calibration
 from conftuner_trl.artifacts.checks import write_checks
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
@@ -16,7 +19,7 @@ from conftuner_trl.grading import Grader, grade_ungraded
 from conftuner_trl.groups import group_numbers, with_groups
 from conftuner_trl.metrics.calibrator import Calibrator, out_of_fold
 from conftuner_trl.metrics.diagnosis import check_labels_differ
-from conftuner_trl.metrics.scores import Metrics, calibration_metrics
+from conftuner_trl.metrics.scores import Array, Metrics, calibration_metrics
 from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.records import Record, updated
@@ -24,6 +27,7 @@ from conftuner_trl.workflows.ask import ConfidentModel
 from conftuner_trl.workflows.upstream_checks import check_setup
 
 _FOLDS, _FEWEST_QUESTIONS = 10, 20
+Pairs = list[tuple[Record, SlotInputs]]
 
 
 def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, output: Path) -> dict[str, Metrics]:
@@ -38,13 +42,13 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         if model.served:  # its ratings may differ from the stored ones, which is what is being made up for
             checks = model.checks(served := model.served.repeatable())
             check_setup(served, model.rater, checks)
-        pairs: list[tuple[Record, SlotInputs]] = []
+        pairs: Pairs = []
         for chunk, inputs in model.answer_and_read(with_groups(records), "Rating", always=True):
             graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
             pairs += [
                 (graded[i], slots)
                 for i, slots in inputs.items()
-                if graded[i]["correct"] is not None and not slots.is_blank
+                if graded[i]["correct"] is not None and not slots.is_void
             ]
         rated = [updated(record, logprob_summary(slots.logprobs or [])) for record, slots in pairs]
         groups = np.array(group_numbers(rated))
@@ -52,34 +56,54 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
             raise ConfTunerError(f"Only {len(set(groups))} questions or chats have a graded reply. Give about 100.")
         check_labels_differ(rated)
 
-        features = np.array([slots.features[0] for _, slots in pairs])
-        correct = np.array([record["correct"] for record in rated], dtype=float)
-        profiles = [profile(slots.row, slots.logprobs) for _, slots in pairs if slots.logprobs is not None]
-        if len(profiles) < len(pairs) / 2:
-            raise ConfTunerError(
-                "An upstream tells the log-probabilities only of replies that it writes. Give rows with references and "
-                "no reply, or label a file from `conftuner serve --log`, which keeps them."
-            )
+        correct, folds = np.array([record["correct"] for record in rated], dtype=float), groups % _FOLDS
+        calibration, after = (_fit_sentences if model.spec.is_verifier else _fit_replies)(model, pairs, correct, folds)
         _copy_model(model.name, folder)
         if checks:
             write_checks(folder, checks)
-        write_calibration(
-            folder,
-            SavedCalibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles, model.weights),
-        )
+        write_calibration(folder, replace(calibration, weights=model.weights))
 
     estimates = {
         "stated": [record["confidence"] for record in rated],
         "logprob": [record["confidence"] for record in rivals.logprob(rated, rated)],
         "calibrated, before": [record.get("calibrated") for record in rated],
-        "calibrated, after": out_of_fold(features, correct, groups % _FOLDS).tolist(),
+        "calibrated, after": after,
     }
     if any(slots.logprobs is None for _, slots in pairs):
         del estimates["logprob"]
     return {name: calibration_metrics(values, correct) for name, values in estimates.items()}
 
 
-def _fit_fields(model: ConfidentModel, pairs: list[tuple[Record, SlotInputs]]) -> Calibrator | None:
+def _fit_replies(
+    model: ConfidentModel, pairs: Pairs, correct: Array, folds: Array
+) -> tuple[SavedCalibration, list[Any]]:
+    """The new calibration, and each reply's estimate out of fold."""
+    features, profiles = np.array([slots.features[0] for _, slots in pairs]), [s.profile for _, s in pairs if s.profile]
+    if len(profiles) < len(pairs) / 2:
+        raise ConfTunerError(
+            "An upstream tells the log-probabilities only of replies that it writes. Give rows with references and "
+            "no reply, or label a file from `conftuner serve --log` with this model, which keeps them."
+        )
+    calibration = SavedCalibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
+    calibration = replace(calibration, least_ending=getattr(model.rater.calibration, "least_ending", None))
+    return calibration, out_of_fold(features, correct, folds).tolist()
+
+
+def _fit_sentences(
+    model: ConfidentModel, pairs: Pairs, correct: Array, folds: Array
+) -> tuple[SavedCalibration, list[Any]]:
+    """The same for a verifier."""
+    # A grader may have given a grade since the rows were encoded.
+    rows, inputs = [model.rater.encode(record) for record, _ in pairs], [slots.features for _, slots in pairs]
+
+    def fit(chosen: Array) -> SavedCalibration:
+        return SentenceCalibration.fit(list(compress(rows, chosen)), list(compress(inputs, chosen)))
+
+    without = {fold: fit(folds != fold) for fold in np.unique(folds)}
+    return fit(folds >= 0), [without[fold].estimate(lines)[0] for fold, lines in zip(folds, inputs, strict=True)]
+
+
+def _fit_fields(model: ConfidentModel, pairs: Pairs) -> Calibrator | None:
     """From the graded fields if there are enough, or else the model's own."""
     graded = [
         [label, *features]

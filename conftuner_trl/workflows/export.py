@@ -15,7 +15,9 @@ from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.answering import answer, state_confidence
+from conftuner_trl.experiment.rater import Rater
+from conftuner_trl.models.answering import answer, answer_missing
+from conftuner_trl.models.chat import Log
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.outputs import new_folder
@@ -45,15 +47,30 @@ def export(
     if max_samples < 1:
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
     folder = RunFolder(adapter)
-    questions = sample(read_records(data, ["question"]) if data else _evaluated(folder), max_samples, seed=0)
+    questions = sample(
+        read_records(data, ["question", "response"] if spec.is_verifier else ["question"])
+        if data
+        else _evaluated(folder),
+        max_samples,
+        seed=0,
+    )
     limit = spec.max_new_tokens
     source, prompt = source_of(adapter, saved, base_model), spec.prompt
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder.for_prompt(source.tokenizer(), prompt)
 
+    def replies_of(model: LocalModel, label: str) -> list[Record]:
+        if spec.is_verifier:
+            return answer_missing(Log(), prompt, questions, limit)
+        return answer(model, prompt, questions, limit, label)
+
+    def rated_by(model: LocalModel, replies: list[Record]) -> list[Record]:
+        rater = Rater(model, spec)
+        return rater.rate(rater.stated(replies, [False] * len(replies), "Rating"))
+
     with new_folder(output) as scratch:
         original = LocalModel(source, encoder)
-        before = state_confidence(original, prompt, answer(original, prompt, questions, limit, "Adapter"), again=True)
+        before = rated_by(original, replies_of(original, "Adapter"))
         original.unload()
         dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)
@@ -63,8 +80,7 @@ def export(
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
         levels = spec.levels(encoder)
         write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels))))
-        rated = state_confidence(merged, prompt, before, "Merged, same answers", again=True)
-        found = {"dtype": dtype} | shift(before, rated, answer(merged, prompt, questions, limit, "Merged"))
+        found = {"dtype": dtype} | shift(before, rated_by(merged, before), replies_of(merged, "Merged"))
         write_json(scratch / "export.json", found)
     return found
 

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
@@ -12,7 +13,7 @@ from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.evaluation import RecordsByMethod, check_failures
+from conftuner_trl.experiment.evaluation import RecordsByMethod, check_failures, starting_replies
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.methods import get_method
@@ -94,14 +95,12 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     if train:
         unlabelled = [experiment.evaluator.starting_answers(s, f"{s.name}, unlabelled") for s in experiment.unlabelled]
         started = time.monotonic()
-        method.train(
-            experiment, Answers(answers, [methods["base"] for methods in untuned.values()], unlabelled), folder
-        )
+        method.train(experiment, Answers(answers, list(map(starting_replies, untuned.values())), unlabelled), folder)
         questions = sum(len(split.records) for split in experiment.train)
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
         run_on_main(lambda: folder.reach("trained", training=cost))
     results = method.evaluate(experiment, untuned)
-    run_on_main(lambda: _save_results(folder, results))
+    run_on_main(lambda: _save_results(folder, results, _about(experiment, graded)))
 
 
 def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Record]]:
@@ -133,13 +132,26 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
     return answers
 
 
-def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod]) -> None:
+def _about(experiment: Experiment, graded: list[Record]) -> str:
+    """What the report says first: the model, and the labels that it learned from."""
+    name, wrong = Path(experiment.source.model_name_or_path).name, sum(not record["correct"] for record in graded)
+    about = f"The model is {name}."
+    if graded:
+        about += f" There were {len(graded)} labelled replies to learn from, of which {wrong} were wrong."
+    if marked := sum(bool(record.get("wrong_spans")) for record in graded):
+        about += f" In {marked}, the wrong part was marked."
+    if judges := sorted({str(record.get("graded_by")) for record in graded if record.get("graded_by")}):
+        about += f" Labels were given by a model, {' and '.join(judges)}, and not by people."
+    return about
+
+
+def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod], about: str) -> None:
     for name, by_method in methods.items():
         for method, records in by_method.items():
             write_records(folder.records_path(f"{name}/{method}"), ({**r, "scored_by": method} for r in records))
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
-    write_report(folder.path / "report.html", methods)
+    write_report(folder.path / "report.html", methods, about=about)
     everything = (record for by_method in methods.values() for records in by_method.values() for record in records)
     if set(failures(everything)) & set(TRANSIENT):
         print_main(

@@ -60,7 +60,7 @@ def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
         form, origin = _form(settings), Path(settings.get("adapter") or run).resolve()
         # A base model's row is shared only by runs that asked, and graded, in the same way.
         asked = str([settings.get(key) for key in _ASKING])
-        for name in ("base", method):
+        for name in (method,) if settings.get("rated_parts") else ("base", method):
             published = PUBLISHED.get(model, {}).get(name, {}) if form == "numbers" else {}
             row = results.setdefault(
                 (model, form, name, asked, "" if name == "base" else str(origin)),
@@ -88,8 +88,8 @@ def _add_datasets(datasets: Row, folder: Path, tasks: dict[str, str | None], met
 
 
 def _form(settings: dict[str, Any]) -> str:
-    if settings.get("black_box") or settings.get("implicit_confidence"):
-        return "black_box" if settings["black_box"] else "implicit"
+    if settings.get("black_box") or settings.get("rated_parts") or settings.get("implicit_confidence"):
+        return "implicit" if settings.get("implicit_confidence") else "black_box"
     return "words" if settings["confidence_scale"] == "words" else "numbers"
 
 

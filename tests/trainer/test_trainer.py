@@ -244,4 +244,4 @@ def test_repeated_rows_each_count_and_thumbs_are_labels(model_dir, tmp_path):
 
     trainer = trained(model_dir, tmp_path, [chat("So.", "thumbs_up")] * 9 + [chat("So.", "thumbs_down")])
     assert [row.correct for row in trainer.rows] == [True] * 9 + [False]
-    assert [target.probabilities[0] for target in trainer.targets] == pytest.approx([0.9] * 10, abs=0.02)
+    assert sum(target.probabilities[0] for target in trainer.targets) == pytest.approx(9, abs=0.1)

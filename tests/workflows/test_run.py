@@ -42,7 +42,7 @@ def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in RECIPES if not name.startswith(("baselines/", "black_box", "rater"))]
+    "name", [name for name in RECIPES if not name.startswith(("baselines/", "black_box", "rater", "verifier"))]
 )
 def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0

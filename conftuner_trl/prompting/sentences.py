@@ -1,0 +1,74 @@
+"""A reply's sentences: where each lies, its grade, and how a doubtful one is shown."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from markdown_it import MarkdownIt
+from sentencex import get_sentence_boundaries
+
+# A sentence that is rated below this is shown as doubtful.
+DOUBTFUL = 0.75
+_MARKDOWN = MarkdownIt("zero").enable(["fence", "list", "blockquote"])
+# The marks that close a sentence's emphasis, which the splitter leaves at the start of the next.
+_CLOSING_MARKS = re.compile(r"[*_`]+(?=\s|\Z)")
+
+
+def split_sentences(text: str) -> list[tuple[int, int]]:
+    """The character offsets of each sentence, in order and without the white space around it.
+
+    A line break ends a sentence, so a heading, a list's item and a table's row are one each. So is a fenced block of
+    code. A stretch with no letter or digit, such as a rule, is no sentence unless it is the whole reply.
+    """
+    spans = [_stripped(text, start, end) for start, end in pairwise(sorted({*_starts(text), len(text)}))]
+    worded = [(start, end) for start, end in spans if any(map(str.isalnum, text[start:end]))]
+    return worded or ([_stripped(text, 0, len(text))] if text.strip() else [])
+
+
+def _starts(text: str) -> Iterator[int]:
+    fences = [range(*token.map) for token in _MARKDOWN.parse(text) if token.type == "fence" and token.map]
+    openings, code = {lines.start for lines in fences}, {number for lines in fences for number in lines}
+    for number, line in enumerate(re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text)):
+        if number in openings or number not in code:
+            yield line.start()
+        for found in () if number in code else get_sentence_boundaries("en", line[0])[1:]:
+            start = line.start() + found["start_index"]
+            closing = not text[start - 1].isspace() and _CLOSING_MARKS.match(text, start)
+            yield closing.end() if closing else start
+
+
+def _stripped(text: str, start: int, end: int) -> tuple[int, int]:
+    part = text[start:end]
+    return end - len(part.lstrip()), start + len(part.rstrip())
+
+
+def sentence_grades(record: Mapping[str, Any], sentences: Sequence[tuple[int, int]]) -> list[bool | None]:
+    """A sentence is wrong if it overlaps a wrong span. Without spans, only the reply's own grade says anything."""
+    spans = record.get("wrong_spans") or ()
+    grades = [not any(first < end and start < last for first, last in spans) for start, end in sentences]
+    if not all(grades) or record.get("correct"):
+        return list(grades)
+    return [record.get("correct") if len(sentences) == 1 else None] * len(sentences)
+
+
+def pieces_of(reply: str, sentences: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Mapping[str, Any] | None]]:
+    """The whole reply in pieces: each rated sentence with its rating, and what lies between them with None."""
+    end = 0
+    for sentence in sentences:
+        yield reply[end : sentence["start"]], None
+        yield reply[sentence["start"] : (end := sentence["end"])], sentence
+    yield reply[end:], None
+
+
+def best_rating(sentence: Mapping[str, Any]) -> float:
+    """`calibrated` if there is one, or else the stated confidence."""
+    return sentence["confidence"] if sentence.get("calibrated") is None else sentence["calibrated"]
+
+
+def mark_doubtful(reply: str, rating: Mapping[str, Any], below: float = DOUBTFUL) -> str:
+    """The reply, with each sentence that the verifier's `rating` puts under `below` written as [[sentence|40%]]."""
+    return "".join(
+        f"[[{text}|{best_rating(sentence):.0%}]]" if sentence and best_rating(sentence) < below else text
+        for text, sentence in pieces_of(reply, rating.get("sentences", ()))
+    )

@@ -1,0 +1,36 @@
+# accelerate launch recipes/run.py recipes/verifier-smollm3.yaml --train_data log.jsonl
+# Hardware: one GPU with 16 GB, by estimate. Not run at full size.
+# Licence: Apache-2.0. Not gated.
+
+# Model
+model_name_or_path: HuggingFaceTB/SmolLM3-3B
+load_in_4bit: true
+bnb_4bit_quant_type: nf4
+use_bnb_nested_quant: true
+chat_template_kwargs: {enable_thinking: false}
+
+# Data. Each row is a conversation that ends in another model's reply, with `correct` and perhaps `wrong_spans`.
+rated_parts: sentences
+eval_share: 0.2
+max_length: 8192
+p_true: false
+
+# Adapter
+lora_r: 8
+lora_alpha: 16
+lora_dropout: 0.0
+lora_layer_share: 0.5
+lora_target_modules: all-linear
+
+# Training. A reply has many sentences, so a few rows make a batch.
+output_dir: runs/verifier-smollm3
+learning_rate: 1.5e-3
+warmup_steps: 8
+adam_beta2: 0.99
+num_train_epochs: 1
+min_train_steps: 100
+per_device_train_batch_size: 4
+activation_checkpointing: true
+frozen_cache_gb: 6
+save_steps: 50
+save_total_limit: 2
