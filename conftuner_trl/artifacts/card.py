@@ -22,7 +22,7 @@ DIAGRAM = "reliability.png"
 _METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error", "auroc": "AUROC", "brier": "Brier score"}
 # They may hold a token, or say where things lie on the user's machine or network.
 _PRIVATE = re.compile(
-    r".*(_dir|_url|_key_env|_options|_config|_init_kwargs|_token)|hub_.*|deepspeed|push_to_hub|resume_from_checkpoint|run_name"
+    r".*(_dir|_url|_key_env|_options|_config|_init_kwargs|_token)|hub_.*|deepspeed|push_to_hub|resume_from_checkpoint|run_name|only_rows|only_labels"
 )
 
 

@@ -36,6 +36,7 @@ def write_spec(folder: str | Path, model: Any, spec: Spec, levels: LevelTree | N
         "max_new_tokens": spec.max_new_tokens,
         "rates_fields": spec.parts == "fields",
         "rated_parts": spec.parts,
+        "columns": dict(spec.columns),
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
@@ -86,6 +87,7 @@ def spec_of(saved: dict[str, Any]) -> Spec:
         parts=saved.get("rated_parts") or ("fields" if saved["rates_fields"] else None),
         max_new_tokens=saved["max_new_tokens"],
         base_revision=saved["base_model"]["model_revision"],
+        columns=saved.get("columns", {}),
     )
 
 

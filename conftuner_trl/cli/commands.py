@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING
 from conftuner_trl.bundled import bundled, find
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import column_key
-from conftuner_trl.data.reading import read_records
+from conftuner_trl.data.reading import Reading, read_file
+from conftuner_trl.data.summary import summarise
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import check_outputs, writing
-from conftuner_trl.records import Record, counted, failures
+from conftuner_trl.records import Record, counted, failures, is_gradable
 from conftuner_trl.serving.reply_log import ReplyLog
 from conftuner_trl.serving.settings import ServerSettings
+from conftuner_trl.storage import write_records
 
 if TYPE_CHECKING:
     from conftuner_trl.workflows.ask import ConfidentModel
@@ -158,20 +160,36 @@ def _model(args: argparse.Namespace, cache_dir: Path | None = None) -> "Confiden
 
     options = args.threshold, args.max_new_tokens, args.base_model, args.column, cache_dir
     model = ConfidentModel(args.model, *options, args.upstream, args.upstream_model)
+    if getattr(args, "max_length", None):
+        model.max_length = min(args.max_length, model.max_length or args.max_length)
     if "tolerance" in args:
         model.check_upstream(args.tolerance)
     return model
 
 
 def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
-    return read_records(file, required, _columns(args))
+    reading = read_file(file, required, _columns(args))
+    for line in (*reading.notes, *(f"Skipped {row['skip_reason']}" for row in reading.skipped())):
+        print(line, file=sys.stderr)
+    return list(reading.records.values())
+
+
+def _show(reading: Reading) -> None:
+    print(summarise(reading), flush=True)
+
+
+def prepare_file(args: argparse.Namespace) -> None:
+    from conftuner_trl.workflows.prepare import prepare_file
+
+    _show(reading := prepare_file(args.file, args.output, _columns(args)))
+    print(f"{len(reading.records)} plain rows are in {args.output}.")
 
 
 def grade_file(args: argparse.Namespace) -> None:
     from conftuner_trl.workflows.grade import grade_file
 
     records, picked = grade_file(
-        args.file, args.output, args.grader, _columns(args), _roles(args), args.confidence_scale
+        args.file, args.output, args.grader, _columns(args), _roles(args), args.confidence_scale, _show
     )
     right, wrong, ungraded = ([record["correct"] for record in records].count(kind) for kind in (True, False, None))
     causes = f" Failed calls: {counted(failures(records))}." if failures(records) else ""
@@ -217,7 +235,7 @@ def report_files(args: argparse.Namespace) -> None:
         stem if stems.count(stem) == 1 else file: _read(args, file, "confidence", "correct")
         for stem, file in zip(stems, args.files, strict=True)
     }
-    with writing("report", [args.output], args.files):
+    with writing("report", [args.output], filter(None, [*args.files, args.labels])):
         write_report(args.output, {"": methods}, args.by)
     print(f"The report is in {args.output}.")
 
@@ -247,12 +265,12 @@ def ask_question(args: argparse.Namespace) -> None:
 
 def predict_file(args: argparse.Namespace) -> None:
     check_suffix(args.output)
-    check_outputs("predict", [args.output], [args.file])
+    check_outputs("predict", [args.output], filter(None, [args.file, args.labels]))
 
     from conftuner_trl.workflows.predict import predict_file
 
     model = _model(args, _roles(args).cache())
-    rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args))
+    rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args), _show)
     abstained = f" {sum(record['abstained'] for record in rated)} are below the threshold." * bool(model.threshold)
     print(f"{len(rated)} rows are rated in {args.output}.{abstained}")
 
@@ -265,7 +283,13 @@ def calibrate_model(args: argparse.Namespace) -> None:
 
     table = read_table(Path(args.file), _columns(args).file_format())
     model = _model(args, _roles(args).cache())
-    records = model.read(table, _columns(args), args.file)
+    _show(reading := model.reading(table, _columns(args), args.file))
+    records = [
+        record for record in reading.records.values() if record.get("correct") is not None or is_gradable(record)
+    ]
     figures = calibrate(model, records, get_grader(args.grader, _roles(args), records), Path(args.output))
+    if skipped := reading.skipped():
+        write_records(path := Path(args.output, "_records/skipped.jsonl"), skipped)
+        print(f"{len(skipped)} skipped rows are in {path}, each with its reason.")
     print(metrics_table(figures))
     print(f"\nThe last row is out of fold. The new model is in {args.output}, with no threshold: choose one again.")

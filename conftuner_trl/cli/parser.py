@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
-from typing import get_args
+from typing import Any, get_args
 
 from conftuner_trl.cli import commands
 from conftuner_trl.experiment.keys import describe_keys
@@ -38,6 +38,10 @@ def build_parser() -> argparse.ArgumentParser:
     grade.add_argument("--output", required=True, help="the file to write: .jsonl, .json, .csv, .tsv or .xlsx")
     grade.add_argument("--confidence_scale", default="percent", choices=SCALES, help="the scale that was asked for")
     grade.set_defaults(command=commands.grade_file)
+
+    prepare = subcommands.add_parser("prepare", help="write any log as plain rows, and say how it was read")
+    prepare.add_argument("--output", required=True, help="the file to write: .jsonl, .json, .csv, .tsv or .xlsx")
+    prepare.set_defaults(command=commands.prepare_file)
 
     score = subcommands.add_parser("score", help="print the metrics of a file with confidences and grades")
     score.set_defaults(command=commands.score_file)
@@ -143,14 +147,17 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--base_model", help="where the base model is, if not where it was in training")
     for command in (score, threshold, ask):
         command.add_argument("--json", action="store_true", help="print one JSON object")
-    for command in (grade, score, threshold, predict, calibrate):
+    for command in (prepare, grade, score, threshold, predict, calibrate):
         command.add_argument("file")
     for command in (grade, predict, calibrate):
         command.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
         for key in commands.JUDGE_KEYS:
             convert = next(iter(get_args(key.type)), key.type)
             command.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
-    for command in (grade, score, threshold, report, predict, calibrate):
+    for command in (prepare, grade, score, threshold, report, predict, calibrate):
         for option in commands.COLUMN_KEYS:
-            command.add_argument(f"--{option.name}", help=option.metadata["help"])
+            takes: Any = {"action": "store_true"} if option.type is bool else {"type": get_args(option.type)[0]}
+            command.add_argument(f"--{option.name}", help=option.metadata["help"], **takes)
+    for command in (predict, calibrate):
+        command.add_argument("--max_length", type=int, help="the most tokens in a row; by default, the model's window")
     return parser

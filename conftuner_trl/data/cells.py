@@ -12,16 +12,18 @@ from conftuner_trl.data.workbooks import Unreadable
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
-_RIGHT = {*"1 1.0 +1 true t yes y correct right pass passed good up thumbs_up positive like 👍".split()} | {
+_RIGHT = {*"true t yes y correct right pass passed good up thumbs_up positive like upvote 👍".split()} | {
     *"wahr vrai verdadero vero verdadeiro waar ja oui".split()
 }
-_WRONG = {*"0 0.0 -1 false f no n incorrect wrong fail failed bad down thumbs_down negative dislike 👎".split()} | {
+_WRONG = {*"false f no n incorrect wrong fail failed bad down thumbs_down negative dislike downvote 👎".split()} | {
     *"falsch faux falso onwaar nein non".split()
 }
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _MISSING = {"null", "none", "na", "n/a", "nan"}
 _ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
 _ANSWER_KEYS = ("value", "text", "aliases")
+_DOCUMENT_KEYS = ("page_content", "pageContent", "text", "content")
+_GRADE_KEYS = ("correct", "value", "score", "rating", "label", "thumbs")
 
 
 def read_text(value: Any) -> str:
@@ -44,7 +46,7 @@ def read_text(value: Any) -> str:
 def unpacked(value: Any) -> Any:
     """A list or an object that was written into a text cell: as JSON, by pandas, or by NumPy without commas."""
     text = value.strip() if isinstance(value, str) else ""
-    if len(text) > MAX_CELL_CHARACTERS or not re.fullmatch(r"""\[\s*["'{].*\]|\{.*\}""", text, re.S):
+    if len(text) > MAX_CELL_CHARACTERS or not re.fullmatch(r"""\[\s*(?:\[\s*)?["'{].*\]|\{.*\}""", text, re.S):
         return value
     if re.fullmatch(rf"\[\s*(?:(?:{_STRING}|\.\.\.)\s*)+\]", text):
         items = re.findall(rf"{_STRING}|\.\.\.", text)
@@ -65,13 +67,21 @@ def read_object(value: Any) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def read_expected(value: Any) -> dict[str, Any] | None:
-    """The object that a reply should be, or None for an empty cell."""
-    if (found := read_object(value)) is None and value != [] and is_blank(value):
+def read_expected(value: Any) -> dict[str, Any] | list[Any] | None:
+    """The object that a reply should be, or a list of objects or of tool calls. None for an empty cell."""
+    if (found := read_objects(value)) is None and value != [] and is_blank(value):
         return None
     if found is None:
         raise ConfTunerError(f"expected a JSON object, as in the other rows, but found {str(value)[:60]}")
     return found
+
+
+def read_objects(value: Any) -> dict[str, Any] | list[Any] | None:
+    """The JSON object in a cell, or its list of them. None if it holds anything else."""
+    with suppress(ConfTunerError):
+        value = unpacked(value)
+    is_list = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+    return value if is_list else read_object(value)
 
 
 def read_verbatim(value: Any) -> str | None:
@@ -82,7 +92,9 @@ def read_verbatim(value: Any) -> str | None:
 
 def read_response(value: Any) -> str | None:
     """A reply. One that a log keeps as a JSON object is written out again."""
-    return read_verbatim(json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value)
+    return read_verbatim(
+        json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) and value != [] else value
+    )
 
 
 def read_references(value: Any, separator: str | None = None) -> list[str]:
@@ -100,16 +112,46 @@ def read_references(value: Any, separator: str | None = None) -> list[str]:
 
 def read_context(value: Any) -> str:
     """A passage, or a list of passages joined into one text."""
-    value = unpacked(value)
-    return "\n\n".join(map(read_text, value)) if isinstance(value, list) else read_text(value)
+    return "\n\n".join(read_passages(value))
 
 
-def read_grade(value: Any) -> bool | None:
-    """Right or wrong, or None for a row that has no grade."""
+def read_passages(value: Any) -> list[str]:
+    """Each passage of a cell. A retriever's document gives its text and its other fields. Other data is JSON."""
+    inside = [] if value == "[]" else unpacked(value)
+    if isinstance(inside, list):
+        return [passage for item in inside for passage in read_passages(item)]
+    if not isinstance(inside, dict):
+        return [read_text(value)]
+    inside = inside["kwargs"] if "lc" in inside and isinstance(inside.get("kwargs"), dict) else inside
+    if key := next((key for key in _DOCUMENT_KEYS if isinstance(inside.get(key), str)), None):
+        others = {name: item for name, item in inside.items() if name not in (key, "type", "id", "score") and item}
+        return [
+            "\n".join([read_text(inside[key]), *([json.dumps(others, ensure_ascii=False, default=str)] * bool(others))])
+        ]
+    return [read_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))]
+
+
+class ScaleError(ConfTunerError):
+    """A grade is a number on some scale. That is a fault of the whole column, where a 1 may then not mean right."""
+
+
+def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
+    """Right or wrong, or None for a row that has no grade. On a scale, `correct_from` and above is right."""
+    if found := read_object(value):  # feedback often comes with a comment
+        value = next((found[key] for key in _GRADE_KEYS if key in found), value)
     text = re.sub(r"(?<=thumbs)[ -]?(?=up|down)", "_", read_text(value).casefold())
     if not text or text in _MISSING:
         return None
-    if text not in _RIGHT | _WRONG:
+    number = re.fullmatch(r"([-+]?\d+(?:[.,]\d+)?)(?: ?stars?|/\d+)?", text)
+    if number and correct_from is not None:
+        return float(number[1].replace(",", ".")) >= correct_from
+    if number and number[0] == number[1] and (whole := float(text.replace(",", "."))) in (-1, 0, 1):
+        return whole == 1
+    if number:
+        raise ScaleError(
+            f"{value!r} is not a grade. For a scale, give the lowest value that is right as --correct_from"
+        )
+    if (text := text.rstrip("\ufe0f\U0001f3fb\U0001f3fc\U0001f3fd\U0001f3fe\U0001f3ff")) not in _RIGHT | _WRONG:
         raise ConfTunerError(f"{value!r} is not a grade. Use true/false, 1/0, yes/no or up/down, or leave it empty")
     return text in _RIGHT
 

@@ -1,64 +1,93 @@
-"""Read a conversation in OpenAI's form, and take the reply off its end."""
+"""A record's conversation: put together from the columns that hold it, with the reply taken off its end."""
 
+import json
+from collections import Counter
 from typing import Any
 
-from conftuner_trl.data.cells import read_references, read_text, read_verbatim, unpacked
-from conftuner_trl.data.files import is_blank
+from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
+from conftuner_trl.data.chat_forms import Chat, is_chat, to_chat
+from conftuner_trl.data.chat_forms import read_tools as read_tools
+from conftuner_trl.data.paths import opened
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.prompting.json_replies import json_object, with_calls
-from conftuner_trl.records import Message, Record
+from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
+from conftuner_trl.prompting.prompts import OwnPrompt
+from conftuner_trl.records import Message, Record, shown_question
+
+
+def read_conversation(value: Any) -> Chat:
+    """A cell that must hold messages, or nothing."""
+    value = unpacked(value)
+    if value and (
+        not isinstance(value, list | dict)
+        or not all(isinstance(turn, dict | list) for turn in value if isinstance(value, list))
+    ):
+        if isinstance(value, str | float) and not read_text(value):
+            return Chat()
+        raise ConfTunerError("expected a list of messages, each with a role and a content")
+    return to_chat(value)
 
 
 def read_messages(value: Any) -> list[Message]:
     """The turns, each with a `role`, its `content` as text, and any tool calls. Empty for an empty cell."""
-    value = unpacked(value)
-    if is_blank(value):
-        return []
-    if not isinstance(value, list) or not all(
-        isinstance(turn, dict) and "role" in turn and {"content", "tool_calls"}.intersection(turn) for turn in value
+    return read_conversation(value).turns
+
+
+def read_prompt(value: Any) -> Chat | str:
+    """A question, or the conversation that stands in its place."""
+    return to_chat(value) if is_chat(opened(value)) else read_text(value)
+
+
+def read_reply(value: Any) -> Chat | str | None:
+    """A reply's text, or the messages or the API's response that hold it."""
+    return to_chat(value, "assistant") if is_chat(opened(value)) else read_response(value)
+
+
+def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
+    """Put all that the writer saw into `messages`, and then a reply that came as a message. A bare question stays."""
+    system, history = record.pop("system", None), record.pop("history", None)
+    asked = record.pop("question") if isinstance(record.get("question"), Chat) else None
+    replied = record.pop("response") if isinstance(record.get("response"), Chat) else None
+    given = record.pop("messages") if "messages" in record else None
+    chats = [chat for chat in (history, given if given and given.turns else asked) if chat]
+    turns = [turn for chat in chats for turn in chat.turns]
+    question = shown_question(record)
+    is_asked = any(turn["role"] == "user" for chat in (given, asked) if chat for turn in chat.turns)
+    if question.strip() and not is_asked and (turns or system or replied):
+        turns.append({"role": "user", "content": question})
+    elif question.strip() and turns and not any(record["question"] in turn["content"] for turn in turns):
+        left_out["a question that differs from the messages' own"] += 1
+    if (
+        system
+        and system.strip()
+        and not any(system.strip() in turn["content"] for turn in turns if turn["role"] == "system")
     ):
-        raise ConfTunerError("expected a list of messages, each with a role and a content")
-    return list(map(_read_turn, value))
+        turns = _with_system(turns, system) if turns else turns
+    if replied and replied.turns:
+        # A chain's output may repeat its input, and a log may have the reply in both columns.
+        new = replied.turns[len(turns) :] if replied.turns[: len(turns)] == turns else replied.turns
+        new = new[new.index(turns[-1]) + 1 :] if turns and turns[-1] in new else new
+        if (turns + new)[-1]["role"] != "assistant":
+            raise ConfTunerError("the reply's messages don't end with the assistant's")
+        turns += new
+    elif replied:
+        record["response"] = ""
+    if turns or given:
+        record["messages"] = turns
+    for chat in filter(None, [*chats, replied]):
+        left_out.update(chat.left_out)
+        record |= {"tools": chat.tools} if chat.tools and not record.get("tools") else {}
+    if replied and replied.is_cut_off:
+        record["hit_token_limit"] = True
 
 
-def _read_turn(turn: dict[str, Any]) -> Message:
-    role, content = str(turn["role"]).lower(), turn.get("content")
-    parts = map(_read_part, content if isinstance(content, list) else [content])
-    # Chat templates know OpenAI's `developer` by its older name.
-    message: Message = {"role": "system" if role == "developer" else role, "content": "\n".join(parts)}
-    if calls := turn.get("tool_calls"):
-        message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message | {key: turn[key] for key in ("tool_call_id", "name") if role == "tool" and turn.get(key)}
+def _with_system(turns: list[Message], system: str) -> list[Message]:
+    """Many chat templates take only one system message."""
+    if turns[0]["role"] == "system":
+        return [turns[0] | {"content": f"{system}\n\n{turns[0]['content']}"}, *turns[1:]]
+    return [{"role": "system", "content": system}, *turns]
 
 
-def _read_part(part: Any) -> str:
-    if isinstance(part, dict) and not isinstance(part := part.get("text", part.get("refusal", part)), str):
-        kind = part.get("type", "unknown") if isinstance(part, dict) else "unknown"
-        raise ConfTunerError(f"a message has a part of type {kind!r:.40}, and only text can be read. Remove it")
-    return read_verbatim(part) or ""
-
-
-def _read_call(call: Any) -> dict[str, Any]:
-    """OpenAI gives the arguments as JSON text, and chat templates take them as a mapping."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ConfTunerError("a tool call needs a function with a name")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str) and (parsed := json_object(arguments)) is not None:
-        arguments = parsed
-    identity = {"id": call["id"]} if "id" in call else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The definitions of the tools that the model may call."""
-    value = [] if is_blank(value) else unpacked(value)
-    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
-        raise ConfTunerError("expected a list of tools, each a JSON object")
-    return value
-
-
-def take_reply(record: dict[str, Any], is_log: bool) -> None:
+def take_reply(record: dict[str, Any], is_log: bool, left_out: Counter[str] | None = None) -> None:
     """Set the record's `question`, and move a last assistant turn out of its `messages`.
 
     In a log that turn is the model's reply. Otherwise it is the accepted answer, as in a file for fine-tuning.
@@ -68,9 +97,14 @@ def take_reply(record: dict[str, Any], is_log: bool) -> None:
         last = messages.pop()
         calls = [call["function"] for call in last.get("tool_calls", ())]
         if not is_log:
-            record |= {"expected": calls[0]} if calls else {"references": read_references(last["content"])}
-        elif not is_blank(record.get("response")):
-            pass  # the row's own column of replies wins
+            record |= (
+                {"expected": calls if calls[1:] else calls[0]}
+                if calls
+                else {"references": read_references(last["content"])}
+            )
+        elif (record.get("response") or "").strip():  # the row's own column of replies wins
+            if left_out is not None and last["content"].strip() not in record["response"]:
+                left_out["a last assistant turn that differs from the column of replies"] += 1
         elif calls:
             record |= {"response": with_calls(last["content"], last["tool_calls"]), "tool_calls": last["tool_calls"]}
         else:
@@ -88,3 +122,24 @@ def trimmed(record: Record) -> Record:
     if not record.get("messages"):
         return record
     return record | {"messages": [turn | {"content": read_text(turn["content"])} for turn in record["messages"]]}
+
+
+def whole_conversation(record: Record) -> list[Message]:
+    """All that the writer saw, and then any reply, in the form that chat templates take."""
+    turns, reply, calls = OwnPrompt().messages(record), record.get("response"), record.get("tool_calls")
+    if reply is not None:
+        turns.append(turn_with_calls(reply, calls) if calls else {"role": "assistant", "content": reply})
+    return list(turns)
+
+
+def as_sent(turn: Message) -> Message:
+    """A turn in OpenAI's form, where a call's arguments are JSON text."""
+    calls = [
+        {"id": "call", **call, "function": call["function"] | {"arguments": _as_text(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", ())
+    ]
+    return turn | ({"tool_calls": calls} if calls else {})
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from conftuner_trl.storage import depth, well_formed
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
+_TOO_DEEP = f"JSON nested more than {MAX_DEPTH} deep. Flatten it"
 _TITLE_ROWS = 30
 _LONGEST_INTEGER = 400
 # A sheet with at most this many rows is an example, beside one that has ten times as many.
@@ -29,15 +31,31 @@ Table = list[tuple[str, dict[str, Any]]]
 Cells = Iterable[tuple[int, Sequence[Any]]]
 
 
+SKIP_HINT = "To go on without such rows, add --skip_bad_rows."
+
+
+class BadRow(dict[str, Any]):
+    """Stands for a row that could not be parsed. It holds the row's text as `unread`."""
+
+    def __init__(self, unread: str, reason: str) -> None:
+        super().__init__(unread=unread)
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class FileFormat:
-    """What a file can't show itself: the `headings` that mark its header row, its `encoding`, and its `sheet`."""
+    """What a file can't show itself: the `headings` that mark its header row, its `encoding`, and its `sheet`.
+
+    If it `keeps_bad_rows`, one that can't be parsed is given as a `BadRow`. Otherwise it is an error.
+    """
 
     headings: Collection[str]
     encoding: str | None = None
     sheet: str | None = None
+    keeps_bad_rows: bool = False
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: object) -> str:
     """A column name without its letter case, spacing or punctuation."""
     return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
@@ -58,6 +76,9 @@ def read_table(path: Path, form: FileFormat) -> Table:
         raise ConfTunerError(f"{path} is larger than the limit of 1 GiB. Use a sample of it.")
     table = READERS[path.suffix.lower()](path, form)
     table = [(f"{path}, {place}", row) for place, row in table]
+    for place, row in table:
+        if isinstance(row, BadRow) and not form.keeps_bad_rows:
+            raise ConfTunerError(f"{place}: {row.reason}. {SKIP_HINT}")
     if not table:
         raise ConfTunerError(f"{path} has no rows.")
     return table
@@ -76,39 +97,54 @@ def _text(path: Path, encoding: str | None) -> str:
         ) from error
 
 
-def _objects(path: Path, values: Iterable[tuple[str, Any]]) -> Table:
-    table = list(values)
-    for place, value in table:
-        if not isinstance(value, dict):
-            raise ConfTunerError(f"{path}, {place}: expected a JSON object with one key per column.")
-    return table
+def _as_row(value: Any) -> dict[str, Any]:
+    return (
+        value
+        if isinstance(value, dict)
+        else BadRow(json.dumps(value), "expected a JSON object with one key per column")
+    )
 
 
-def _parse_json(path: Path, text: str, first_line: int) -> Any:
-    too_deep = ConfTunerError(f"{path}, line {first_line}: JSON nested more than {MAX_DEPTH} deep. Flatten it.")
+def _parse_json(text: str) -> Any:
+    """Raises a `JSONDecodeError`, or a `RecursionError` if it is nested too deeply."""
+    value = json.loads(text, parse_int=lambda digits: int(digits) if len(digits) <= _LONGEST_INTEGER else digits)
+    if text.count("[") + text.count("{") > MAX_DEPTH and depth(value) > MAX_DEPTH:
+        raise RecursionError
+    return well_formed(value) if re.search(r"\\u[dD]", text) else value  # a log may have cut an emoji in half
+
+
+def _parse_line(line: str) -> dict[str, Any]:
     try:
-        value = json.loads(text, parse_int=lambda digits: int(digits) if len(digits) <= _LONGEST_INTEGER else digits)
+        return _as_row(_parse_json(line))
     except json.JSONDecodeError as error:
-        raise ConfTunerError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from error
-    except RecursionError as error:
-        raise too_deep from error
-    if depth(value) > MAX_DEPTH:
-        raise too_deep
-    return well_formed(value)  # a log may have cut an emoji in half
+        return BadRow(line, f"not valid JSON ({error.msg})")
+    except RecursionError:
+        return BadRow(line, _TOO_DEEP)
 
 
 def _read_json(path: Path, form: FileFormat) -> Table:
     """JSON Lines, a list of objects, or an object around one such list. Both suffixes are used for all three."""
     text = _text(path, form.encoding)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines or (len(lines) > 1 and re.fullmatch(r"\{.*\}", lines[0][1].strip())):
-        return _objects(path, ((f"line {number}", _parse_json(path, line, number)) for number, line in lines))
-    document = _parse_json(path, text, 1)
+    openings = [line.strip() for _, line in lines[:2]]  # the first line may be the bad one
+    if not lines or (
+        len(lines) > 1
+        and any(re.fullmatch(r"\{.*\}", line) for line in openings)
+        and openings[0][0] != "["
+        and not openings[0].endswith("[")
+    ):
+        return [(f"line {number}", _parse_line(line)) for number, line in lines]
+    try:
+        document = _parse_json(text)
+    except json.JSONDecodeError as error:
+        raise ConfTunerError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise ConfTunerError(f"{path}, line 1: {_TOO_DEEP}.") from error
     if isinstance(document, dict) and not any(column_key(key) in form.headings for key in document):
         lists = [value for value in document.values() if isinstance(value, list)]
         document = lists[0] if len(lists) == 1 else document
     rows = document if isinstance(document, list) else [document]
-    return _objects(path, ((f"row {number}", row) for number, row in enumerate(rows, 1)))
+    return [(f"row {number}", _as_row(row)) for number, row in enumerate(rows, 1)]
 
 
 def _header_score(cells: Sequence[Any], headings: Collection[str]) -> int:
@@ -129,18 +165,15 @@ def _under_header(path: Path, numbered: Cells, headings: Collection[str]) -> Tab
         if header.count(name) > 1:
             raise ConfTunerError(f"{path}, row {rows[top][0]}: two columns are named {name!r}. Rename one.")
     width = max(i for i, name in enumerate(header, 1) if name)
-    table = []
+    table: Table = []
     for number, cells in rows[top + 1 :]:
         if not all(map(is_blank, cells[width:])):
-            raise ConfTunerError(
-                f"{path}, row {number}: more cells than the header has names. "
-                "Put quotes around text that holds the separator, or name the column."
-            )
-        if len(cells) == 1 < width:
-            raise ConfTunerError(
-                f"{path}, row {number}: one cell, where the header has {width}. Complete or delete it."
-            )
-        if cells != rows[top][1]:  # a header repeated where files were joined
+            reason = "more cells than the header has names. Put quotes around text that holds the separator"
+            table.append((f"row {number}", BadRow(json.dumps(cells, default=str), reason)))
+        elif len(cells) == 1 < width:
+            reason = f"one cell, where the header has {width}. Complete or delete it"
+            table.append((f"row {number}", BadRow(str(cells[0]), reason)))
+        elif cells != rows[top][1]:  # a header repeated where files were joined
             named = {name: cells[i] if i < len(cells) else None for i, name in enumerate(header) if name}
             table += [] if all(map(is_blank, named.values())) else [(f"row {number}", named)]
     return table
@@ -205,7 +238,22 @@ def _read_parquet(path: Path, form: FileFormat) -> Table:
         rows = pyarrow.parquet.read_table(path).to_pylist()
     except pyarrow.ArrowInvalid as error:
         raise ConfTunerError(f"{path} is not a whole Parquet file. Export it again.") from error
-    return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    return [(f"row {number}", from_arrow(row)) for number, row in enumerate(rows, 1)]
+
+
+def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    """The row without the nulls inside its cells. Arrow gives every object each key that any in its column has."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key: without_nulls(item)
+                for key, item in value.items()
+                if item is not None or (key == "content" and "role" in value)
+            }
+        return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+    return {name: without_nulls(cell) for name, cell in row.items()}
 
 
 READERS: dict[str, Callable[[Path, FileFormat], Table]] = {

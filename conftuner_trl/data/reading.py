@@ -1,15 +1,21 @@
 """Turn the rows of a table into records."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from conftuner_trl.data import cells
+from conftuner_trl.data.cells import ScaleError
+from conftuner_trl.data.chat_forms import read_system, read_tools
 from conftuner_trl.data.choices import read_choices, resolve_answers
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, find_columns
-from conftuner_trl.data.conversations import read_messages, read_tools, take_reply
-from conftuner_trl.data.files import MAX_DEPTH, Table, column_key, is_blank, read_table
+from conftuner_trl.data.column_finding import find_columns, is_scale, with_nested_columns
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found
+from conftuner_trl.data.conversations import join_conversation, read_conversation, read_prompt, read_reply, take_reply
+from conftuner_trl.data.files import MAX_DEPTH, SKIP_HINT, BadRow, Table, column_key, is_blank, read_table
+from conftuner_trl.data.labels import join_labels, selected
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
@@ -17,100 +23,212 @@ from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, well_formed
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
-_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"}
+_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {"system", "history"}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "id": lambda value: value,
+    "question": read_prompt,
+    "messages": read_conversation,
+    "history": read_conversation,
+    "system": read_system,
+    "tools": read_tools,
+    "choices": lambda value: {} if is_blank(value) else read_choices(value),
+    "expected": cells.read_expected,
+    "context": cells.read_passages,
+    "response": read_reply,
+    "wrong_spans": cells.read_spans,
+    "confidence": cells.read_confidence,
+}
+
+
+@dataclass
+class Reading:
+    """A table as records, and how it came to be those.
+
+    Attributes:
+        source: the table's name in messages.
+        table: its rows as they were given.
+        columns: the flags that it was read with.
+        found: the columns that were taken, by the record's key.
+        records: one for each good row, by that row's index.
+        bad: for each other row, what is wrong with it, and where.
+        notes: what else the user should be told.
+        bad_labels: those of a second file that were skipped, each after what is wrong with it.
+    """
+
+    source: str
+    table: Table
+    columns: Columns
+    found: Found = field(default_factory=dict)
+    records: dict[int, Record] = field(default_factory=dict)
+    bad: dict[int, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    bad_labels: Table = field(default_factory=list)
+
+    def reject(self, index: int, problem: str) -> None:
+        """Set a row aside, or unless bad rows are skipped, stop."""
+        if not self.columns.skip_bad_rows:
+            raise BadRowError(problem)
+        self.records.pop(index, None)
+        self.bad[index] = problem
+
+    def keep_only(self, check: Callable[[Record], None]) -> None:
+        """Reject each record that `check` raises an error for."""
+        for index, record in list(self.records.items()):
+            try:
+                check(record)
+            except ConfTunerError as error:
+                self.reject(index, f"{self.table[index][0]}: {error}")
+
+    def skipped(self) -> list[dict[str, Any]]:
+        """The rows that were set aside, each with its `skip_reason`."""
+        rows = [(problem, self.table[index][1]) for index, problem in sorted(self.bad.items())] + self.bad_labels
+        return [row | {"skip_reason": problem} for problem, row in rows]
+
+
+class BadRowError(ConfTunerError):
+    """One row is at fault, and the others could do without it."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem} {SKIP_HINT}"
+
+
+def read_file(path: str | Path, required: Collection[str], columns: Columns, is_log: bool = False) -> Reading:
+    """`read_rows`, for the table in a file."""
+    return read_rows(read_table(Path(path), columns.file_format()), str(path), required, columns, is_log)
 
 
 def read_records(path: str | Path, required: Collection[str], columns: Columns | None = None) -> list[Record]:
     """The records in a file, which must have a column for each key in `required`."""
-    columns = columns or Columns()
-    return to_records(read_table(Path(path), columns.file_format()), str(path), required, columns)
+    return list(read_file(path, required, columns or Columns()).records.values())
 
 
 def to_records(
     table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False
 ) -> list[Record]:
+    """The records alone of `read_rows`."""
+    return list(read_rows(table, source, required, columns, is_log).records.values())
+
+
+def read_rows(
+    table: Table,
+    source: str,
+    required: Collection[str],
+    columns: Columns,
+    is_log: bool = False,
+    needs_labels: bool = True,
+) -> Reading:
     """One record per row. Columns without a meaning here pass through.
 
-    `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by.
+    `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by. Unless
+    it `needs_labels`, a column that was only guessed to hold grades is left alone if they are on a scale.
     """
-    table = [(place, _checked(place, row)) for place, row in table]
-    found = find_columns(table, source, required, columns)
-    is_log = (
-        is_log
-        or "response" in required
-        or bool({"references", "expected", "correct", "wrong_spans"}.intersection(found))
-    )
+    reading, rows = Reading(source, table, columns), {}
+    for index, ((place, row), is_wanted) in enumerate(
+        zip(table, selected(table, columns.only_rows, source), strict=True)
+    ):
+        if isinstance(row, BadRow) or depth(row) > MAX_DEPTH:
+            reading.reject(
+                index, f"{place}: {getattr(row, 'reason', f'nested more than {MAX_DEPTH} deep. Flatten it')}."
+            )
+        elif is_wanted:
+            rows[index] = place, well_formed(row)
+    if others := len(table) - len(rows) - len(reading.bad):
+        reading.notes.append(f"{others} rows don't have {columns.only_rows}, and are not read.")
+    labels: list[dict[str, Any]] = [{}] * len(rows)
+    if columns.labels or columns.join:
+        labels, said, reading.bad_labels = join_labels(list(rows.values()), source, columns)
+        reading.notes += said
+        columns = replace(columns, correct_column=None, wrong_spans_column=None)
+        required, is_log = [key for key in required if key != "correct"], True
+
+    widened = with_nested_columns(list(rows.values()), columns)
+    wanted = [*required, "response"] if reading.columns.labels else required
+    found = reading.found = find_columns(widened, source, wanted, columns, is_log) if widened else {}
+    if not (needs_labels or columns.correct_column) and is_scale(widened, found.get("correct", []), columns):
+        reading.notes.append(f"{found.pop('correct')[0]!r} is on a scale. To read it as labels, add --correct_from.")
+    is_log = is_log or "response" in required or bool({"references", "expected", "correct", "wrong_spans"} & set(found))
     # A column of classes keeps its name too, which tells `auto` what they are.
-    used = {
-        name
-        for key, names in found.items()
-        for name in names
-        if key not in ("id", "row_group") and column_key(name) != "label"
-    }
-    records = []
-    for number, (place, row) in enumerate(table):
-        record = {"id": number} | _read_cells(row, found, place, columns.answer_separator)
+    used = {name for key, names in found.items() if key not in ("id", "row_group") for name in names}
+    used -= {name for name in found.get("references", ()) if column_key(name) == "label"}
+    left_out: Counter[str] = Counter()
+    for index, (place, row), label in zip(rows, widened, labels, strict=True):
+        where = place
         try:
-            _combine(record, is_log)
+            record: dict[str, Any] = {}
+            for key, spellings in found.items():
+                name = next((name for name in spellings if name in row), spellings[0])
+                where = f"{place}, column {name!r}"
+                record[key] = _reader(key, columns)(row.get(name))
+            where, record = place, {"id": index} | record
+            if reading.columns.labels:
+                _add_label(record, label, left_out)
+            _combine(record, is_log, left_out)
             if columns.user_template and not record.get("messages"):
                 _add_template_columns(record, row, columns.user_template)
             _check_filled(record, required)
+        except ScaleError as error:
+            raise ScaleError(f"{where}: {error}.") from error
         except ConfTunerError as error:
-            raise ConfTunerError(f"{place}: {error}.") from error
-        records.append(record | _passed_through(row, used, record))
-    places = [place for place, _ in table]
+            reading.reject(index, f"{where}: {error}.")
+        else:
+            own = {name: cell for name, cell in row.items() if name not in used}
+            reading.records[index] = cast(Record, record | _passed_through(own, record))
+    reading.notes += (f"Left out of {count} rows: {what}." for what, count in left_out.items() if count)
+    if not reading.records:
+        raise ConfTunerError(f"No row of {source} can be read. The first: {next(iter(reading.bad.values()))}")
+    records: list[Any] = list(reading.records.values())
+    places = [table[index][0] for index in reading.records]
     resolve_answers(records, places, columns.answer_format)
     if "confidence" in found:
         _to_probabilities(records, places)
-    return cast(list[Record], records)
+    return reading
 
 
-def _checked(place: str, row: dict[str, Any]) -> dict[str, Any]:
-    """A row that can be written out and read again, wherever it came from."""
-    if depth(row) > MAX_DEPTH:
-        raise ConfTunerError(f"{place}: nested more than {MAX_DEPTH} deep. Flatten it.")
-    return well_formed(row)
+def _reader(key: str, columns: Columns) -> Callable[[Any], Any]:
+    if key == "references":
+        return lambda value: cells.read_references(value, columns.answer_separator)
+    if key == "correct":
+        return lambda value: cells.read_grade(value, columns.correct_from)
+    return _READERS.get(key, cells.read_text)
 
 
-def _read_cells(row: dict[str, Any], found: Found, place: str, separator: str | None) -> dict[str, Any]:
-    readers: dict[str, Callable[[Any], Any]] = {
-        "id": lambda value: value,
-        "messages": read_messages,
-        "tools": read_tools,
-        "choices": lambda value: {} if is_blank(value) else read_choices(value),
-        "references": lambda value: cells.read_references(value, separator),
-        "expected": cells.read_expected,
-        "context": cells.read_context,
-        "response": cells.read_response,
-        "correct": cells.read_grade,
-        "wrong_spans": cells.read_spans,
-        "confidence": cells.read_confidence,
-    }
-    values = {}
-    for key, spellings in found.items():
-        name = next((name for name in spellings if name in row), spellings[0])
-        try:
-            values[key] = readers.get(key, cells.read_text)(row.get(name))
-        except ConfTunerError as error:
-            raise ConfTunerError(f"{place}, column {name!r}: {error}.") from error
-    return values
+def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[str]) -> None:
+    """Add what a second file says of the row. A grade that the row itself contradicts is none."""
+    own, given = record.get("correct"), label.get("correct")
+    if None not in (own, given) and own != given:
+        left_out["a label that disagreed with the row's own, and that one too"] += 1
+        record |= {"correct": None, "wrong_spans": None}
+        return
+    record["correct"] = given if label else own
+    if "wrong_spans" in label:
+        record["wrong_spans"] = cells.read_spans(label["wrong_spans"])
 
 
-def _combine(record: dict[str, Any], is_log: bool) -> None:
+def _combine(record: dict[str, Any], is_log: bool, left_out: Counter[str]) -> None:
     """Make one value of what the file spreads over several columns or turns."""
     if options := {letter: record.pop(letter) for letter in list(record) if len(letter) == 1}:
         record["choices"] = {letter: text for letter, text in options.items() if text}
+    if "instruction" in record and not isinstance(record["question"], str):
+        record["system"] = record.pop("instruction")
     if "instruction" in record:
         record["question"] = "\n\n".join(filter(None, [record.pop("instruction"), record["question"]]))
     if record.get("row_group") == "":
         del record["row_group"]
     if record.get("expected", {}) is None:
         del record["expected"]
+    join_conversation(record, left_out)
+    if "context" in record:  # a log may have the passages both in the prompt and beside it
+        shown = "\n".join(turn["content"] for turn in record.get("messages") or () if turn["role"] != "assistant")
+        record["context"] = "\n\n".join(text for text in record["context"] if not shown or text not in shown)
     # An empty cell is a row not yet answered, unless someone has graded that reply. An empty last turn is a reply.
     if "response" in record and is_blank(record["response"]):
         record["response"] = (record["response"] or "") if record.get("correct") is not None else None
     if record.get("messages"):
-        take_reply(record, is_log)
+        take_reply(record, is_log, left_out)
     if spans := record.get("wrong_spans"):
         if max(end for _, end in spans) > len(record.get("response") or ""):
             raise ConfTunerError(f"wrong_spans reach past the reply's {len(record.get('response') or '')} characters")
@@ -137,13 +255,17 @@ def _check_filled(record: dict[str, Any], required: Collection[str]) -> None:
         raise ConfTunerError("the accepted answer is empty. Fill it in, or delete the row")
 
 
-def _passed_through(row: dict[str, Any], used: set[str], record: dict[str, Any]) -> dict[str, Any]:
-    others = {name: value for name, value in row.items() if name not in used and name not in record}
+def _passed_through(row: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    others = {name: value for name, value in row.items() if name not in record}
     # `answer` will be taken from the reply. A file that we wrote has that already; a user's own column is kept.
     is_own = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
     reserved = _RESERVED | {"answer"} if is_own else set(_RESERVED)
     if not (isinstance(fields := others.get("fields"), dict) and all(isinstance(f, dict) for f in fields.values())):
         reserved.add("fields")
+    if not (
+        isinstance(parts := others.get("sentences"), list) and all(isinstance(p, dict) and "end" in p for p in parts)
+    ):
+        reserved.add("sentences")
     for name in ("response_ids", "token_logprobs"):  # a spreadsheet has made text of them
         if not (isinstance(values := others.get(name), list) and all(type(v) in (int, float) for v in values)):
             reserved |= {name} if values is not None else set()

@@ -11,7 +11,7 @@ from conftuner_trl.data.splits import overlap, related, sample, split_by_questio
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.groups import with_groups
 from conftuner_trl.options import option
-from conftuner_trl.records import Record, without
+from conftuner_trl.records import Record, is_gradable, without
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class DataConfig(Columns):
     max_train_samples: int | None = option(None, "Train on a random sample of this many rows of each set.")
     max_eval_samples: int | None = option(None, "Evaluate on a random sample of this many rows of each set.")
     drop_overlap: bool = option(False, "Leave evaluated questions out of training, instead of stopping.")
+    unlabelled_per_label: float = option(3.0, "For each labelled row of a log, train on this many that have no label.")
 
     def files(self) -> list[str]:
         """The files among the sources."""
@@ -34,7 +35,7 @@ class DataConfig(Columns):
             file
             for source in (*(self.train_data or ()), *(self.eval_data or ()), *(self.unlabelled_data or ()))
             if (file := local_file(source))
-        ]
+        ] + [*filter(None, [self.labels])]
 
 
 def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet], list[QuestionSet]]:
@@ -45,10 +46,28 @@ def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet],
     evaluation = _evaluation_sets(data, train, seed)
     evaluated = [record for questions in evaluation for record in questions.records]
     for questions in train:
-        questions.records = sample(questions.records, data.max_train_samples, seed)
+        questions.records = _training_sample(questions, data, seed)
         if data.eval_data or len(train) > 1:
             _keep_apart(questions, evaluated, data.drop_overlap)
     return train, evaluation
+
+
+def _has_label(record: Record) -> bool:
+    return record.get("correct") is not None or is_gradable(record)
+
+
+def _training_sample(questions: QuestionSet, data: DataConfig, seed: int) -> list[Record]:
+    """At most `max_train_samples` labelled rows, and the share of a log's other rows that goes with those."""
+    others = [record for record in questions.records if not _has_label(record)]
+    chosen = sample(list(filter(_has_label, questions.records)), data.max_train_samples, seed)
+    unlabelled = sample(others, max(0, int(data.unlabelled_per_label * len(chosen))), seed)
+    if others:
+        logger.info(
+            f"{questions.source}: {len(unlabelled)} of {len(others)} rows with no label are unlabelled training data. "
+            "unlabelled_per_label sets how many."
+        )
+    kept = set(map(id, chosen + unlabelled))
+    return [record for record in questions.records if id(record) in kept]
 
 
 def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[QuestionSet]:
@@ -56,7 +75,9 @@ def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[Questio
     sets = [load_questions(source, True, data, labelled=False) for source in data.unlabelled_data or ()]
     for questions in sets:
         _keep_apart(questions, evaluated, drop_overlap=True)
-        questions.records = [without(record, "references", "expected", "correct") for record in questions.records]
+        questions.records = [
+            without(record, "references", "expected", "correct", "wrong_spans") for record in questions.records
+        ]
     return sets
 
 
@@ -79,12 +100,21 @@ def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) 
         questions.records = list(islice(grouped, len(questions.records)))
     if not evaluation:
         for questions in train:
-            questions.records, held_out = split_by_question(questions.records, data.eval_share, seed)
+            held_out = split_by_question(_labelled(questions), data.eval_share, seed)[1]
+            groups = {record["row_group"] for record in held_out}
+            questions.records = [record for record in questions.records if record["row_group"] not in groups]
             evaluation.append(replace(questions, records=held_out))
     name_apart(evaluation)
     for questions in evaluation:
-        questions.records = sample(questions.records, data.max_eval_samples, seed)
+        questions.records = sample(_labelled(questions), data.max_eval_samples, seed)
     return evaluation
+
+
+def _labelled(questions: QuestionSet) -> list[Record]:
+    """A row with no label is never a test row."""
+    if not (records := list(filter(_has_label, questions.records))):
+        raise ConfTunerError(f"No row of {questions.source} has a label. Check --correct_column.")
+    return records
 
 
 def _keep_apart(questions: QuestionSet, others: list[Record], drop_overlap: bool) -> None:

@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import READERS, Table, read_table
+from conftuner_trl.data.files import READERS, BadRow, Table, from_arrow, read_table
 from conftuner_trl.data.quickstart import quickstart_rows
-from conftuner_trl.data.reading import to_records
+from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.records import Record, is_gradable, without
@@ -23,12 +24,33 @@ class QuestionSet:
     source: str
     task: Task
     records: list[Record]
+    reading: Reading | None = None
 
     @property
     def task_name(self) -> str | None:
         """The named task that the set belongs to, if any."""
         name = self.source.partition(":")[0]
         return name if name in TASKS else None
+
+    def keep_only(self, check: Callable[[Record], None]) -> None:
+        """Stop at a record that `check` raises an error for, or if bad rows are skipped, set it aside."""
+        assert self.reading
+        kept = []
+        for record in self.records:
+            try:
+                check(record)
+                kept.append(record)
+            except ConfTunerError as error:
+                # A record's place in the file is found again only for the few that are bad.
+                index = next(
+                    i
+                    for i, read in self.reading.records.items()
+                    if read["id"] == record["id"] and read.get("question") == record.get("question")
+                )
+                self.reading.reject(index, f"{self.reading.table[index][0]}: {error}")
+        if not kept:
+            raise ConfTunerError(f"No row of {self.source} is left. The first: {next(iter(self.reading.bad.values()))}")
+        self.records = kept
 
     @property
     def answered(self) -> bool:
@@ -51,7 +73,14 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
     if task_name in TASKS:
         task = TASKS[task_name]
         separator = ";" if task.answer_column else None
-        columns = Columns(None, task.answer_column, separator, encoding=columns.encoding, sheet=columns.sheet)
+        columns = Columns(
+            None,
+            task.answer_column,
+            separator,
+            encoding=columns.encoding,
+            sheet=columns.sheet,
+            skip_bad_rows=columns.skip_bad_rows,
+        )
     else:
         task, location = Task(closed_book=False), source
 
@@ -71,12 +100,30 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
             )
         name, table = task_name.split("/")[-1], _read_hub(task, training)
     if task.closed_book:
-        table = [(place, {k: v for k, v in row.items() if k != "context"}) for place, row in table]
+        table = [
+            (place, row if isinstance(row, BadRow) else {k: v for k, v in row.items() if k != "context"})
+            for place, row in table
+        ]
 
-    records = to_records(table, source, ["question"], columns, is_log=not labelled)
-    if labelled and not all("response" in record and "correct" in record for record in records):
-        records = to_records(table, source, ["question", "references"], columns)
-    return QuestionSet(name, source, task, _without_blank_replies(records))
+    if not labelled:
+        columns = Columns(**{key.name: getattr(columns, key.name) for key in fields(Columns)})
+        flags = {name: value for name, value in columns.remembered().items() if name.endswith("_column")}
+        unset: dict[str, Any] = dict.fromkeys([*flags, "labels", "join"])  # it may lack the labelled set's columns
+        columns = replace(columns, **unset).with_remembered(flags, table)
+    reading = read_rows(table, source, ["question"], columns, is_log=not labelled, needs_labels=labelled)
+    is_graded_log = {"correct", "wrong_spans"}.intersection(reading.found) or columns.labels
+    if labelled and not (is_graded_log and any("response" in record for record in reading.records.values())):
+        if (
+            any(record.get("response") for record in reading.records.values())
+            and "references" not in reading.found
+            and "expected" not in reading.found
+        ):
+            raise ConfTunerError(
+                f"{source} has replies, and no labels or accepted answers. Name a column with --correct_column or "
+                "--answer_column, or a second file with --labels."
+            )
+        reading = read_rows(table, source, ["question", "references"], columns)
+    return QuestionSet(name, source, task, _without_blank_replies(list(reading.records.values())), reading)
 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:
@@ -112,7 +159,7 @@ def _read_hub(task: Task, training: bool) -> Table:
         ) from error
     if task.closed_book and "context" in rows.column_names:
         rows = rows.remove_columns("context")
-    return [(f"{task.dataset} ({split}), row {number}", row) for number, row in enumerate(rows, 1)]
+    return [(f"{task.dataset} ({split}), row {number}", from_arrow(row)) for number, row in enumerate(rows, 1)]
 
 
 def name_apart(sets: Sequence[QuestionSet]) -> None:

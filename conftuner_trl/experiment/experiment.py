@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from peft import LoraConfig
@@ -30,7 +31,7 @@ from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
-from conftuner_trl.prompting.rows import check_lengths
+from conftuner_trl.prompting.rows import length_check
 from conftuner_trl.records import Record, without
 from conftuner_trl.storage import fingerprint
 
@@ -50,6 +51,7 @@ class Experiment:
         evaluation: the evaluation sets.
         unlabelled: more training sets, which have no grades.
         trained_on: the graded training records of an adapter that is only evaluated, if its folder has them.
+        readings: how each file was read.
         spec: how the adapter is used.
         base: the untuned model.
         answerer: the model whose replies are graded. That is `base`, unless the recipe names another.
@@ -61,10 +63,9 @@ class Experiment:
         configure_process()
         self.recipe, run, training = recipe, recipe.run, recipe.training
         self.trained_on: list[Record] = RunFolder(run.adapter).training_records() if run.adapter else []
-        self.train, self.evaluation, self.unlabelled = _load_splits(recipe, self.trained_on, samples)
-        splits = self.train + self.evaluation + self.unlabelled
+        sets, usual = _select(recipe, self.trained_on, samples)
 
-        self.spec = (self.train or self.evaluation)[0].spec
+        self.spec = recipe.spec(usual, (sets[0] or sets[1])[0].records)
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
         self._given_template = tokenizer.chat_template
         if isinstance(tokenizer.chat_template, str) and not (
@@ -75,10 +76,21 @@ class Experiment:
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
         self.source.check_memory()
         self.reuse = None if samples else self._reuse(skeleton)
-        self.encoder = ChatEncoder.for_prompt(tokenizer, self.evaluation[0].prompt)
+        self.encoder = ChatEncoder.for_prompt(tokenizer, self.spec.prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
-        for split in splits:
-            check_lengths(split.records, split.prompt, self.encoder, split.max_new_tokens, limit)
+        for questions in chain(*sets):
+            spec = recipe.spec(questions.task if questions.task_name else usual)
+            questions.keep_only(length_check(spec.prompt, self.encoder, spec.max_new_tokens, limit))
+            if spec.is_verifier and not run.answerer_model:
+                questions.keep_only(Log().check)
+        self.readings = list({id(found.reading): found.reading for found in chain(*sets) if found.reading}.values())
+        judge = cache(lambda: Judge(run))
+        self.train, self.evaluation, self.unlabelled = (
+            [_split(recipe, q, usual, judge) for q in some] for some in sets
+        )
+        for split in self.unlabelled:  # their replies have the parts that labelled ones do
+            split.spec = replace(split.spec, parts=next(filter(None, (s.spec.parts for s in self.train)), None))
+        splits = self.train + self.evaluation + self.unlabelled
 
         self.base = self.model(None)
         needs_replies = samples or not all(split.answered for split in splits)
@@ -126,7 +138,8 @@ class Experiment:
         }
 
 
-def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[list[Split], ...]:
+def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[list[list[QuestionSet]], Task]:
+    """The training, evaluation and unlabelled sets, and the task that the adapter is trained for."""
     run, training = recipe.run, recipe.training
     seed = training.seed if training.data_seed is None else training.data_seed
     if run.adapter:
@@ -157,12 +170,8 @@ def _load_splits(recipe: Recipe, trained_on: list[Record], samples: bool) -> tup
             "These replies were logged. If another model wrote them, or they are long, use `conftuner run verifier`: "
             "it rates each sentence, where this recipe reads a reply only at its end."
         )
-    judge = cache(lambda: Judge(run))
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
-    splits = tuple([_split(recipe, q, usual, judge) for q in sets] for sets in (train, evaluation, unlabelled))
-    for split in splits[-1]:  # unlabelled replies have the parts that labelled ones do
-        split.spec = replace(split.spec, parts=next(filter(None, (s.spec.parts for s in splits[0])), None))
-    return splits
+    return [train, evaluation, unlabelled], usual
 
 
 def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[[], Judge]) -> Split:

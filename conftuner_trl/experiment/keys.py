@@ -52,7 +52,7 @@ _HELP = _OWN_HELP | {
 _COMMON = {
     "data": "train_data eval_data unlabelled_data "
     "max_train_samples max_eval_samples question_column answer_column answer_separator "
-    "response_column correct_column",
+    "response_column correct_column labels join skip_bad_rows",
     "asking and grading": "own_prompt system_prompt user_template max_new_tokens "
     "confidence_scale grader judge_model judge_url",
     "model": "model_name_or_path load_in_4bit lora_r preserve_answers",

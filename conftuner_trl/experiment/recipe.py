@@ -70,6 +70,7 @@ class Recipe:
             parts=spec.parts or ("fields" if has_fields else None),
             max_new_tokens=self.run.max_new_tokens or (_APPLICATION_TOKENS if is_application else task.max_new_tokens),
             base_revision=self.model.model_revision,
+            columns=self.run.remembered(),
         )
 
     def prompt(self, usual: Prompt, is_task: bool = False) -> Prompt:

@@ -46,7 +46,14 @@ def check_keys(settings: Settings, name: str) -> None:
 
 def check_files(settings: Settings) -> None:
     """Read the data files that the settings name, so that a wrong path or column is reported at once."""
-    named = {key.name: str(settings[key.name]) for key in fields(Columns) if settings.get(key.name) is not None}
+    named: dict[str, Any] = {
+        key.name: str(settings[key.name]) for key in fields(Columns) if settings.get(key.name) is not None
+    }
+    try:
+        named |= {"correct_from": float(named["correct_from"])} if "correct_from" in named else {}
+    except ValueError:
+        raise ConfTunerError(f"correct_from is {named['correct_from']!r}. Give a number, such as 4.") from None
+    named["skip_bad_rows"] = named.get("skip_bad_rows", "no").lower() in ("true", "yes", "1", "t", "y")
     for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data", "unlabelled_data"):
         value = settings.get(key) or []
         for source in filter(local_file, map(str, value if isinstance(value, list) else [value])):

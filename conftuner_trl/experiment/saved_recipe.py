@@ -41,4 +41,9 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
             "user_template": saved["prompt"]["template"],
             "p_true": settings.get("p_true", False),
         }
-    return parse_recipe(overridden(settings, overrides), adapter)
+    changed = overridden(settings, overrides)
+    if changed.get("eval_data") != settings.get("eval_data") and "labels" not in overridden({}, overrides):
+        # The run's file of labels was for its own rows.
+        stale = ("labels", "join", "only_labels", "correct_column") if settings.get("labels") else ()
+        changed = overridden({key: value for key, value in settings.items() if key not in stale}, overrides)
+    return parse_recipe(changed, adapter)

@@ -23,6 +23,9 @@ _DENIALS_AFTER = {"ではない", "ではありません", "じゃない", "아�
 _ALTERNATIVES = {*words("or oder ou o oppure eller lub или"), "或", "还是"}
 # These may stand between a denial and what it denies: "I don't think it is in Oslo".
 _BETWEEN = set(words("in by be think believe it is was that"))
+_NEGATIONS = set(words("not no non never without"))
+# Before a name, these make another name of it.
+_QUALIFIERS = set(words("new north south east west non anti vice"))
 _LIST_MARKS = {",", ";", "/", "and"}
 _VERBS = set(words("is was are were did does do could can has had"))
 # A long reference is stated if this share of its words is.
@@ -45,9 +48,26 @@ def match(answer: str, references: Sequence[str], question: str = "") -> bool:
     for wanted in accepted:
         places = _places(said, wanted, asked)
         committed = places and not is_denied(said, places, wanted) and not _is_hedged(said, places, expected)
+        committed = committed and not _is_another(said, places, wanted, asked, expected)
         if committed or _same_letters(said, wanted):
             return True
     return False
+
+
+def _is_another(said: list[str], places: Sequence[int], wanted: list[str], asked: set[str], expected: set[str]) -> bool:
+    """Whether a word that only one side has makes it another thing: "spam" for "not spam", "New York" for "York"."""
+    if (
+        _NEGATIONS.intersection(wanted[:-1])
+        and not (_NEGATIONS | _DENIALS).intersection(said)
+        and len(wanted) <= _ITEM_WORDS + 1
+    ):
+        return True
+    if places[0] and said[places[0] - 1] in _QUALIFIERS - expected and said[places[0]].isalpha():
+        return True
+    return any(
+        word in _QUALIFIERS - asked - set(said) and following in said
+        for word, following in pairwise(wanted[:_ITEM_WORDS])
+    )
 
 
 def _forms(reference: str) -> set[str]:

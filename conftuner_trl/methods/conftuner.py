@@ -13,7 +13,7 @@ from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.models.loading import device
 from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.records import Record, has_reply, labelled
+from conftuner_trl.records import Record, has_reply, is_gradable, labelled
 from conftuner_trl.trainer.checkpoints import fit, saving
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.trainer import ConfTunerTrainer
@@ -66,6 +66,9 @@ class ConfTuner(Method):
             return collator.encode_all(labelled(records), args.dataset_num_proc)
 
         unlabelled = [record for records in answers.unlabelled for record in records if has_reply(record)]
+        if args.teacher_weight:  # a log's rows that nobody labelled
+            logged = (record for records in answers.train for record in records if not is_gradable(record))
+            unlabelled += [record for record in logged if record["correct"] is None and has_reply(record)]
         eval_sets = None
         if args.eval_strategy != "no":
             pairs = zip(experiment.evaluation, answers.evaluation, strict=True)

@@ -1,6 +1,6 @@
 """The Writer: one interface over whatever gives replies. That is local weights, an OpenAI-compatible API, or a log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -89,8 +89,13 @@ class Log:
     def chat(self, conversations: Sequence[Sequence[Message]], *_: Any, **__: Any) -> list[Completion]:
         """Refuse to write any."""
         if conversations:
-            raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
+            self.check({})
         return []
+
+    def check(self, record: Mapping[str, Any]) -> None:
+        """Refuse a record that has no reply."""
+        if record.get("response") is None:
+            raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
 
 
 ChatModel = Writer  # its name in earlier releases

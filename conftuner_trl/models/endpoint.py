@@ -1,6 +1,5 @@
 """A model behind an OpenAI-compatible endpoint."""
 
-import json
 import logging
 import os
 from collections import Counter
@@ -14,7 +13,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from conftuner_trl.data.conversations import read_messages
+from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import TRANSIENT, Completion, Role, Sampling
@@ -176,16 +175,3 @@ def _lasting(result: dict[str, Any]) -> bool:
 def tools_field(messages: Sequence[Message]) -> dict[str, Any]:
     """The field of a request that offers the conversation's tools, if it has any."""
     return {"tools": tools} if (tools := getattr(messages, "tools", None)) else {}
-
-
-def as_sent(turn: Message) -> Message:
-    """A turn in OpenAI's form, where a call's arguments are JSON text."""
-    calls = [
-        {"id": "call", **call, "function": call["function"] | {"arguments": _as_text(call["function"]["arguments"])}}
-        for call in turn.get("tool_calls", ())
-    ]
-    return turn | ({"tool_calls": calls} if calls else {})
-
-
-def _as_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments)

@@ -13,12 +13,12 @@ import openai
 import torch
 from tqdm.auto import tqdm
 
-from conftuner_trl.data.conversations import read_messages
+from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import slot_prompts
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
-from conftuner_trl.models.endpoint import as_sent, request_headers, tools_field
+from conftuner_trl.models.endpoint import request_headers, tools_field
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +12,7 @@ from jinja2 import TemplateError
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.tools_as_text import ToolSupport, with_definitions
 from conftuner_trl.records import Message
 
 _BREAK = "\U0010fffd"
@@ -53,13 +55,19 @@ class ChatEncoder:
         except ConfTunerError:
             self._takes_system = as_given
 
+    @cached_property
+    def _tool_support(self) -> ToolSupport:
+        return ToolSupport.of(self._render)
+
     @classmethod
     def for_prompt(cls, tokenizer: Any, prompt: Prompt) -> "ChatEncoder":
         """The encoder of that prompt's conversations."""
         return cls(tokenizer, prompt.chat_template_kwargs, as_given=prompt.is_own)
 
     def fitted(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages in a form that the template takes."""
+        """The messages in a form that the template takes. Calls and results that it can't show are written as text."""
+        if any(turn.get("tool_calls") or turn["role"] == "tool" for turn in messages):
+            messages = self._tool_support.fitted(messages)
         if self._takes_system or len(messages) < 2 or messages[0]["role"] != "system":
             return list(messages)
         system, first, *rest = messages
@@ -82,7 +90,10 @@ class ChatEncoder:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
-        return self._encode(self._render(*self._defused([self.fitted(messages), getattr(messages, "tools", None)])))
+        turns, tools = self.fitted(messages), getattr(messages, "tools", None)
+        if tools and not self._tool_support.definitions:
+            turns, tools = with_definitions(turns, tools), None
+        return self._encode(self._render(*self._defused([turns, tools])))
 
     def _defused(self, value: Any) -> Any:
         """The value with a break inside each special token that it spells: in a role, a content or a tool call."""
@@ -128,9 +139,8 @@ class ChatEncoder:
         """
         if generated and self.decode(generated) == text:
             return list(generated[:-1] if generated[-1] in self._special else generated)
-        if tool_calls:
-            turn = turn_with_calls(text, tool_calls)
-            before, turn, tools = self._defused([list(messages), turn, getattr(messages, "tools", None)])
+        if tool_calls and self._tool_support.fitted([turn := turn_with_calls(text, tool_calls)]) == [turn]:
+            before, turn, tools = self._defused([self.fitted(messages), turn, getattr(messages, "tools", None)])
             asked, answered = self._render(before, tools), self._render([*before, turn], tools, to_answer=False)
             written = answered.removeprefix(asked)
             if written != answered and tool_calls[0]["function"]["name"] in written:

@@ -73,12 +73,11 @@ class Prompt:
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
         """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`."""
         system, *examples = self.opening()
-        turns = [dict(turn) for turn in record.get("messages") or [{"role": "user", "content": shown_question(record)}]]
+        turns = _with_context(
+            record.get("messages") or [{"role": "user", "content": shown_question(record)}], record.get("context")
+        )
         if turns[0]["role"] == "system":
             system["content"] = f"{turns.pop(0)['content']}\n\n{system['content']}"
-        if record.get("context"):
-            asking = next(turn for turn in reversed(turns) if turn["role"] == "user")
-            asking["content"] = f"{record['context']}\n\n{asking['content']}"
         return [system, *examples, *turns]
 
     def to_dict(self) -> dict[str, Any]:
@@ -89,6 +88,15 @@ class Prompt:
     def from_dict(cls, fields: dict[str, Any]) -> "Prompt":
         """The prompt that `to_dict` gave these fields for."""
         return (OwnPrompt if "template" in fields else cls)(**{**fields, "examples": read_examples(fields["examples"])})
+
+
+def _with_context(messages: Iterable[Message], context: str | None) -> list[Message]:
+    """A copy of the messages, with any context before the user's last."""
+    turns = [dict(turn) for turn in messages]
+    if turns and context:
+        asking = next(turn for turn in reversed(turns) if turn["role"] == "user")
+        asking["content"] = f"{context}\n\n{asking['content']}"
+    return turns
 
 
 class Conversation(list[Message]):
@@ -126,7 +134,8 @@ class OwnPrompt(Prompt):
 
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
         """The record's own conversation, or else the one that its columns make."""
-        turns = record.get("messages") or [*self.opening(), {"role": "user", "content": self._asked(record)}]
+        given = _with_context(record.get("messages") or (), record.get("context"))
+        turns = given or [*self.opening(), {"role": "user", "content": self._asked(record)}]
         return Conversation(turns, record.get("tools") or None)
 
     def _asked(self, record: Mapping[str, Any]) -> str:

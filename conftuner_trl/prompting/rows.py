@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
@@ -129,14 +129,26 @@ def check_lengths(
     records: Iterable[Mapping[str, Any]], prompt: Prompt, encoder: ChatEncoder, max_new_tokens: int, limit: int | None
 ) -> None:
     """Refuse, before any long work, a record that the chat template can't take or whose reply might not fit."""
-    levels = LevelTree(encoder, get_scale(prompt.scale))
+    check = length_check(prompt, encoder, max_new_tokens, limit)
     for record in records:
+        check(record)
+
+
+def length_check(
+    prompt: Prompt, encoder: ChatEncoder, max_new_tokens: int, limit: int | None
+) -> Callable[[Mapping[str, Any]], None]:
+    """The same for one record at a time."""
+    levels = LevelTree(encoder, get_scale(prompt.scale))
+
+    def check(record: Mapping[str, Any]) -> None:
         try:
             asked = encoder.prompt(prompt.messages(record))
         except ConfTunerError as error:
             raise ConfTunerError(f"The row with id {record.get('id')}: {error}") from error
-        reply = len(encoder.text(record.get("response") or "")) or max_new_tokens
+        reply = max_new_tokens if record.get("response") is None else len(encoder.text(record["response"]))
         check_length(record, len(asked) + reply, levels, limit)
+
+    return check
 
 
 def _encode_fields(

@@ -22,6 +22,7 @@ class Spec:
         parts: `fields` or `sentences`, if each of those is rated as well as the whole reply.
         max_new_tokens: the longest reply.
         base_revision: the base model's revision on the Hub.
+        columns: the column flags that the training data was read with.
     """
 
     prompt: Prompt = field(default_factory=Prompt)
@@ -30,6 +31,7 @@ class Spec:
     parts: str | None = None
     max_new_tokens: int = 512
     base_revision: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def states_confidence(self) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator
 import openai
 from anyio import CapacityLimiter, to_thread
 
+from conftuner_trl.data.conversations import as_sent
 from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.dialects import Json
-from conftuner_trl.models.endpoint import as_sent
 from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, upstream_errors
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from conftuner_trl.data.cells import read_grade, read_references
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.reading import to_records
+from conftuner_trl.data.objects import plain
+from conftuner_trl.data.reading import BadRowError, to_records
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -65,8 +66,11 @@ class CorrectnessCollator:
     def read(self, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """The rows as records. Those that are records already, or are encoded, stay as they are."""
         found: dict[int, Mapping[str, Any]] = dict(enumerate(rows))
-        if table := {i: (f"Row {i + 1}", dict(row)) for i, row in found.items() if not _is_record(row)}:
-            records = to_records(list(table.values()), "The dataset", ["question"], Columns(), is_log=True)
+        if table := {i: (f"Row {i + 1}", plain(row)) for i, row in found.items() if not _is_record(row)}:
+            try:
+                records = to_records(list(table.values()), "The dataset", ["question"], Columns(), is_log=True)
+            except BadRowError as error:
+                raise ConfTunerError(error.problem) from error
             for (i, (_, row)), record in zip(table.items(), records, strict=True):
                 if record.get("response") is None:
                     raise ConfTunerError(

@@ -22,6 +22,7 @@ from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, write_spec
 from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.compat import SFTTrainerHooks
+from conftuner_trl.data.objects import as_table
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import shared_prefix
@@ -127,7 +128,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
-        records: list[Any] = self.data_collator.read(list(rows or ()))
+        records: list[Any] = self.data_collator.read([row for _, row in as_table(() if rows is None else rows)])
         records = records if any("prompt_ids" in record for record in records) else with_groups(records)
         encoded = self.data_collator.encode_all(records, self.args.dataset_num_proc)
         labelled = [row for row in encoded if row["correct"] is not None]

@@ -1,7 +1,7 @@
 """A tuned model, ready to answer questions and to rate replies."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -12,7 +12,8 @@ from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, is_blank
-from conftuner_trl.data.reading import to_records
+from conftuner_trl.data.objects import as_table, plain
+from conftuner_trl.data.reading import BadRowError, Reading, read_rows
 from conftuner_trl.engine.budgets import state_bytes
 from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
@@ -25,9 +26,9 @@ from conftuner_trl.models.loading import context_length, device
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.rows import check_lengths
+from conftuner_trl.prompting.rows import check_lengths, length_check
 from conftuner_trl.records import FieldRating, Record, SentenceRating, has_reply, without
-from conftuner_trl.storage import fingerprint
+from conftuner_trl.storage import fingerprint, well_formed
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
 logger = logging.getLogger(__name__)
@@ -160,7 +161,9 @@ class ConfidentModel:
         """Answer one question, with a confidence. Given a `response`, rate that instead."""
         if not question.strip():
             raise ConfTunerError("The question is empty.")
-        (record,) = self.rate_records([{"question": question.strip(), "context": context, "response": response}])
+        (record,) = self.rate_records(
+            [well_formed({"question": question.strip(), "context": context, "response": response})]
+        )
         shown = None if record["abstained"] else record["answer"]
         return Answer(
             shown,
@@ -171,25 +174,56 @@ class ConfidentModel:
             record.get("sentences"),
         )
 
-    def rate(self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]] | None = None) -> Rating:
-        """Rate the assistant's reply that ends a conversation in OpenAI's form."""
-        (record,) = self.read([("The conversation", {"messages": list(messages), "tools": tools})])
-        if messages[-1]["role"] != "assistant":
+    def rate(self, messages: Sequence[Any], tools: list[dict[str, Any]] | None = None) -> Rating:
+        """Rate the assistant's reply that ends a conversation. It may be in any form that a file's is."""
+        (record,) = self.read([("The conversation", plain({"messages": messages, "tools": tools}))])
+        if record["response"] is None:
             raise ConfTunerError("The conversation must end with the assistant's reply, which is what is rated.")
-        return rating_of(self.rate_records([record | {"response": record["response"] or ""}])[0])
+        return rating_of(self.rate_records([record])[0])
 
-    def predict(self, rows: Iterable[Mapping[str, Any]], progress: bool = False) -> list[dict[str, Any]]:
-        """Each row, with a `response` if it had no reply, and with the keys of a `Rating`. Rows are as in a file."""
-        table = [(f"Row {number}", dict(row)) for number, row in enumerate(rows, 1)]
-        records = self.rate_records(self.read(table), "Rating" if progress else None) if table else []
-        return [with_rating(row, record) for (_, row), record in zip(table, records, strict=True)]
+    def predict(self, rows: Any, progress: bool = False, **columns: Any) -> list[dict[str, Any]]:
+        """Each row, with a `response` if it had no reply, and with the keys of a `Rating`.
+
+        Args:
+            rows: a list, a DataFrame or a `Dataset`, with the columns that a file may have.
+            progress: whether to show a progress bar.
+            columns: the column flags of `conftuner predict`, such as `response_column` or `skip_bad_rows`.
+        """
+        if not (table := as_table(rows)):
+            return []
+        reading = self.reading(table, Columns(**columns))
+        return self.with_ratings(
+            reading, self.rate_records(list(reading.records.values()), "Rating" if progress else None)
+        )
 
     def read(self, table: Table, columns: Columns | None = None, source: str = "The data") -> list[Record]:
-        """A table's rows as records. A `response` of None is a reply to be written."""
-        columns = columns or Columns()
-        template = getattr(self.prompt, "template", None)
-        records = to_records(table, source, ["question"], Columns(**vars(columns) | {"user_template": template}), True)
-        return [record | {"response": record.get("response")} for record in records]
+        """Rows as records, without the checks of `reading`. A `response` of None is a reply to be written."""
+        try:
+            return list(self._read(table, columns or Columns(), source).records.values())
+        except BadRowError as error:
+            raise ConfTunerError(error.problem) from error
+
+    def reading(self, table: Table, columns: Columns, source: str = "The data") -> Reading:
+        """A table, read with any column flags that the run remembers, and with each row checked against the model."""
+        reading = self._read(table, columns.with_remembered(self.spec.columns, table), source)
+        reading.keep_only(length_check(self.prompt, self.local.encoder, self.max_new_tokens, self.max_length))
+        if isinstance(self.writer, Log):
+            reading.keep_only(self.writer.check)
+        return reading
+
+    def _read(self, table: Table, columns: Columns, source: str) -> Reading:
+        columns = replace(columns, user_template=getattr(self.prompt, "template", None))
+        reading = read_rows(table, source, ["question"], columns, is_log=True, needs_labels=False)
+        for record in reading.records.values():
+            record.setdefault("response", None)
+        return reading
+
+    def with_ratings(self, reading: Reading, rated: Sequence[Record]) -> list[dict[str, Any]]:
+        """The table's rows with their records' ratings. A skipped row keeps its place, and says why it has none."""
+        by_index = dict(zip(reading.records, rated, strict=True))
+        unrated: Record = {"confidence": None, "abstained": self.threshold is not None}
+        by_index |= {index: unrated | {"rating_failure": problem} for index, problem in reading.bad.items()}
+        return [with_rating(reading.table[index][1], by_index[index]) for index in sorted(by_index)]
 
     def rate_records(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
         """Answer the records that have no reply, and rate them all. Warns if they are unlike the training data."""
@@ -249,8 +283,11 @@ def rating_of(record: Record) -> Rating:
 
 def with_rating(row: Mapping[str, Any], record: Record) -> dict[str, Any]:
     """A user's row, with the record's reply, rating and any grade. A value in their way is kept as `input_NAME`."""
-    added: dict[str, Any] = {"response": record["response"], **rating_of(record)}
-    added |= {key: record.get(key) for key in ("correct", "reply_failure") if record.get(key) is not None}
+    added: dict[str, Any] = {"response": record["response"]} if "response" in record else {}
+    added |= rating_of(record)
+    added |= {
+        key: record.get(key) for key in ("correct", "reply_failure", "rating_failure") if record.get(key) is not None
+    }
     if "correct" in row and not is_blank(row["correct"]):
         added.pop("correct", None)  # it is the row's own grade, as the user spelled it
     displaced = {f"input_{k}": row[k] for k in added if k in row and not is_blank(row[k]) and row[k] != added[k]}

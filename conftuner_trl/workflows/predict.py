@@ -1,26 +1,38 @@
 """Answer and rate a whole file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
+from conftuner_trl.data.reading import Reading
 from conftuner_trl.data.writing import write_table
 from conftuner_trl.grading import Grader, get_grader, grade_ungraded
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import writing
 from conftuner_trl.records import Record
-from conftuner_trl.workflows.ask import ConfidentModel, with_rating
+from conftuner_trl.workflows.ask import ConfidentModel
+from conftuner_trl.workflows.prepare import inputs_of
 
 
 def predict_file(
-    model: ConfidentModel, file: str, output: str, columns: Columns, grader: str = "auto", roles: Roles | None = None
+    model: ConfidentModel,
+    file: str,
+    output: str,
+    columns: Columns,
+    grader: str = "auto",
+    roles: Roles | None = None,
+    show: Callable[[Reading], None] = lambda _: None,
 ) -> Sequence[Record]:
-    """Write the file's rows with their replies and ratings, and a grade where a row says what is right."""
-    table = read_table(Path(file), columns.file_format())
-    records = model.read(table, columns, file)
+    """Write the file's rows with their replies and ratings, and a grade where a row says what is right.
+
+    `show` is told how the file was read, before any row is rated.
+    """
+    reading = model.reading(read_table(Path(file), columns.file_format()), columns, file)
+    show(reading)
+    records = list(reading.records.values())
     grade: Grader = get_grader(grader, roles, records)
     rated = grade_ungraded(model.rate_records(records, Path(file).name), grade, model.prompt.scale)
-    with writing("predict", [output], [file]):
-        write_table(output, [with_rating(row, record) for (_, row), record in zip(table, rated, strict=True)])
+    with writing("predict", [output], inputs_of(file, columns)):
+        write_table(output, model.with_ratings(reading, rated))
     return rated

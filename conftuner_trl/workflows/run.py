@@ -11,6 +11,7 @@ from accelerate import PartialState
 from conftuner_trl.artifacts.report import write_report
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.upload import Destination, push
+from conftuner_trl.data.summary import summarise
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import RecordsByMethod, check_failures, starting_replies
@@ -81,6 +82,11 @@ def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
 
 
 def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train: bool) -> None:
+    for reading in experiment.readings:
+        print_main(summarise(reading))
+    if skipped := [row for reading in experiment.readings for row in reading.skipped()]:
+        run_on_main(lambda: write_records(folder.records_path("skipped"), skipped))
+        print_main(f"{len(skipped)} skipped rows are in {folder.records_path('skipped')}, each with its reason.")
     for split in experiment.train + experiment.evaluation:
         if split.auto_rules:
             print_main(f"{split.name}: auto grades {split.auto_rules}.")

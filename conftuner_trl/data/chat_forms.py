@@ -1,0 +1,283 @@
+"""Turn any common form of a conversation or a reply into OpenAI's chat form.
+
+The forms are OpenAI's chat completions and Responses, Anthropic's and Bedrock's blocks, Gemini's parts, LangChain's
+messages and generations, ShareGPT, and the requests and responses around them. They are told by their shapes.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from conftuner_trl.data.cells import read_context, read_verbatim, unpacked
+from conftuner_trl.data.files import is_blank
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.json_replies import json_object
+from conftuner_trl.records import Message
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),  # chat templates know OpenAI's `developer` by its older name
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "ai", "gpt", "model", "bot", "chatgpt", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "tool_calls", "function_call", "refusal")
+_THOUGHTS = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens")
+
+
+@dataclass
+class Chat:
+    """What a value holds.
+
+    Attributes:
+        turns: each with a `role`, its `content` as text, and any tool calls with their arguments as a mapping.
+        tools: the definitions of the tools that a request offers.
+        is_cut_off: whether a response says that the token limit ended it.
+        left_out: how many of each kind of thing were there, and are not in `turns`.
+    """
+
+    turns: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    is_cut_off: bool = False
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def to_chat(value: Any, role: str = "user") -> Chat:
+    """The conversation in a value, which may be JSON in a text cell. Content that names no speaker is `role`'s."""
+    chat, value = Chat(), unpacked(value)
+    if not is_blank(value):
+        _add(chat, value, role)
+    return chat
+
+
+def is_chat(value: Any) -> bool:
+    """Whether the value is in one of the forms. Any other JSON is data, such as a reply's own."""
+    if isinstance(value, list):
+        return bool(value) and (_is_pair(value) or all(map(is_chat, value)))
+    if not isinstance(value, dict):
+        return False
+    is_part = value.get("type") in _TEXTS and set(value) <= {"type", "text", "refusal", "annotations", "citations"}
+    return _speaker(value) in ROLES or _is_item(value) or is_part or _inside(value) is not None
+
+
+def _is_pair(value: list[Any]) -> bool:
+    """LangChain's short form of a message."""
+    return len(value) == 2 and isinstance(value[0], str) and value[0] in ROLES and isinstance(value[1], str)
+
+
+def _is_item(value: dict[str, Any]) -> bool:
+    """Whether it is a call, a result or a thought that stands by itself, as in a Responses list."""
+    kind = str(value.get("type"))
+    is_tools = kind.endswith(("_call", "_call_output", "tool_use")) and {"id", "call_id"}.intersection(value)
+    return bool(is_tools or (kind in _THOUGHTS and {"summary", "signature", "data"}.intersection(value)))
+
+
+def _unwrapped(message: dict[str, Any]) -> dict[str, Any]:
+    """A message's fields, which LangChain keeps under `kwargs` or `data`."""
+    if isinstance(message.get("kwargs"), dict) and isinstance(message.get("id"), list) and message["id"]:
+        return {"type": str(message["id"][-1])} | message["kwargs"]
+    return {"type": message.get("type")} | message["data"] if isinstance(message.get("data"), dict) else message
+
+
+def _speaker(message: dict[str, Any]) -> str | None:
+    message = _unwrapped(message)
+    if not any(key in message for key in _CONTENT_KEYS):
+        return None
+    if named := message.get("role") or message.get("from"):
+        return str(named).lower()
+    kind = str(message.get("type")).lower().removesuffix("chunk").removesuffix("message")
+    return kind if kind in ROLES and "content" in message else None
+
+
+def _inside(envelope: dict[str, Any]) -> Any:
+    """What a request or a response is wrapped around, if the value is one."""
+    for key in ("choices", "candidates", "generations"):
+        found = envelope.get(key)
+        found = found[0] if isinstance(found, list) and len(found) == 1 and isinstance(found[0], list) else found
+        if (
+            isinstance(found, list)
+            and found
+            and all(isinstance(one, dict) and _inside(one) is not None for one in found)
+        ):
+            return found
+    for key in ("messages", "contents", "message", "output", "input", "content", "body"):
+        if is_chat(envelope.get(key)):
+            return envelope[key]
+    if isinstance(envelope.get("kwargs"), dict) and "lc" in envelope:
+        return envelope["kwargs"]
+    if isinstance(envelope.get("text"), str) and {"finish_reason", "generation_info"}.intersection(envelope):
+        return envelope["text"]
+    return None
+
+
+def _add(chat: Chat, value: Any, role: str) -> None:
+    if isinstance(value, list) and _is_pair(value):
+        _add_content(chat, ROLES[value[0]], value[1])
+    elif isinstance(value, list):
+        if sum(isinstance(item, list) and not _is_pair(item) for item in value) > 1:
+            raise ConfTunerError("the cell holds several conversations. Name one by its path, which may end in [0]")
+        for item in value:
+            _add(chat, item, role)
+    elif not isinstance(value, dict):
+        _add_content(chat, role, value)
+    else:
+        chat.is_cut_off |= _says_cut_off(_unwrapped(value))
+        if speaker := _speaker(value):
+            _add_message(chat, speaker, _unwrapped(value))
+        elif _is_item(value) or value.get("type") in _TEXTS:
+            _add_content(chat, "assistant" if _is_item(value) else role, [value], goes_on=True)
+        else:
+            _add_envelope(chat, value, role)
+
+
+def _says_cut_off(value: dict[str, Any]) -> bool:
+    places = (value, *(value.get(key) for key in ("response_metadata", "generation_info", "incomplete_details")))
+    keys = ("finish_reason", "finishReason", "stop_reason", "stopReason", "reason")
+    return any(str(p.get(key)).lower() in _CUT_OFF for p in places if isinstance(p, dict) for key in keys)
+
+
+def _add_envelope(chat: Chat, envelope: dict[str, Any], role: str) -> None:
+    if (inside := _inside(envelope)) is None:
+        raise ConfTunerError("expected a list of messages, each with a role and a content")
+    if isinstance(inside, list) and len(inside) > 1 and {"choices", "candidates", "generations"}.intersection(envelope):
+        raise ConfTunerError("the response holds several replies. Name one by its path, as in response.choices[0]")
+    if role != "assistant":  # a response may repeat its request's instructions
+        for key in (key for key in envelope if key.lower() in SYSTEM_KEYS and not is_blank(envelope[key])):
+            _add_content(chat, "system", read_system(envelope[key]))
+        chat.tools += read_tools(envelope.get("tools"))
+    _add(chat, inside, role)
+
+
+def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
+    role, extra = ROLES.get(speaker, speaker), message.get("additional_kwargs") or {}
+    content = next(
+        (message[key] for key in ("content", "value", "parts", "text", "refusal") if message.get(key) is not None), ""
+    )
+    calls = [*_listed(message.get("tool_calls")), *_listed(message.get("invalid_tool_calls"))]
+    calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))
+    if speaker == "function_call":  # ShareGPT writes the call as the turn's text
+        calls, content = _listed(unpacked(content)), ""
+    chat.left_out["hidden reasoning"] += bool(message.get("reasoning_content"))
+    if role == "tool":
+        identity = {key: message[key] for key in ("tool_call_id", "name") if message.get(key)}
+        chat.turns.append({"role": "tool", "content": _result(content)} | identity)
+        return
+    before = len(chat.turns)
+    _add_content(chat, role, content)
+    # LangChain gives a call both as a block of the content and under `tool_calls`.
+    if calls and not any("tool_calls" in turn for turn in chat.turns[before:]):
+        chat.turns[-1]["tool_calls"] = list(map(_read_call, calls))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _add_content(chat: Chat, role: str, content: Any, goes_on: bool = False) -> None:
+    """Add one speaker's parts, as a turn. Tools' results among them become turns of their own."""
+    before = len(chat.turns)
+
+    def turn() -> Message:
+        if not (chat.turns and chat.turns[-1]["role"] == role and (goes_on or len(chat.turns) > before)):
+            chat.turns.append({"role": role, "content": ""})
+        return chat.turns[-1]
+
+    has_text = False
+    for part in content if isinstance(content, list) else [content]:
+        kind, block = _kind(part)
+        if kind in _THOUGHTS:
+            chat.left_out["hidden reasoning"] += any(
+                block.get(key) for key in ("summary", "content", "thinking", "text")
+            )
+        elif kind.endswith(("_call", "Call", "tool_use", "toolUse")):
+            turn().setdefault("tool_calls", []).append(_read_call(block))
+            if found := block.get("results") or block.get("outputs") or block.get("output"):  # a hosted tool's
+                chat.turns.append({"role": "tool", "content": _result(found)})
+        elif kind.endswith(("_output", "tool_result", "toolResult", "functionResponse", "function_response")):
+            given = next((block[key] for key in ("content", "output", "response") if key in block), "")
+            called = block.get("tool_use_id") or block.get("call_id") or block.get("toolUseId")
+            chat.turns.append(
+                {"role": "tool", "content": _result(given)} | ({"tool_call_id": called} if called else {})
+            )
+        else:
+            own = turn()
+            own["content"] += "\n" * bool(own["content"] or has_text) + _text(part)
+            has_text = True
+    if len(chat.turns) == before and not goes_on:
+        turn()
+
+
+def _kind(part: Any) -> tuple[str, dict[str, Any]]:
+    """A part's type and its fields. Gemini and Bedrock put the fields under the type's name."""
+    if not isinstance(part, dict):
+        return "text", {}
+    if "type" in part or part.get("thought") is True:
+        return str(part.get("type", "thinking")), part
+    return next(((key, item) for key, item in part.items() if isinstance(item, dict)), ("text", part))
+
+
+def _text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return read_verbatim(part) or ""
+    if isinstance(text := part.get("text", part.get("refusal")), str):
+        return read_verbatim(text) or ""
+    source = part["source"] if isinstance(part.get("source"), dict) else part
+    inner = source.get("data") if source.get("type") == "text" else source.get("content")
+    if part.get("type") in ("document", "search_result") and inner:
+        return "\n".join(map(_text, [*filter(None, [part.get("title"), part.get("context")]), *_listed(inner)]))
+    raise ConfTunerError(f"a message has a part of type {_kind(part)[0]!r:.40}, and only text can be read. Remove it")
+
+
+def _result(content: Any) -> str:
+    """A tool's result, which may be any JSON."""
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, dict)
+        and (set(part) == {"text"} or part.get("type") in (*_TEXTS, "document", "search_result", "image"))
+        for part in content
+    )
+    if is_parts:
+        return "\n".join(map(_text, content))
+    return json.dumps(content, ensure_ascii=False) if isinstance(content, dict | list) else _text(content)
+
+
+def _read_call(call: Any) -> dict[str, Any]:
+    """OpenAI gives the arguments as JSON text, and chat templates take them as a mapping."""
+    function = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
+    is_hosted = isinstance(function, dict) and str(function.get("type")).endswith("_search_call")
+    if not isinstance(function, dict) or not (isinstance(function.get("name"), str) or is_hosted):
+        raise ConfTunerError("a tool call needs a function with a name")
+    given = (function.get(key) for key in ("arguments", "args", "input", "parameters", "action", "queries"))
+    arguments: Any = next(filter(None, given), {})
+    if isinstance(arguments, str) and (parsed := json_object(arguments)) is not None:
+        arguments = parsed
+    identity = {"id": found} if (found := call.get("call_id") or call.get("id") or call.get("toolUseId")) else {}
+    name = function.get("name") or function["type"].removesuffix("_call")
+    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def read_system(value: Any) -> str:
+    """A system prompt that stands beside the messages, as text or as blocks."""
+    blocks = unpacked(value)
+    blocks = blocks.get("parts") if isinstance(blocks, dict) else blocks
+    if isinstance(blocks, list) and all(isinstance(block, dict) and "text" in block for block in blocks):
+        return "\n".join(map(_text, blocks))
+    if is_chat(blocks):
+        return "\n\n".join(turn["content"] for turn in to_chat(blocks, "system").turns)
+    return value if isinstance(value, str) else read_context(value)
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """The definitions of the tools that the model may call, in the form of OpenAI's chat completions."""
+    value = [] if is_blank(value) else unpacked(value)
+    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
+        raise ConfTunerError("expected a list of tools, each a JSON object")
+
+    def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+        fields = {"parameters" if key == "input_schema" else key: item for key, item in tool.items() if key != "type"}
+        return {"type": "function", "function": fields}
+
+    is_flat = ("input_schema" in tool or (tool.get("type") == "function" and "name" in tool) for tool in value)
+    return [wrapped(tool) if flat else tool for tool, flat in zip(value, is_flat, strict=True)]

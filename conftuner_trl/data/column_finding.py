@@ -1,0 +1,230 @@
+"""Find what each column of a table means."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from string import ascii_lowercase
+from typing import Any
+
+from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
+from conftuner_trl.data.chat_forms import is_chat
+from conftuner_trl.data.choices import read_choices
+from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path
+from conftuner_trl.data.conversations import read_messages, read_tools
+from conftuner_trl.data.files import Table, column_key, is_blank
+from conftuner_trl.data.paths import MISSING, at_path, opened
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.replies import parse_reply
+
+# These names often mean other things, so such a column is taken only if its cells can be read that way.
+_IF_READABLE: dict[str, Callable[[Any], Any]] = {
+    "tools": read_tools,
+    "choices": read_choices,
+    "options": read_choices,
+    **dict.fromkeys(("contents", "chat_history", "history"), read_messages),
+    **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating"), read_grade),
+}
+# A tracing tool puts a call's arguments in one of these columns. Unless they are messages, their keys count as columns.
+_ENVELOPES = ("inputs", "input", "request", "body", "outputs")
+# Words that can be grades, and that a `label` column more likely has as classes.
+_CLASSES = {"yes", "no", "positive", "negative"}
+# What a chain calls the one text that it returns.
+_OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
+
+
+def with_nested_columns(table: Table, columns: Columns) -> Table:
+    """The table with a column for each path that is named, and for each key of an envelope."""
+    names, named = {name for _, row in table for name in row}, set(columns.named().values())
+    spelled = set(map(column_key, names))
+    paths = [path for path in named if column_key(path) not in spelled and has_path(table, path)]
+    envelopes = [name for name in names if column_key(name) in _ENVELOPES and name not in named]
+    widened = []
+    for place, row in table:
+        added = {path: found for path in paths if (found := at_path(row, path)) is not MISSING}
+        for name in envelopes:
+            if isinstance(inside := opened(row.get(name)), dict) and _is_envelope(name, inside):
+                added |= {f"{name}.{key}": item for key, item in inside.items()}
+                row = {key: item for key, item in row.items() if key != name}
+        widened.append((place, row | added if added else row))
+    return widened
+
+
+def _is_envelope(name: str, inside: dict[str, Any]) -> bool:
+    if column_key(name) == "outputs":
+        return not is_chat(inside) and bool(set(_OUTPUT_KEYS).intersection(inside))
+    return not is_chat(inside) or "messages" in inside or "input" in inside
+
+
+def find_columns(table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False) -> Found:
+    """The columns that have a meaning here. `source` names the table in errors.
+
+    `is_log` says that the rows may have replies, even with nothing to grade them by.
+    """
+    names = list(dict.fromkeys(name for _, row in table for name in row))
+    free: Found = {}
+    for name in names:
+        free.setdefault(column_key(name), []).append(name)
+    for name in names:  # a key of an envelope goes by its own name, unless a column has that
+        outer, _, inner = str(name).partition(".")
+        if column_key(outer) in _ENVELOPES and inner and name not in columns.named().values():
+            is_reply = column_key(outer) == "outputs" and inner in _OUTPUT_KEYS
+            if (known := "outputs" if is_reply else column_key(inner)) not in free:
+                free[known] = free.pop(column_key(name), [name])
+    listing = f"Its columns are: {', '.join(map(str, names))[:300]}."
+    found = {}
+    for key, name in columns.named().items():
+        if column_key(name) not in free:
+            raise ConfTunerError(f"{source} has no column {name!r}, which {FLAG_OF[key]} names. {listing}")
+        found[key] = [name] if name in names else free[column_key(name)]
+    for name in columns.named().values():
+        free.pop(column_key(name), None)
+
+    found |= _option_columns(free)
+    _take_usual(found, free, table, required, is_log, columns.correct_from)
+    if columns.user_template and "messages" not in found:  # the template and system_prompt make the conversation
+        found.pop("system", None)
+    if "response" in found and "response" not in columns.named():
+        _check_replies_are_plain(table, source, found["response"])
+    if "references" in found and _holds_objects(table, found["references"]):
+        found["expected"] = found.pop("references")
+    if column_key(found.get("question", [""])[0]) == "input" and "instruction" in free:
+        found["instruction"] = free.pop("instruction")
+
+    for spellings in found.values():
+        if len(spellings) > 1 and any(all(name in row for name in spellings) for _, row in table):
+            raise ConfTunerError(f"{source} has columns {spellings}, which mean the same. Rename one.")
+    stand_ins = {"question": {"messages"}, "response": {"messages"}, "references": {"messages", "expected"}}
+    for key in required:
+        if key == "question" and columns.user_template:
+            continue
+        if not {key, *stand_ins.get(key, ())}.intersection(found):
+            raise ConfTunerError(f"{source} has no {key} column. {listing} Name it with --{FLAG_OF[key]}.")
+    return found
+
+
+def _option_columns(free: Found) -> Found:
+    for prefix in ("", "option_", "choice_"):
+        if {f"{prefix}a", f"{prefix}b"} <= set(free):
+            count = next((i for i, letter in enumerate(ascii_lowercase) if prefix + letter not in free), 0)
+            return {letter.upper(): free.pop(prefix + letter) for letter in ascii_lowercase[:count]}
+    return {}
+
+
+def _take_usual(
+    found: Found, free: Found, table: Table, required: Collection[str], is_log: bool, correct_from: float | None
+) -> None:
+    """Move the columns that have a usual name from `free` to `found`."""
+
+    def offered(key: str) -> set[str]:
+        return set(USUAL_NAMES[key].split()).intersection(free) | set(found).intersection([key])
+
+    if _is_taken_from_replies(table, free):
+        del free["answer"]
+    ends_with_replies = _ends_with_replies(table, found, free)
+    if "correct" not in found and offered("correct") == {"label"} and _is_verdict(table, free, ends_with_replies):
+        found["correct"] = free.pop("label")
+    # In a log with no column of replies, "output" or "answer" is what the model said.
+    doubtful = {"label", "grade", *(["rating", "user_rating"] if "answer" in free and not is_log else [])}
+    graded = offered("correct") - doubtful
+    is_graded = "response" in required or any(_fits(name, free, table, correct_from) for name in graded)
+    if not offered("response") and not ends_with_replies:
+        is_output = is_graded or (is_log and "instruction" not in free) or _holds_chats(table, free.get("output", []))
+        is_answer = is_graded or (is_log and {"ground_truth", "contexts"} <= set(free))
+        if said := [name for name, fits in (("output", is_output), ("answer", is_answer)) if fits and name in free]:
+            found["response"] = free.pop(said[0])
+    for key, usual in USUAL_NAMES.items():
+        # "label" is a grade where grades are what is wanted, and a class elsewhere. A quiz may rate its difficulty.
+        unlikely = {"references": ["label"]} if "correct" in required else {"correct": ["label", "grade"]}
+        if "references" in found and "correct" not in required:
+            unlikely["correct"] += ["rating", "user_rating"]
+        for name in usual.split():
+            is_open = key not in found and name in free and name not in unlikely.get(key, ())
+            if is_open and _fits(name, free, table, correct_from):
+                found[key] = free.pop(name)
+
+
+def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> bool:
+    """Whether the column holds what its name says. Among grades, a stray value then gets an error with its row."""
+    if name not in _IF_READABLE:
+        return True
+    cells, readable, is_grade = _cells(table, free[name]), 0, _IF_READABLE[name] is read_grade
+    for cell in cells:
+        try:
+            readable += (read_grade(cell, correct_from) if is_grade else _IF_READABLE[name](cell)) is not None
+        except ConfTunerError as error:
+            readable += isinstance(error, ScaleError)
+    return readable > 0 and (readable == len(cells) or is_grade)
+
+
+def _is_verdict(table: Table, free: Found, ends_with_replies: bool) -> bool:
+    """Whether `label` says if each reply is right, as in TRL's unpaired preferences, and is no class to predict."""
+    if not ends_with_replies and not {"completion", "response", "output"}.intersection(free):
+        return False
+    replies = _cells(table, free.get("completion") or free.get("response") or free.get("output") or [])
+    labels = _cells(table, free["label"])
+    if "completion" in free and all(isinstance(label, bool) for label in labels):
+        return True
+    # Where the replies are themselves yes or no, the label may be the answer.
+    is_answer = ends_with_replies is False and 2 * sum(_is_grade(str(r).strip(" .")) for r in replies) > len(replies)
+    return not is_answer and all(_is_grade(label) and str(label).lower() not in _CLASSES for label in labels)
+
+
+def _is_grade(cell: Any) -> bool:
+    with suppress(ConfTunerError):
+        return read_grade(cell) is not None
+    return False
+
+
+def _holds_chats(table: Table, spellings: list[str]) -> bool:
+    return any(is_chat(opened(cell)) for cell in _cells(table, spellings))
+
+
+def _check_replies_are_plain(table: Table, source: str, spellings: list[str]) -> None:
+    """Refuse to guess whether an object is the reply's own JSON, or an envelope around its text."""
+    for cell in _cells(table, spellings) if column_key(spellings[0]) in ("output", "outputs") else ():
+        inside = opened(cell)
+        is_other = isinstance(inside, dict) and not is_chat(inside)
+        if keys := [key for key in _OUTPUT_KEYS if is_other and isinstance(inside.get(key), str)]:
+            raise ConfTunerError(
+                f"{source}: the column {spellings[0]!r} holds objects. Add --response_column {spellings[0]}.{keys[0]} "
+                f"if that is the reply, or --response_column {spellings[0]} if the whole object is."
+            )
+
+
+def _ends_with_replies(table: Table, found: Found, free: Found) -> bool:
+    spellings = found.get("messages") or [n for name in USUAL_NAMES["messages"].split() for n in free.get(name, [])]
+    for cell in _cells(table, spellings):
+        with suppress(ConfTunerError):  # reading the rows says what is wrong with them
+            if (turns := read_messages(cell)) and turns[-1]["role"] == "assistant":
+                return True
+    return False
+
+
+def _is_taken_from_replies(table: Table, free: Found) -> bool:
+    """Whether `answer` is the one that we write into graded records, and so not what is accepted."""
+    return {"answer", "response", "correct"} <= set(free) and all(
+        str(row.get("answer") or "") == parse_reply(str(row.get("response") or "")).answer for _, row in table
+    )
+
+
+def _holds_objects(table: Table, spellings: list[str]) -> bool:
+    """Whether a column of answers holds the JSON objects that replies should be."""
+    is_expected = column_key(spellings[0]).startswith("expected")
+    # TriviaQA and SQuAD keep their accepted answers in an object too.
+    answer_keys = {"aliases", "answer_start"} if is_expected else {"aliases", "text", "value"}
+    objects = [found for cell in _cells(table, spellings) if (found := read_objects(cell)) is not None]
+    return any(not answer_keys.intersection(found[0] if isinstance(found, list) else found) for found in objects)
+
+
+def _cells(table: Table, spellings: list[str]) -> list[Any]:
+    return [row[name] for _, row in table for name in spellings if not is_blank(row.get(name))]
+
+
+def is_scale(table: Table, spellings: list[str], columns: Columns) -> bool:
+    """Whether a column of grades has numbers that take a cut, and none was given."""
+    for cell in _cells(table, spellings):
+        try:
+            read_grade(cell, columns.correct_from)
+        except ConfTunerError as error:
+            if isinstance(error, ScaleError):
+                return True
+    return False
