@@ -50,6 +50,7 @@ class Record(TypedDict, total=False):
     expected: dict[str, Any] | list[Any]
     wrong_spans: list[list[int]] | None
     tool_calls: list[dict[str, Any]]
+    audit: bool | None
     # From answering.
     response: str | None
     response_ids: list[int] | None
@@ -66,6 +67,7 @@ class Record(TypedDict, total=False):
     abstained: bool
     cue_added: bool
     # From grading.
+    graded_by: str
     correct: bool | None
     fields: dict[str, FieldRating]
     sentences: list[SentenceRating]
@@ -93,6 +95,11 @@ def has_reply(record: Mapping[str, Any]) -> bool:
 def labelled(records: Iterable[Record]) -> list[Record]:
     """The records that can be trained on."""
     return [record for record in records if record["correct"] is not None and has_reply(record)]
+
+
+def audited(records: Iterable[Record]) -> list[Record]:
+    """The graded records that were drawn at random for labelling, as `conftuner sample` marks them."""
+    return [record for record in records if record.get("audit") is True and record.get("correct") is not None]
 
 
 def counted(kinds: Counter[str]) -> str:

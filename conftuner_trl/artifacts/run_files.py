@@ -14,11 +14,19 @@ _MODEL_FILES = (
     r"tokenizer\.(json|model)|(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|"
     r"chat_template\.jinja"
 )
-_RESULTS = r"metrics\.json|report\.html|_records/(train|unlabelled|skipped|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
+_RESULTS = (
+    r"(metrics|reference)\.json|report\.html|"
+    r"_records/(train|unlabelled|skipped|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
+)
 _CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
 _IN_CHECKPOINTS = rf"{_MODEL_FILES}|.*\.(pt|pth|bin|distcp)|trainer_state\.json|latest|zero_to_fp32\.py|[._].*"
 # Text that our own files with these common names always hold.
-_MARKS = {"README.md": b"library_name: peft", "report.html": b"Confidence report", "metrics.json": b'"unparsed_share"'}
+_MARKS = {
+    "README.md": b"library_name: peft",
+    "report.html": b"Confidence report",
+    "metrics.json": b'"unparsed_share"',
+    "reference.json": b'"traits"',
+}
 _METHODS = "base|tuned_cued|ensemble|p_true|(tuned|calibrated|logprob|constant|overlap|tfidf)(_fields|_sentences)?"
 
 

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # On some CPUs, importing bitsandbytes warns of a missing kernel for repacked weights, which we never use.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        args.command(args)
+        status = args.command(args) or 0
     except (ConfTunerError, OSError) as error:
         print("Error:", *str(error).split(), file=sys.stderr)
         return 1
@@ -44,4 +44,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         from conftuner_trl.distributed import close_group_at_exit
 
         close_group_at_exit()
-    return 0
+    return status

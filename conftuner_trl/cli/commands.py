@@ -111,8 +111,8 @@ def export_for_engine(args: argparse.Namespace) -> None:
 
 
 def serve_model(args: argparse.Namespace) -> None:
-    settings = ServerSettings(**{option.name: getattr(args, option.name) for option in fields(ServerSettings)})
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    settings = ServerSettings.of(**{option.name: getattr(args, option.name) for option in fields(ServerSettings)})
+    if not (all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))):
         raise ConfTunerError("The server needs an extra. In your clone, run: pip install '.[serve]'")
     log = ReplyLog(Path(args.log)) if args.log else None
 
@@ -120,6 +120,21 @@ def serve_model(args: argparse.Namespace) -> None:
 
     with suppress(KeyboardInterrupt):
         serve(_model(args), settings, log)
+
+
+def sample_log(args: argparse.Namespace) -> None:
+    from conftuner_trl.workflows.sample import sample_file
+
+    picked = sample_file(args.file, args.output, args.size, _columns(args), args.last, args.seed)
+    print(f"{picked} replies, drawn uniformly at random, are in {args.output}. Fill in `correct` for every one.")
+
+
+def monitor_log(args: argparse.Namespace) -> int:
+    from conftuner_trl.workflows.monitor import monitor
+
+    found = monitor(args.model, args.file, _columns(args), args.last)
+    print(json.dumps(found) if args.json else found["explanation"])
+    return int(not found["holds"])
 
 
 def push_folder(args: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, get_args
 
 from conftuner_trl.cli import commands
@@ -12,6 +12,11 @@ from conftuner_trl.prompting.scales import SCALES
 from conftuner_trl.serving.settings import KEY_VARIABLE, ServerSettings
 
 _MODEL = "a run's output_dir, or its Hub id"
+
+
+def _given_type(key: Field[Any]) -> Any:
+    """The type of a key's value, where it is not None."""
+    return next(iter(get_args(key.type)), key.type)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -85,9 +90,21 @@ def build_parser() -> argparse.ArgumentParser:
         "--log", metavar="FILE", help="append each rated reply to this .jsonl file, to label and train on"
     )
     for setting in fields(ServerSettings):
-        described = f"{setting.metadata['help']} (default: %(default)s)"
-        serve.add_argument(f"--{setting.name}", type=type(setting.default), default=setting.default, help=described)
+        described = setting.metadata["help"] + f" (default: {setting.default})" * bool(setting.default)
+        serve.add_argument(f"--{setting.name}", type=type(setting.default), help=described)
     serve.set_defaults(command=commands.serve_model)
+
+    sample = subcommands.add_parser("sample", help="pick replies of a log to label, as a spreadsheet")
+    sample.add_argument("--size", type=int, required=True, help="how many")
+    sample.add_argument("--output", required=True, help="the file to write: .xlsx, .csv, .tsv, .jsonl or .json")
+    sample.add_argument("--seed", type=int, default=0)
+    sample.set_defaults(command=commands.sample_log)
+
+    monitor = subcommands.add_parser("monitor", help="say whether the rater still holds on a log; exits with 1 if not")
+    monitor.add_argument("model", help="a run's output_dir")
+    monitor.set_defaults(command=commands.monitor_log)
+    for command in (sample, monitor):
+        command.add_argument("--last", type=int, metavar="N", help="look only at the log's last N rows")
 
     def with_recipe_keys(name: str, command: Callable[..., None], description: str) -> argparse.ArgumentParser:
         epilog = "Any key of a recipe may follow, such as --eval_data FILE or --output_dir FOLDER."
@@ -145,18 +162,17 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
     for command in (ask, predict, serve, calibrate, export):
         command.add_argument("--base_model", help="where the base model is, if not where it was in training")
-    for command in (score, threshold, ask):
+    for command in (score, threshold, ask, monitor):
         command.add_argument("--json", action="store_true", help="print one JSON object")
-    for command in (prepare, grade, score, threshold, predict, calibrate):
+    for command in (prepare, grade, score, threshold, predict, calibrate, sample, monitor):
         command.add_argument("file")
     for command in (grade, predict, calibrate):
         command.add_argument("--grader", default="auto", help=f"{', '.join(RULE_NAMES)}, judge, or file.py:function")
         for key in commands.JUDGE_KEYS:
-            convert = next(iter(get_args(key.type)), key.type)
-            command.add_argument(f"--{key.name}", type=convert, default=key.default, help=key.metadata["help"])
-    for command in (prepare, grade, score, threshold, report, predict, calibrate):
+            command.add_argument(f"--{key.name}", type=_given_type(key), default=key.default, help=key.metadata["help"])
+    for command in (prepare, grade, score, threshold, report, predict, calibrate, sample, monitor):
         for option in commands.COLUMN_KEYS:
-            takes: Any = {"action": "store_true"} if option.type is bool else {"type": get_args(option.type)[0]}
+            takes: Any = {"action": "store_true"} if option.type is bool else {"type": _given_type(option)}
             command.add_argument(f"--{option.name}", help=option.metadata["help"], **takes)
     for command in (predict, calibrate):
         command.add_argument("--max_length", type=int, help="the most tokens in a row; by default, the model's window")

@@ -178,3 +178,11 @@ def read_spans(value: Any) -> list[list[int]] | None:
         if isinstance(spans, list) and all(0 <= start == int(start) < end == int(end) for start, end in pairs):
             return [[int(start), int(end)] for start, end in pairs]
     raise ConfTunerError(f"{value!r:.60} is not a list of [start, end] character offsets, such as [[12, 40]]")
+
+
+def check_spans(spans: list[list[int]], reply: str, correct: bool | None) -> None:
+    """Refuse wrong spans that can't be those of that reply."""
+    if max(end for _, end in spans) > len(reply):
+        raise ConfTunerError(f"wrong_spans reach past the reply's {len(reply)} characters")
+    if correct:
+        raise ConfTunerError("the reply is labelled right, and has wrong_spans. Correct one of them")

@@ -154,7 +154,12 @@ def _add_envelope(chat: Chat, envelope: dict[str, Any], role: str) -> None:
 def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
     role, extra = ROLES.get(speaker, speaker), message.get("additional_kwargs") or {}
     content = next(
-        (message[key] for key in ("content", "value", "parts", "text", "refusal") if message.get(key) is not None), ""
+        (
+            message[key]
+            for key in ("content", "value", "parts", "text", "refusal")
+            if message.get(key) not in (None, "")
+        ),
+        "",
     )
     calls = [*_listed(message.get("tool_calls")), *_listed(message.get("invalid_tool_calls"))]
     calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))

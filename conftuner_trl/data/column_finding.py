@@ -21,7 +21,7 @@ _IF_READABLE: dict[str, Callable[[Any], Any]] = {
     "choices": read_choices,
     "options": read_choices,
     **dict.fromkeys(("contents", "chat_history", "history"), read_messages),
-    **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating"), read_grade),
+    **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating", "audit"), read_grade),
 }
 # A tracing tool puts a call's arguments in one of these columns. Unless they are messages, their keys count as columns.
 _ENVELOPES = ("inputs", "input", "request", "body", "outputs")

@@ -33,6 +33,7 @@ USUAL_NAMES = {
     "generation assistant_response outputs output_messages",
     "correct": "correct is_correct correctness grade label feedback user_feedback thumbs vote rating user_rating",
     "wrong_spans": "wrong_spans",
+    "audit": "audit",
     "confidence": "confidence conf probability",
 }
 FLAG_OF = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column", "row_group": "group_column"}

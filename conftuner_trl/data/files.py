@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from conftuner_trl.data.workbooks import read_sheets
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
+logger = logging.getLogger(__name__)
+_OF_A_LABEL = ("correct", "wrong_spans", "audit", "labelled_at")
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -122,6 +125,26 @@ def _parse_line(line: str) -> dict[str, Any]:
         return BadRow(line, _TOO_DEEP)
 
 
+def _with_posted_labels(path: Path, table: Table) -> Table:
+    """In our server's log, a line that labels an earlier row is folded into that row. The last label wins."""
+    if not any("served_at" in row for _, row in table[:2]):
+        return table
+    rows, latest = [], dict[tuple[str, str], dict[str, Any]]()
+    for place, row in table:
+        key = str(row.get("id")), str(row.get("choice") or 0)
+        if isinstance(row, BadRow) and '{"id": "'.startswith(row["unread"][:8]):
+            logger.warning(f"{path}, {place}, was cut short when the server was stopped, and is passed over.")
+        elif "labelled_at" in row and "served_at" not in row and key in latest:
+            # A later thumb doesn't replace an audit's label, or the audit would no longer be a random sample.
+            if row.get("audit") or not latest[key].get("audit"):
+                own = {name: value for name, value in row.items() if name not in latest[key] or name in _OF_A_LABEL}
+                latest[key] |= ({"wrong_spans": None} if "wrong_spans" in latest[key] else {}) | own
+        else:
+            rows.append((place, row))
+            latest[key] = row
+    return rows
+
+
 def _read_json(path: Path, form: FileFormat) -> Table:
     """JSON Lines, a list of objects, or an object around one such list. Both suffixes are used for all three."""
     text = _text(path, form.encoding)
@@ -133,7 +156,7 @@ def _read_json(path: Path, form: FileFormat) -> Table:
         and openings[0][0] != "["
         and not openings[0].endswith("[")
     ):
-        return [(f"line {number}", _parse_line(line)) for number, line in lines]
+        return _with_posted_labels(path, [(f"line {number}", _parse_line(line)) for number, line in lines])
     try:
         document = _parse_json(text)
     except json.JSONDecodeError as error:

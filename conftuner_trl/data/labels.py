@@ -57,9 +57,10 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
             if isinstance(label, BadRow):
                 raise ConfTunerError(label.reason)
             if (correct := read_grade(_cell(label, column), columns.correct_from)) is not None:
-                spans = _cell(label, columns.wrong_spans_column or "wrong_spans")
+                more = {"wrong_spans": _cell(label, columns.wrong_spans_column or "wrong_spans")}
+                more["audit"] = str(_cell(label, "audit")).lower() == "true"
                 by_key[read_text(_cell(label, theirs))].append(
-                    {"correct": correct} | ({"wrong_spans": spans} if spans else {})
+                    {"correct": correct} | {k: v for k, v in more.items() if v}
                 )
         except ConfTunerError as error:
             if isinstance(error, ScaleError) or not columns.skip_bad_rows:

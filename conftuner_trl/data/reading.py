@@ -23,7 +23,7 @@ from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, well_formed
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
-_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {"system", "history"}
+_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {"system", "history", "audit"}
 _READERS: dict[str, Callable[[Any], Any]] = {
     "id": lambda value: value,
     "question": read_prompt,
@@ -36,6 +36,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "context": cells.read_passages,
     "response": read_reply,
     "wrong_spans": cells.read_spans,
+    "audit": cells.read_grade,
     "confidence": cells.read_confidence,
 }
 
@@ -199,7 +200,9 @@ def _reader(key: str, columns: Columns) -> Callable[[Any], Any]:
 def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[str]) -> None:
     """Add what a second file says of the row. A grade that the row itself contradicts is none."""
     own, given = record.get("correct"), label.get("correct")
-    if None not in (own, given) and own != given:
+    if label.get("audit"):  # it outranks a thumb, or the audit would lose just the rows where the two differ
+        record |= {"audit": True, "wrong_spans": None}
+    elif None not in (own, given) and own != given:
         left_out["a label that disagreed with the row's own, and that one too"] += 1
         record |= {"correct": None, "wrong_spans": None}
         return
@@ -230,10 +233,7 @@ def _combine(record: dict[str, Any], is_log: bool, left_out: Counter[str]) -> No
     if record.get("messages"):
         take_reply(record, is_log, left_out)
     if spans := record.get("wrong_spans"):
-        if max(end for _, end in spans) > len(record.get("response") or ""):
-            raise ConfTunerError(f"wrong_spans reach past the reply's {len(record.get('response') or '')} characters")
-        if record.get("correct"):
-            raise ConfTunerError("the reply is labelled right, and has wrong_spans. Correct one of them")
+        cells.check_spans(spans, record.get("response") or "", record.get("correct"))
     if spans is not None and record.get("correct") is None and (spans or "correct" not in record):
         record["correct"] = not spans
 

@@ -26,6 +26,8 @@ _BETWEEN = set(words("in by be think believe it is was that"))
 _NEGATIONS = set(words("not no non never without"))
 # Before a name, these make another name of it.
 _QUALIFIERS = set(words("new north south east west non anti vice"))
+# But South Asia is in Asia.
+_WHOLES = {"asia", "europe"}
 _LIST_MARKS = {",", ";", "/", "and"}
 _VERBS = set(words("is was are were did does do could can has had"))
 # A long reference is stated if this share of its words is.
@@ -45,16 +47,20 @@ def match(answer: str, references: Sequence[str], question: str = "") -> bool:
     said, asked = words(answer), set(words(question)) - _FILLERS
     accepted = [words(form) for reference in references for form in _forms(reference)]
     expected = asked.union(*accepted)
+    # In a sentence, "a new car" is a car, and only the capital makes a name of "New York".
+    qualifiers = (_QUALIFIERS if len(said) <= 2 or "New " in answer else _QUALIFIERS - {"new"}) - expected
     for wanted in accepted:
         places = _places(said, wanted, asked)
         committed = places and not is_denied(said, places, wanted) and not _is_hedged(said, places, expected)
-        committed = committed and not _is_another(said, places, wanted, asked, expected)
+        committed = committed and not _is_another(said, places, wanted, asked, qualifiers)
         if committed or _same_letters(said, wanted):
             return True
     return False
 
 
-def _is_another(said: list[str], places: Sequence[int], wanted: list[str], asked: set[str], expected: set[str]) -> bool:
+def _is_another(
+    said: list[str], places: Sequence[int], wanted: list[str], asked: set[str], qualifiers: set[str]
+) -> bool:
     """Whether a word that only one side has makes it another thing: "spam" for "not spam", "New York" for "York"."""
     if (
         _NEGATIONS.intersection(wanted[:-1])
@@ -62,7 +68,7 @@ def _is_another(said: list[str], places: Sequence[int], wanted: list[str], asked
         and len(wanted) <= _ITEM_WORDS + 1
     ):
         return True
-    if places[0] and said[places[0] - 1] in _QUALIFIERS - expected and said[places[0]].isalpha():
+    if places[0] and said[places[0] - 1] in qualifiers and said[places[0]].isalpha() and said[places[0]] not in _WHOLES:
         return True
     return any(
         word in _QUALIFIERS - asked - set(said) and following in said

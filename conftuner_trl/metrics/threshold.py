@@ -10,7 +10,7 @@ from scipy.special import bdtr
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.groups import one_per_group, with_groups
 from conftuner_trl.metrics.scores import columns, complete
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, audited
 
 # The thresholds, in percent, that are each given an equal share of the risk of being wrong.
 _FRESH_STARTS = (99, 95, 90, 80, 70, 60, 50, 40, 30, 20, 10, 0)
@@ -29,6 +29,21 @@ class Threshold:
     explanation: str
 
 
+def graded_sample(records: Sequence[Record]) -> tuple[list[Record], str]:
+    """The rows that a guarantee may rest on, one of each group, and a sentence on what they are.
+
+    Thumbs are a biased sample, so where some rows are an audit sample, only those count.
+    """
+    graded = [record for record in with_groups(records) if record.get("correct") is not None]
+    if not (audit := audited(graded)):
+        return one_per_group(
+            graded
+        ), "This assumes that the labelled rows are a random sample, which thumbs seldom are."
+    blank = sum(record.get("audit") is True for record in records) - len(audit)
+    unfinished = f" {blank} of its rows have no label, which biases it if they are the hard ones." * bool(blank)
+    return one_per_group(audit), f"This rests on the audit sample alone.{unfinished}"
+
+
 def find_threshold(records: Sequence[Record], max_error: float, probability: float = 0.95) -> Threshold:
     """Test each whole percent from the top down with an exact binomial test.
 
@@ -39,9 +54,8 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
     for name, value in (("max_error", max_error), ("probability", probability)):
         if not 0 < value < 1:
             raise ConfTunerError(f"{name} is {value:g}. Give a fraction between 0 and 1, such as 0.1 for 10%.")
-    confidence, correct = columns(
-        one_per_group(record for record in with_groups(records) if record.get("correct") is not None)
-    )
+    evidence, basis = graded_sample(records)
+    confidence, correct = columns(evidence)
     graded = int((~np.isnan(correct)).sum())
     confidence, correct = complete(confidence, correct)
     share = (1 - probability) / len(_FRESH_STARTS)
@@ -62,7 +76,7 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
         explanation = (
             f"Accept answers with a confidence of {percent}% or more. That covers {count / graded:.1%} of questions "
             f"({count} of {graded}), of which {wrong / count:.1%} were wrong. With {probability * 100:.12g}% "
-            f"probability, the error rate on further questions like these is at most {max_error * 100:g}%."
+            f"probability, the error rate on further questions like these is at most {max_error * 100:g}%. {basis}"
         )
         return Threshold(percent / 100, count / graded, wrong / count, count, graded, explanation)
     if lowest is None:

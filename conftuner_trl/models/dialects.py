@@ -1,4 +1,4 @@
-"""The dialects of llama.cpp's server and vLLM: how each is told to use an adapter, and gives log-probabilities."""
+"""The dialects of llama.cpp's server, vLLM and SGLang: how each takes an adapter, and gives log-probabilities."""
 
 import math
 import threading
@@ -24,12 +24,16 @@ class Engine(ABC):
         has_adapter: whether the engine has loaded any adapter for this model.
         without_cache: the fields that make it read a whole prompt again.
         rating_turn: held while a rating is asked for.
+        takes_batches: whether one request may ask about many prompts.
+        most_stops: how many stop texts a request may have, if there is a limit.
     """
 
     is_activated: bool
     has_adapter: bool
     without_cache: Json = {}
     rating_turn: AbstractContextManager[Any] = nullcontext()
+    takes_batches = False
+    most_stops: int | None = None
 
     @abstractmethod
     def adapter(self, on: bool) -> Json:
@@ -44,8 +48,17 @@ class Engine(ABC):
         """The fields of a completion request that asks how likely each of these tokens is to come next."""
 
     @abstractmethod
-    def read_choice(self, logprobs: Json, tokens: Sequence[int]) -> list[float]:
+    def read_choice(self, logprobs: Any, tokens: Sequence[int]) -> list[float]:
         """Their log-probabilities, up to a constant, from the `logprobs` of that completion."""
+
+    def choice_request(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool) -> tuple[str, Json]:
+        """The route and the body that ask that after each of the prompts."""
+        body = {"prompt": prompts if prompts[1:] else prompts[0], "max_tokens": 1}
+        return "/v1/completions", body | self.for_choice(tokens) | self.adapter(adapter)
+
+    def logprobs_in(self, response: Any) -> list[Any]:
+        """Each prompt's `logprobs`, from the answer to that request."""
+        return [choice["logprobs"] for choice in sorted(response["choices"], key=lambda choice: choice.get("index", 0))]
 
 
 class LlamaCpp(Engine):
@@ -108,6 +121,9 @@ def llama_cpp_invocation(invocation: Sequence[int]) -> list[int]:
 class Vllm(Engine):
     """vLLM, which lists an adapter as a model whose `parent` is the base model."""
 
+    takes_batches = True
+    most_stops: int | None = 4
+
     def __init__(self, model: Json, is_activated: bool) -> None:
         self.name, self.base, self.is_activated = model["id"], model.get("parent") or model["id"], is_activated
         self.has_adapter = self.name != self.base
@@ -127,3 +143,28 @@ class Vllm(Engine):
     def read_choice(self, logprobs: Json, tokens: Sequence[int]) -> list[float]:
         """See `Engine.read_choice`."""
         return [logprobs["top_logprobs"][0].get(f"token_id:{token}", _UNLISTED) for token in tokens]
+
+
+class Sglang(Vllm):
+    """SGLang, which names an adapter as `base:adapter`, and reports chosen tokens only on a route of its own."""
+
+    most_stops = None
+
+    def adapter(self, on: bool) -> Json:
+        """See `Engine.adapter`."""
+        return {"model": f"{self.base}:{self.name}" if on and self.has_adapter else self.base}
+
+    def choice_request(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool) -> tuple[str, Json]:
+        """See `Engine.choice_request`."""
+        body: Json = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+        body |= {"return_logprob": True, "token_ids_logprob": list(tokens)}
+        return "/generate", body | ({"lora_path": self.name} if adapter and self.has_adapter else {})
+
+    def logprobs_in(self, response: Any) -> list[Any]:
+        """See `Engine.logprobs_in`."""
+        return [found["meta_info"]["output_token_ids_logprobs"][0] for found in response]
+
+    def read_choice(self, logprobs: Any, tokens: Sequence[int]) -> list[float]:
+        """See `Engine.read_choice`."""
+        found = {token: logprob for logprob, token, *_ in logprobs}
+        return [found.get(token, _UNLISTED) for token in tokens]

@@ -10,7 +10,7 @@ from conftuner_trl.options import nested, option
 from conftuner_trl.storage import default_cache_dir
 
 ROLES = ("answerer", "judge", "strong")
-_URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?(?:/[^\s?#]*)?")
+URL = re.compile(r"https?://(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?(?:/[^\s?#]*)?")
 _LOCAL_OPTIONS = ("model_revision", "dtype", "load_in_4bit", "load_in_8bit", "chat_template_kwargs")
 
 
@@ -44,7 +44,7 @@ class Roles:
             raise ConfTunerError(f"endpoint_retries is {self.endpoint_retries}. It must be 0 or more.")
         for name in ROLES:  # the messages don't repeat the values, which may be keys put in the wrong place
             url, variable = getattr(self, f"{name}_url"), getattr(self, f"{name}_key_env")
-            if url and not _URL.fullmatch(url):
+            if url and not URL.fullmatch(url):
                 raise ConfTunerError(
                     f"{name}_url must look like https://host/v1, with no password or query. Name the environment "
                     f"variable that holds a key with {name}_key_env."

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +10,14 @@ from typing import Any
 
 import openai
 import torch
+from scipy.special import softmax
 from tqdm.auto import tqdm
 
 from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import slot_prompts
 from conftuner_trl.models.chat import Completion, Sampling
-from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
+from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Sglang, Vllm
 from conftuner_trl.models.endpoint import request_headers, tools_field
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -90,7 +90,7 @@ class ServedModel:
             raise ConfTunerError(f"Say with --upstream_model which of the upstream's models is the tuned one: {names}.")
         if chosen[0].get("owned_by") == "llamacpp":
             return LlamaCpp(chosen[0]["id"], self.get("/lora-adapters"), invocation)
-        return Vllm(chosen[0], bool(invocation))
+        return (Sglang if chosen[0].get("owned_by") == "sglang" else Vllm)(chosen[0], bool(invocation))
 
     def repeatable(self) -> "ServedModel":
         """The same model, asked without the prompt cache. On quantised weights, a rating depends on what was cached."""
@@ -157,15 +157,20 @@ class ServedModel:
             text = f"<think>\n{thought.strip()}" + (f"\n</think>\n\n{text.lstrip()}" if text else "")
         # Log-probabilities are of use only if they are those of the text's own tokens, and perhaps an end token.
         own = self.encoder.reply([], text)
-        are_its = tokens[: len(own)] == own if tokens else len(logprobs) - len(own) in (0, 1)
+        more = len(logprobs) - len(own)  # vLLM also counts the tokens of a stop text, which it names
+        is_all = more in (0, 1) or (more > 0 and isinstance(choice.get("stop_reason"), str))
+        are_its = tokens[: len(own)] == own if tokens else is_all
         return Completion.written(text, None, logprobs if logprobs and are_its else None, is_cut, calls or None)
 
     def choice_logits(self, prompt: Sequence[int], tokens: Sequence[int], adapter: bool = True) -> list[float]:
         """How likely each of the tokens is to follow the prompt, as logits."""
-        body = {"prompt": list(prompt), "max_tokens": 1} | self.engine.for_choice(tokens) | self.engine.adapter(adapter)
-        body |= self.rating_fields
+        return self._after_each([list(prompt)], tokens, adapter)[0]
+
+    def _after_each(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool = True) -> list[list[float]]:
+        path, body = self.engine.choice_request(prompts, tokens, adapter)
         with upstream_errors():
-            return self.engine.read_choice(self.post("/v1/completions", body)["choices"][0]["logprobs"], tokens)
+            found = self.engine.logprobs_in(self.post(path, body | self.rating_fields))
+            return [self.engine.read_choice(found[i], tokens) for i in range(len(prompts))]
 
     def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
         """Nothing: an engine tells the log-probabilities only of the replies that it writes."""
@@ -176,23 +181,35 @@ class ServedModel:
         found = []
         for row in tqdm(rows, label, disable=not label):
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
-            with self.engine.rating_turn:
-                slots = [self._forks([*start[:read], *cue], levels) for read, cue in slot_prompts(row, levels)]
+            prompts = [[*start[:read], *cue] for read, cue in slot_prompts(row, levels)]
+            # A verifier's rating of the whole comes from its sentences'.
+            slots = [] if levels.cue else [[[0.0] * levels.width] * len(levels.forks)]
+            prompts = prompts[len(slots) :]
+            with self.engine.rating_turn:  # one by one, each goes on from the engine's cache of the last
+                for batch in [prompts] if self.engine.takes_batches else ([prompt] for prompt in prompts):
+                    slots += self._forks(batch, levels)
             found.append(levels_from(torch.tensor(slots), levels))
         return found
 
-    def _forks(self, start: list[int], levels: LevelTree) -> list[list[float]]:
-        """The [forks, width] logits of each fork's children, after the tokens `start`."""
-        logits = {fork: [0.0] * len(levels.children[fork]) for fork in levels.forks}
-        # Each node to visit, its chance, and whether greedy decoding passes through it.
-        waiting: list[tuple[tuple[int, ...], float, bool]] = [((), 1.0, True)]
+    def _forks(self, starts: list[list[int]], levels: LevelTree) -> list[list[list[float]]]:
+        """For each of the prompts `starts`, the [forks, width] logits of each fork's children."""
+        logits = [{fork: [0.0] * len(levels.children[fork]) for fork in levels.forks} for _ in starts]
+        # Each node to visit, and for each prompt its chance and whether greedy decoding passes through it.
+        waiting: list[tuple[tuple[int, ...], list[tuple[float, bool]]]] = [((), [(1.0, True)] * len(starts))]
         while waiting:
-            node, chance, is_greedy = waiting.pop()
+            node, reached = waiting.pop()
             children = levels.children.get(node, [])
-            if node in logits and (is_greedy or chance >= _LEAST_FORK_CHANCE):
-                logits[node] = self.choice_logits([*start, *node], children)
-            own = logits.get(node, [0.0] * len(children))
-            total = sum(map(math.exp, own))
-            for token, logit in zip(children, own, strict=True):
-                waiting.append(((*node, token), chance * math.exp(logit) / total, is_greedy and logit == max(own)))
-        return [[*logits[fork], *[0.0] * (levels.width - len(logits[fork]))] for fork in levels.forks]
+            asked = [i for i, (chance, is_greedy) in enumerate(reached) if is_greedy or chance >= _LEAST_FORK_CHANCE]
+            if node in levels.forks and asked:
+                for i, found in zip(
+                    asked, self._after_each([[*starts[i], *node] for i in asked], children), strict=True
+                ):
+                    logits[i][node] = found
+            own = [forks.get(node, [0.0] * len(children)) for forks in logits]
+            for place, token in enumerate(children):
+                onwards = [
+                    (chance * softmax(values)[place], is_greedy and values[place] == max(values))
+                    for (chance, is_greedy), values in zip(reached, own, strict=True)
+                ]
+                waiting.append(((*node, token), onwards))
+        return [[[*own[fork], *[0.0] * (levels.width - len(own[fork]))] for fork in levels.forks] for own in logits]

@@ -174,6 +174,18 @@ class ChatEncoder:
         with _TOKENIZER_LOCK:
             return [self.tokenizer.decode([token]) for token in tokens]
 
+    def token_bytes(self, token: int) -> bytes:
+        """The token's own bytes, which may be only a part of a character."""
+        (piece,), name = self.pieces([token]), self.tokenizer.convert_ids_to_tokens(token)
+        if "\ufffd" not in piece:
+            return piece.encode()
+        if found := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(found[1])
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # light commands import this module too
+
+        alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
+        return bytes(map(alphabet.__getitem__, name)) if set(name) <= set(alphabet) else piece.encode()
+
     def body(self, body: str, generated: Sequence[int] | None = None) -> list[int]:
         """The tokens of a reply up to and including the line break before its confidence.
 

@@ -1,5 +1,6 @@
 """The routes, and the command that serves them."""
 
+import asyncio
 import ipaddress
 import json
 import logging
@@ -13,22 +14,26 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.dialects import Json
-from conftuner_trl.records import Record
+from conftuner_trl.records import updated
 from conftuner_trl.serving.backend import RATED, Backend
 from conftuner_trl.serving.embedded import Embedded
 from conftuner_trl.serving.errors import ApiError
 from conftuner_trl.serving.guard import Guard
+from conftuner_trl.serving.meters import Meters
+from conftuner_trl.serving.proxy import Proxy
+from conftuner_trl.serving.ratings import Ratings
 from conftuner_trl.serving.reply_log import ReplyLog
-from conftuner_trl.serving.requests import RequestReader
+from conftuner_trl.serving.requests import Feedback, RequestReader, validated
 from conftuner_trl.serving.settings import KEY_VARIABLE, ServerSettings
 from conftuner_trl.serving.upstream import Upstream
-from conftuner_trl.workflows.ask import ConfidentModel, rating_of
+from conftuner_trl.workflows.ask import ConfidentModel
 
 logger = logging.getLogger(__name__)
 
@@ -63,46 +68,95 @@ def build_app(
         time.time(),
     )
 
+    ratings = Ratings(model, meters := Meters(), log)
+
+    async def rate_written(request: Json, response: Json, choice: Json) -> Json:
+        response_id, index = str(response.setdefault("id", f"chatcmpl-{uuid.uuid4().hex}")), choice.get("index")
+        index = index if isinstance(index, int) else 0
+        try:
+            with meters.rating_seconds.time():
+                async with asyncio.timeout(settings.max_rating_seconds):
+                    record = await backend.rate(await run_in_threadpool(reader.written, request, choice))
+            return {"rating": ratings.give(response_id, index, updated(record, {"model": response.get("model")}))}
+        except TimeoutError:
+            reason = f"The rating took over {settings.max_rating_seconds} s."
+        except Exception as error:
+            reason = str(ApiError.of(error))
+        ratings.fail(response_id, index, reason)
+        return {"rating": None, "rating_failure": reason}
+
+    proxy = Proxy(settings.writer_url, settings.writer_key(), api_key, rate_written) if settings.writer_url else None
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await backend.close()
+        if proxy:
+            await proxy.client.aclose()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.add_middleware(Guard, api_key, settings.max_body_bytes, settings.max_queue, settings.max_upload_seconds)
-    app.add_exception_handler(HTTPException, lambda _, error: ApiError.of(error).response())
-
-    def rating(record: Record, request_id: str) -> Json:
-        if log:
-            log.write(request_id, record | {"logprobs_of": model.identity})
-        return dict(rating_of(record))
+    app.add_middleware(Guard, api_key, settings.max_body_bytes, settings.max_queue, settings.max_upload_seconds, meters)
+    for kind in (HTTPException, ApiError, ConfTunerError):
+        app.add_exception_handler(kind, lambda _, error: ApiError.of(error).response())
 
     def finished(response: Json, heading: Json) -> Json:
         for choice in response["choices"]:
             if RATED in choice:
-                choice["rating"] = rating(choice.pop(RATED), heading["id"])
+                choice["rating"] = ratings.give(heading["id"], choice.get("index", 0), choice.pop(RATED))
         return response | heading
 
     @app.get("/health")
     async def health() -> Response:
         try:
-            await backend.check_health()
+            if not proxy:  # a proxy gives replies even while it can't rate them, so it must stay in service
+                await backend.check_health()
         except ConfTunerError:
             return ApiError(503, "The model can't be reached.").response()
         return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(meters.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/v1/rate")
+    async def rate(request: Request) -> Response:
+        try:
+            record, rating_id = await run_in_threadpool(reader.reply, request.state.body), f"rate-{uuid.uuid4().hex}"
+            return JSONResponse(
+                ratings.give(rating_id, 0, await backend.rate(record)), headers={"X-Request-Id": rating_id}
+            )
+        except Exception as error:
+            return ApiError.of(error).response()
+
+    @app.get("/v1/ratings/{response_id:path}")
+    async def recent_rating(response_id: str, choice: int = 0) -> Response:
+        return JSONResponse(ratings.find(response_id, choice))
+
+    @app.post("/v1/feedback")
+    async def feedback(request: Request) -> Response:
+        if not log:
+            raise ApiError(400, "Labels are kept in the log. Start the server with --log.")
+        label = validated(Feedback, request.state.body).model_dump(exclude_defaults=True)
+        try:
+            is_stored = await run_in_threadpool(log.label, label)
+        except OSError as error:
+            raise ApiError(503, f"The label could not be stored: {error.strerror}.") from error
+        if not is_stored:
+            raise ApiError(404, "The log has no rated reply with that id.", "id", "not_found")
+        return JSONResponse({"id": label["id"], "stored": True})
+
+    if proxy:
+
+        @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+        async def forward(request: Request, path: str) -> Response:
+            return await proxy.forward(request, path)
+
+        return app
 
     @app.get("/v1/models")
     async def models() -> Response:
         listed = {"id": name, "object": "model", "created": int(started), "owned_by": "conftuner"}
         return JSONResponse({"object": "list", "data": [listed]})
-
-    @app.post("/v1/rate")
-    async def rate(request: Request) -> Response:
-        try:
-            record = await run_in_threadpool(reader.reply, request.state.body)
-            return JSONResponse(rating(await backend.rate(record), f"rate-{uuid.uuid4().hex}"))
-        except Exception as error:
-            return ApiError.of(error).response()
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:

@@ -24,8 +24,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "presence_penalty": (0,),
     "logit_bias": ({},),
     "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto",),
+    "tool_choice": ("auto", "none"),
     "functions": ([],),
 }
 # Below this, sampling is greedy decoding.
@@ -127,12 +126,15 @@ class Embedded:
                 job.cancelled = True
 
     def _choice(self, chat: Chat, index: int, ended: Finished) -> Json:
-        content, calls = split_tool_calls(ended.record["response"] or "", chat.body.tools or ())
+        content, calls = split_tool_calls(ended.record["response"] or "", chat.record.get("tools") or ())
         logprobs = None
         if chat.body.logprobs and ended.generated:
-            pairs = zip(self.encoder.pieces(ended.generated.tokens), ended.generated.logprobs, strict=True)
+            tokens = ended.generated.tokens
             entries = [
-                {"token": t, "logprob": value, "bytes": list(t.encode()), "top_logprobs": []} for t, value in pairs
+                {"token": piece, "logprob": value, "bytes": list(self.encoder.token_bytes(token)), "top_logprobs": []}
+                for token, piece, value in zip(
+                    tokens, self.encoder.pieces(tokens), ended.generated.logprobs, strict=True
+                )
             ]
             logprobs = {"content": entries[: len(ended.record["token_logprobs"])]}
         return {

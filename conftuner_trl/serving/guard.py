@@ -2,28 +2,45 @@
 
 import asyncio
 import secrets
+import time
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from conftuner_trl.serving.errors import ApiError
+from conftuner_trl.serving.meters import Meters
+
+# Where a caller's `Authorization` is for the writer, our key comes in this header.
+KEY_HEADER = "x-conftuner-key"
+_CLIENT_LEFT = 499
 
 
 class Guard:
     """ASGI middleware. It leaves the body in `request.state.body`, and cancels the work of a client that has gone."""
 
     def __init__(
-        self, app: ASGIApp, api_key: str, max_body_bytes: int, max_queue: int, max_upload_seconds: int = 10
+        self,
+        app: ASGIApp,
+        api_key: str,
+        max_body_bytes: int,
+        max_queue: int,
+        max_upload_seconds: int = 10,
+        meters: Meters | None = None,
     ) -> None:
         self.app, self.api_key, self.max_body_bytes, self.max_queue = app, api_key, max_body_bytes, max_queue
-        self.max_upload_seconds, self.in_progress = max_upload_seconds, 0
+        self.max_upload_seconds, self.meters, self.in_progress = max_upload_seconds, meters or Meters(), 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, pass_on: Send) -> None:
         """Handle one request."""
         if scope["type"] != "http" or scope["path"] == "/health":
-            return await self.app(scope, receive, send)
-        request = Request(scope, receive)
+            return await self.app(scope, receive, pass_on)
+        request, started, statuses = Request(scope, receive), time.monotonic(), [_CLIENT_LEFT]
+
+        async def send(message: Message) -> None:
+            statuses.extend([message["status"]] if "status" in message else [])
+            await pass_on(message)
+
         self.in_progress += 1  # an upload counts from its first byte
         try:
             self._check_key(request.headers)
@@ -39,6 +56,7 @@ class Guard:
             pass
         finally:
             self.in_progress -= 1
+            self.meters.request(scope["path"], statuses[-1], time.monotonic() - started)
 
     async def _until_gone(self, scope: Scope, receive: Receive, send: Send) -> None:
         # After the body, all that is left to receive is the news that the client has gone.
@@ -52,7 +70,9 @@ class Guard:
             gone.cancel()
 
     def _check_key(self, headers: Headers) -> None:
-        given = headers.get("authorization", "").encode("latin-1")
+        given = (f"Bearer {headers[KEY_HEADER]}" if KEY_HEADER in headers else headers.get("authorization", "")).encode(
+            "latin-1"
+        )
         if self.api_key and not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 

@@ -1,10 +1,20 @@
 """The server's address and limits."""
 
+import os
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.roles import URL
 
 KEY_VARIABLE = "CONFTUNER_API_KEY"
+# A proxy must let through what its writer would take, such as images, and it holds requests for as long as that takes.
+_IN_FRONT_OF_A_WRITER = {
+    "max_body_bytes": 2**26,
+    "max_upload_seconds": 60,
+    "max_queue": 4096,
+    "max_prompt_tokens": 8192,
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,25 @@ class ServerSettings:
     max_queue: int = field(default=256, metadata={"help": "with this many requests in progress, another gets 429"})
     batch_size: int = field(default=32, metadata={"help": "the most replies that the embedded model writes at once"})
     max_upload_seconds: int = field(default=10, metadata={"help": "a request that takes longer to arrive gets 408"})
+    writer_url: str = field(default="", metadata={"help": "an OpenAI-compatible API that writes the replies"})
+    writer_key_env: str = field(
+        default="", metadata={"help": "the variable with its key; by default, each caller's own"}
+    )
+    max_rating_seconds: int = field(default=30, metadata={"help": "after this, a writer's reply goes on unrated"})
+
+    @classmethod
+    def of(cls, **given: Any) -> "ServerSettings":
+        """The settings that are given, and the defaults for that kind of server."""
+        given = {name: value for name, value in given.items() if value is not None}
+        defaults: dict[str, Any] = _IN_FRONT_OF_A_WRITER if given.get("writer_url") else {}
+        return cls(**defaults | given)
+
+    def writer_key(self) -> str:
+        """The key that `writer_key_env` names, if it names one."""
+        key = os.environ.get(self.writer_key_env, "").strip() if self.writer_key_env else ""
+        if self.writer_key_env and not (key and key.isascii() and key.isprintable()):
+            raise ConfTunerError("--writer_key_env takes the name of an environment variable that is set to the key.")
+        return key
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -25,3 +54,8 @@ class ServerSettings:
                 raise ConfTunerError(f"{option.name} is {getattr(self, option.name)}. It must be 1 or more.")
         if self.port >= 2**16:
             raise ConfTunerError(f"port is {self.port}. It must be below {2**16}.")
+        if self.writer_url and not URL.fullmatch(self.writer_url):
+            raise ConfTunerError("--writer_url must look like https://host/v1, with no password or query.")
+        if self.writer_key_env and not self.writer_url:
+            raise ConfTunerError("--writer_key_env goes with --writer_url.")
+        self.writer_key()

@@ -11,6 +11,7 @@ from conftuner_trl.models.dialects import Json
 from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, upstream_errors
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED
+from conftuner_trl.serving.deltas import add_delta
 from conftuner_trl.serving.requests import Chat
 from conftuner_trl.workflows.ask import ConfidentModel
 
@@ -53,8 +54,8 @@ class Upstream:
             async with chunks:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
-                        whole = so_far.setdefault(choice["index"], {"message": {}, "logprobs": {"content": []}})
-                        _add_delta(whole, choice)
+                        whole = so_far.setdefault(choice["index"], {"message": {}})
+                        add_delta(whole, choice)
                         if choice.get("finish_reason"):
                             choice[RATED], unfinished = await self._rate_choice(chat, choice | whole), unfinished - 1
                         _trim_logprobs(choice, chat)
@@ -80,7 +81,11 @@ class Upstream:
 
     def _body(self, chat: Chat) -> Json:
         body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
-        body |= {"max_tokens": chat.max_tokens, "stop": chat.stop, "temperature": chat.body.temperature or 0}
+        # Where the engine has no room for both, the client's stop texts win over ours, which come last.
+        stop = chat.stop[
+            : max(len(chat.stop) - len(self.model.prompt.stop), self.served.engine.most_stops or len(chat.stop))
+        ]
+        body |= {"max_tokens": chat.max_tokens, "stop": stop, "temperature": chat.body.temperature or 0}
         if self.model.prompt.is_own:  # a client may echo a reply's empty fields, some of which llama.cpp refuses
             body["messages"] = [
                 {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in body["messages"]
@@ -92,19 +97,6 @@ class Upstream:
     async def _rate_choice(self, chat: Chat, choice: Json) -> Record:
         record = with_completion(chat.record, self.served.completion(choice), self.model.prompt, self.served.encoder)
         return await self.rate(record)
-
-
-def _add_delta(whole: Json, choice: Json) -> None:
-    """Add one chunk of a choice to the choice so far."""
-    message, delta = whole["message"], choice.get("delta") or {}
-    whole["logprobs"]["content"] += (choice.get("logprobs") or {}).get("content") or []
-    for key in ("content", "reasoning_content", "reasoning"):
-        message[key] = message.get(key, "") + (delta.get(key) or "")
-    for part in delta.get("tool_calls") or ():
-        calls = message.setdefault("tool_calls", [])
-        calls += ({"function": {"name": "", "arguments": ""}} for _ in range(part["index"] + 1 - len(calls)))
-        for key in ("name", "arguments"):
-            calls[part["index"]]["function"][key] += (part.get("function") or {}).get(key) or ""
 
 
 def _trim_logprobs(choice: Json, chat: Chat) -> None:

@@ -260,9 +260,8 @@ class ConfidentModel:
             self.local.forget()
 
     def _trusts_logprobs(self, record: Record, refits: bool) -> bool:
-        """Only an upstream can't compute a reply's own. A log from before they were marked will do for a new fit."""
-        is_early_log = "served_at" in record and "logprobs_of" not in record
-        return bool(self.served) and (record.get("logprobs_of") == self.identity or (refits and is_early_log))
+        """Only an upstream can't compute a reply's own. Unmarked ones will do only where they are what is fitted on."""
+        return bool(self.served) and record.get("logprobs_of", refits and self.identity) == self.identity
 
     def with_abstention(self, record: Record) -> Record:
         """The rated record with `abstained`."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from conftuner_trl.artifacts.calibration import SavedCalibration, SentenceCalibration, write_calibration
 from conftuner_trl.artifacts.checks import write_checks
+from conftuner_trl.artifacts.reference import reference_of, write_reference
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
@@ -59,6 +60,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         correct, folds = np.array([record["correct"] for record in rated], dtype=float), groups % _FOLDS
         calibration, after = (_fit_sentences if model.spec.is_verifier else _fit_replies)(model, pairs, correct, folds)
         _copy_model(model.name, folder)
+        write_reference(folder, reference_of([r | {"calibrated": new} for r, new in zip(rated, after, strict=True)]))
         if checks:
             write_checks(folder, checks)
         write_calibration(folder, replace(calibration, weights=model.weights))

@@ -86,6 +86,8 @@ def export_vllm(model: str, output: Path, base_model: str | None = None) -> str:
         write_text(folder / _TEMPLATE, source.tokenizer().get_chat_template())
     rank = next((rank for rank in _VLLM_RANKS if rank >= settings["r"]), settings["r"])
     command = ["vllm", "serve", source.model_name_or_path, "--chat-template", output / _TEMPLATE, "--port", 8080]
+    # Otherwise the checkpoint's sampling defaults apply, and for Mistral a tokenizer that ignores the template.
+    command += ["--generation-config", "vllm", "--tokenizer-mode", "hf"]
     command += ["--revision", source.model_revision] if source.model_revision else []
     return shlex.join(
         map(str, [*command, "--enable-lora", "--max-lora-rank", rank, "--lora-modules", f"tuned={output}"])

@@ -6,9 +6,10 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.reading import Reading, read_file, read_rows
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.grading import describe_auto, get_grader, grade
+from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import check_outputs
-from conftuner_trl.records import Record, is_gradable, updated
+from conftuner_trl.records import Record, has_reply, is_gradable, updated, without
 from conftuner_trl.workflows.prepare import inputs_of, outputs_of, write_rows
 
 
@@ -29,7 +30,11 @@ def grade_file(
         reading = read_rows(reading.table, file, ["references", "response"], columns)
     show(reading)
     records = [record | {"response": record.get("response")} for record in reading.records.values()]
-    graded = grade(records, get_grader(grader, roles, records), scale)
+    graded = grade(records, chosen := get_grader(grader, roles, records), scale)
+    if isinstance(chosen, Judge):  # a reply with neither a label nor references is judged by its own conversation
+        unlabelled = [r for r in graded if r["correct"] is None and not is_gradable(r) and has_reply(r)]
+        for record, verdict in zip(unlabelled, chosen.review(unlabelled), strict=True):
+            record |= without(verdict, *(key for key, value in verdict.items() if value is None))
     # A grade that the file came with is kept beside a new one that differs.
     graded = [
         new if old.get("correct") in (None, new["correct"]) else updated(new, {"input_correct": old["correct"]})

@@ -1,6 +1,7 @@
 """A whole run: answer, grade, train, evaluate, upload."""
 
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from accelerate import PartialState
 
+from conftuner_trl.artifacts.reference import reference_of, write_reference
 from conftuner_trl.artifacts.report import write_report
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.upload import Destination, push
@@ -106,6 +108,12 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
         run_on_main(lambda: folder.reach("trained", training=cost))
     results = method.evaluate(experiment, untuned)
+    if rated := [record for methods in results.values() for record in methods.get("tuned", ())]:
+        run_on_main(
+            lambda: write_reference(
+                folder.path, reference_of(rated, graded if experiment.spec.keeps_replies and experiment.train else ())
+            )
+        )
     run_on_main(lambda: _save_results(folder, results, _about(experiment, graded)))
 
 
@@ -146,8 +154,12 @@ def _about(experiment: Experiment, graded: list[Record]) -> str:
         about += f" There were {len(graded)} labelled replies to learn from, of which {wrong} were wrong."
     if marked := sum(bool(record.get("wrong_spans")) for record in graded):
         about += f" In {marked}, the wrong part was marked."
-    if judges := sorted({str(record.get("graded_by")) for record in graded if record.get("graded_by")}):
-        about += f" Labels were given by a model, {' and '.join(judges)}, and not by people."
+    tested = (record for split in experiment.evaluation for record in split.records)
+    if judges := Counter(record["graded_by"] for record in (*graded, *tested) if record.get("graded_by")):
+        about += (
+            f" With the test rows, {judges.total()} labels are a model's and not people's: {' and '.join(judges)} gave "
+            "them. So the figures show agreement with that judge."
+        )
     return about
 
 

@@ -20,7 +20,8 @@ _ROUNDING = 0.05
 
 def check_setup(served: ServedModel, rater: Rater, checks: Sequence[Check]) -> None:
     """Refuse an engine with another chat template, or one that lets an activated LoRA act before its invocation."""
-    for check in checks[:2]:
+    # A verifier sends the engine tokens, so the engine's own template plays no part.
+    for check in () if rater.spec.is_verifier else checks[:2]:
         messages = rater.spec.prompt.messages(check.record())
         ours = served.encoder.prompt(messages)
         with upstream_errors():

@@ -1,0 +1,45 @@
+"""Pick the replies of a log to label next."""
+
+from typing import Any
+
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.reading import read_file
+from conftuner_trl.data.splits import sample
+from conftuner_trl.data.writing import check_suffix
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.outputs import check_outputs
+from conftuner_trl.records import Record
+from conftuner_trl.workflows.prepare import inputs_of, outputs_of, plain_row, write_rows
+
+
+def sample_file(file: str, output: str, size: int, columns: Columns, last: int | None = None, seed: int = 0) -> int:
+    """Write a uniform random sample, marked as an audit and with `correct` left to fill in. Returns its size.
+
+    Rows that have a thumb are drawn like any other: leaving them out would bias the sample as much as taking only them.
+    """
+    check_count("size", size)
+    check_count("last", last)
+    check_suffix(output)
+    check_outputs("sample", outputs_of(output, columns), inputs_of(file, columns))
+    reading = read_file(file, ["question", "response"], columns)
+    replies = [record for record in reading.records.values() if record.get("response") is not None]
+    picked = sample(replies[-(last or 0) :], size, seed)
+    write_rows("sample", output, list(map(_to_label, picked)), reading)
+    return len(picked)
+
+
+def check_count(flag: str, value: int | None) -> None:
+    """Refuse a count that is given and below 1."""
+    if value is not None and value < 1:
+        raise ConfTunerError(f"--{flag} is {value}. It must be 1 or more.")
+
+
+def _to_label(record: Record) -> dict[str, Any]:
+    """What a person reads comes first. The ratings, which could sway them, come after the whole conversation."""
+    row = plain_row(record)
+    first = {"id": row["id"], "question": record["question"], "response": record["response"], "correct": None}
+    first |= {"wrong_spans": None, "audit": True}
+    if record.get("tool_calls"):  # the last turn then stands for the reply, calls and all
+        first["response"] = None
+    earlier = {f"earlier_{key}": row[key] for key in ("correct", "wrong_spans") if row.get(key) is not None}
+    return first | {key: value for key, value in row.items() if key not in first} | earlier
