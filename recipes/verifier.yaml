@@ -26,6 +26,9 @@ adam_beta2: 0.99
 num_train_epochs: 1
 min_train_steps: 100
 per_device_train_batch_size: 4
+# Shuffled once, which keeps the replies to one prompt together, so that a batch reads it once.
+shuffle_dataset: true
+train_sampling_strategy: sequential
 activation_checkpointing: false
 frozen_cache_gb: 6
 save_steps: 50

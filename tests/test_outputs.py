@@ -1,5 +1,6 @@
 """No command changes a byte of its inputs, or of any file that it didn't write."""
 
+import os
 import random
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import pytest
 from conftest import metrics, rows
 
 from conftuner_trl.artifacts.run_files import own_files
+from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.cli import main
 from conftuner_trl.data.writing import write_table
+from conftuner_trl.storage import scratch_beside
 
 
 def contents(folder):
@@ -33,9 +36,20 @@ def test_no_file_command_changes_a_users_file(seed, tmp_path, monkeypatch):
     for _ in range(25):
         source = rng.choice([path.name for path in sorted(folder.iterdir())])
         output = rng.choice(
-            [source, f"../mine/{source}", *names, "link.csv", "twin.csv", "notes.html", ".", *["new.csv"] * 5]
+            [
+                source,
+                f"../mine/{source}",
+                f"missing/../{source}",
+                "missing/../notes.html",
+                *names,
+                "link.csv",
+                "twin.csv",
+                "notes.html",
+                ".",
+                *["new.csv"] * 5,
+            ]
         )
-        command = rng.choice(["grade", "grade", "report"])
+        command = rng.choice(["grade", "grade", "prepare", "report"])
         given = contents(folder)[folder / source]
         statuses.add(main([command, source, "--output", output]))
         assert main(["score", source]) == main(["threshold", source, "--max_error", "1e-20"])
@@ -50,6 +64,32 @@ def test_a_command_replaces_its_own_output_until_it_is_edited(tmp_path, capsys):
     with open(tmp_path / "out.csv", "a") as file:
         file.write("my note")
     assert main(command) == 1 and "Choose another output" in capsys.readouterr().err
+
+
+def test_a_replaced_output_keeps_its_mode_and_its_link_and_leaves_nothing_behind(tmp_path):
+    folder = tmp_path / "mine"
+    write_table(folder / "log.csv", rows(2))
+    (folder / "link.csv").symlink_to("out.csv")
+    command = ["grade", str(folder / "log.csv"), "--output", str(folder / "link.csv")]
+    assert main(command) == 0
+    (folder / "out.csv").chmod(0o600)
+    killed = scratch_beside(folder / "out.csv")
+    killed.with_name(killed.name.replace(f"-{os.getpid()}.", f"-{2**22 + 1}.")).write_text("half")
+    assert (
+        main(command) == 0
+        and (folder / "link.csv").is_symlink()
+        and (folder / "out.csv").stat().st_mode & 0o777 == 0o600
+    )
+    assert sorted(path.name for path in folder.iterdir()) == ["link.csv", "log.csv", "out.csv"]
+
+
+def test_a_second_run_in_one_folder_is_refused(flags, tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    with RunFolder(str(tmp_path / "run")).locked():
+        assert main(["run", "smollm2", *flags]) == 1 and "Another run is writing" in capsys.readouterr().err
+    (tmp_path / "run/README.md").write_text("mine")
+    assert main(["run", "smollm2", *flags, "--output_dir", f"{tmp_path}/missing/../run"]) == 1
+    assert list(contents(tmp_path / "run").values()) == [b"mine"]
 
 
 @pytest.mark.parametrize("name", ["README.md", "tokenizer.json", "run.json", "metrics.json", "checkpoint-7/a.bin"])

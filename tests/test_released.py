@@ -1,4 +1,4 @@
-"""What commit 4c2cdb6 wrote, and what programs imported from it, still works. See fixtures/write_format_v1.py."""
+"""What commits 4c2cdb6 and 8d973a8 wrote, and what programs imported from them, still works. See fixtures/."""
 
 import importlib
 import json
@@ -10,9 +10,10 @@ import torch
 from conftest import metrics, read_jsonl, weights
 
 from conftuner_trl import ConfidentModel, ConfTunerConfig
+from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.cli import main
 from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.old_paths import MOVED
+from conftuner_trl.serving.reply_log import ReplyLog
 
 FIXTURE = Path(__file__).parent / "fixtures/format_v1"
 FLAGS = (
@@ -94,11 +95,8 @@ def test_stored_training_arguments_unpickle():
 
 
 def test_old_import_paths():
-    for old, homes in MOVED.items():
-        module = importlib.import_module(f"conftuner_trl.{old}")
-        home = importlib.import_module(f"conftuner_trl.{homes[0]}")
-        own = [k for k, v in vars(home).items() if getattr(v, "__module__", "") == home.__name__ and k[0] != "_"]
-        assert [getattr(module, name) for name in own] == [getattr(home, name) for name in own]
+    for module, names in json.loads((FIXTURE.parent / "released_names.json").read_text()).items():
+        assert [name for name in names if not hasattr(importlib.import_module(module), name)] == [], module
     from conftuner_trl.adapter_file import read_adapter_file
 
     from conftuner_trl.metrics import metrics_table, score
@@ -114,3 +112,27 @@ def test_an_adapter_of_format_2_gives_the_same_ratings():
         found, expected = model.rate(case["messages"]), case["rating"]
         assert found.pop("fields") == {k: pytest.approx(v, abs=1e-3) for k, v in expected.pop("fields").items()}
         assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_what_8d973a8_stored_opens_and_its_log_is_labelled_and_calibrated_on(tmp_path, monkeypatch, capsys):
+    folder = shutil.copytree(FIXTURE.with_name("format_v2_released"), tmp_path / "v2")
+    shutil.copytree(FIXTURE / "model", folder / "model")
+    monkeypatch.chdir(folder)
+    model, served = ConfidentModel("rater", base_model="model"), read_jsonl("served.jsonl")
+    assert (model.threshold, model.column) == (0.3, "calibrated")
+    for logged, row in zip(served, model.predict(served), strict=True):
+        assert all(
+            row[key] == pytest.approx(logged[key], abs=1e-3) for key in ("confidence", "calibrated", "abstained")
+        )
+    stored, found = (
+        [check.mean_level for check in checks] for checks in (read_checks("rater"), model.checks(model.local))
+    )
+    assert len(stored) == 8 and found == pytest.approx(stored, abs=1e-3)
+    log = ReplyLog(folder / "served.jsonl")
+    assert all(log.label({"id": row["id"], "correct": i % 2 == 0}) for i, row in enumerate(served))
+    assert main(["calibrate", "rater", "served.jsonl", "--base_model", "model", "--output", "new"]) == 0
+    main(["monitor", "rater", "served.jsonl"])
+    assert "accepted replies with a label" in capsys.readouterr().out
+    flags = "--model_name_or_path model --train_data log.jsonl --output_dir rater --lora_r 8 --max_steps 30"
+    assert main(["run", "rater", *flags.split(), "--learning_rate", "0.01"]) == 0
+    assert "already holds this run" in capsys.readouterr().out

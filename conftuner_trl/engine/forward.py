@@ -14,11 +14,11 @@ from conftuner_trl.engine.layers import (
     only_logits_of,
     skipping,
 )
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, shared_length
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, grafted, shared_length
 from conftuner_trl.engine.padding import Padded
 
-# The tokens to run, the first of them in each row, and their frozen states in order.
-_Batch = tuple[Packed, list[int], list[FrozenStates]]
+# The tokens to run, the positions to read among them, and their frozen states in order.
+_Batch = tuple[Packed, Positions, list[FrozenStates]]
 
 
 class CachedForward(BaseForward):
@@ -56,7 +56,7 @@ class CachedForward(BaseForward):
             offsets = [padded.tokens.shape[1] - self._invocation_start(rows[i]) for i in padded.row_of]
             yield padded, keep, self._adapter_on_last(offsets)
             return
-        packed, starts, frozen = self._after_answers(rows, keep) or self._pack(rows, keep)
+        packed, keep, frozen = self._after_answers(rows, keep) or self._pack(rows, keep)
         hidden = None
         if self.depth and frozen:
             hidden = torch.cat([states.hidden for states in frozen if states.hidden is not None])[None]
@@ -66,7 +66,7 @@ class CachedForward(BaseForward):
             skipping([] if hidden is None else self.layers[: self.depth], hidden),
             adapting_every_token(self.layers if self.invocation_length else []),
         ):
-            yield packed, shifted(keep, starts), self._adapter_on_last([packed.tokens.shape[1]])
+            yield packed, keep, self._adapter_on_last([packed.tokens.shape[1]])
 
     def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch | None:
         """As `_pack`, but starting from the keys and values that answering left, if that saves work."""
@@ -93,7 +93,7 @@ class CachedForward(BaseForward):
             (self._stored_prefix(prefix) or self._prefix_states(prefix)).key_values, stored, first_layer
         )
         rest = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        return Packed([], rest, self.model.device, past), starts, frozen
+        return Packed([], rest, self.model.device, past), shifted(keep, starts), frozen
 
     def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch:
         """The tokens that the adapter acts on."""
@@ -105,8 +105,12 @@ class CachedForward(BaseForward):
             prefix = tuple(rows[0].tokens[: min(shared_length([row.tokens for row in rows]), *map(min, keep))])
             frozen = []
         if not self.invocation_length:
-            return Packed(prefix, [row.after(len(prefix)) for row in rows], device), [len(prefix)] * len(rows), frozen
+            own = [row.after(len(prefix)) for row in rows]
+            trees, places, repeated = grafted(own, shifted(keep, [len(prefix)] * len(rows)))
+            for i, (states, count) in enumerate(zip(frozen[1:], repeated, strict=False), 1):
+                frozen[i] = FrozenStates(None if states.hidden is None else states.hidden[count:])
+            return Packed(prefix, trees, device), places, frozen
         starts = [self._invocation_start(row) for row in rows]
         invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
         past = PastKeyValues(frozen[0].key_values, [states.key_values for states in frozen[1:]], self.depth)
-        return Packed([], invoked, device, past), starts, frozen[1:]
+        return Packed([], invoked, device, past), shifted(keep, starts), frozen[1:]

@@ -13,11 +13,9 @@ from torch import Tensor
 from conftuner_trl.engine.budgets import pass_tokens
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches
+from conftuner_trl.engine.packing import SHORTEST_STEM, Packed, PastKeyValues, TokenTree, batches
 
 Tokens = tuple[int, ...]
-# Sharing fewer tokens than this is not worth a pass of their own.
-_SHORTEST_STEM = 32
 
 
 class KeyValueStore:
@@ -101,7 +99,7 @@ class KeyValueStore:
         start, stems = len(prefix), []
         for pair in pairwise(sorted(map(tuple, sequences))):
             stem = tuple(commonprefix(pair))
-            if len(stem) - max(start, self.known(stem)) >= _SHORTEST_STEM:
+            if len(stem) - max(start, self.known(stem)) >= SHORTEST_STEM:
                 stems.append(stem)
         # Of stems that extend one another, the shortest serves all their sequences.
         roots: list[Tokens] = []

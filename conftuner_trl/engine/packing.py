@@ -12,12 +12,15 @@ from torch import Tensor
 from conftuner_trl.engine.attention import forward
 from conftuner_trl.engine.blocks import Blocks, Span
 
+# Sharing fewer tokens than this is not worth the trouble.
+SHORTEST_STEM = 32
+
 
 @dataclass(frozen=True)
 class TokenTree:
-    """A run of tokens, then `branches`: (token, parent) pairs that form a tree hanging from its last token.
+    """A run of tokens, then `branches`: (token, parent) pairs that form a tree hanging from it.
 
-    A parent is an index into `branches`, or -1 for the last token of the run.
+    A parent is an index into `branches`, or counts back into the run from -1, its last token.
     """
 
     tokens: Sequence[int]
@@ -48,6 +51,36 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
 def shared_prefix(sequences: Sequence[Sequence[int]]) -> list[int]:
     """Those tokens, if there are several sequences to share them."""
     return list(sequences[0][: shared_length(sequences)]) if len(sequences) > 1 else []
+
+
+def grafted(
+    rows: Sequence[TokenTree], keep: Sequence[Sequence[int]]
+) -> tuple[list[TokenTree], list[list[int]], list[int]]:
+    """Make a row a branch of the one before it where the two open with the same long text, such as a document.
+
+    Returns the trees, `keep` as indices into those, and how many of each row's first tokens are another's.
+    """
+    trees: list[TokenTree] = []
+    places: list[list[int]] = []
+    repeated = []
+    for row, wanted in zip(rows, keep, strict=True):
+        # What is read in a row, or branched from, stays its own.
+        shared = (
+            min(shared_length([trees[-1].tokens, row.tokens]), *wanted, *row.parents()[len(row.tokens) :])
+            if trees
+            else 0
+        )
+        repeated.append(shared if shared >= SHORTEST_STEM else 0)
+        if not repeated[-1]:
+            trees.append(row)
+            places.append(list(wanted))
+            continue
+        stem, rest = trees[-1], row.after(shared)
+        parents = (len(stem) + parent if parent >= 0 else shared - 1 for parent in rest.parents())
+        branches = ((token, parent - len(stem.tokens)) for token, parent in zip(rest.flat(), parents, strict=True))
+        trees[-1] = TokenTree(stem.tokens, [*stem.branches, *branches])
+        places[-1] += (len(stem) + i - shared for i in wanted)
+    return trees, places, repeated
 
 
 def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:

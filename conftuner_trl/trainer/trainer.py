@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property, partial
@@ -142,8 +143,15 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         extra = self.data_collator.encode_all(
             [{**row, **unknown} for row in self.data_collator.read(list(unlabelled))], self.args.dataset_num_proc
         )
-        dataset = Dataset.from_list([row | {"index": i} for i, row in enumerate(labelled + extra)])
-        return dataset.shuffle(seed=self.args.seed) if self.args.shuffle_dataset else dataset
+        encoded = [row | {"index": i} for i, row in enumerate(labelled + extra)]
+        dataset = Dataset.from_list(encoded)
+        if not self.args.shuffle_dataset:
+            return dataset
+        # Replies to one prompt stay together, so that a batch which takes them in order reads that prompt once.
+        by_prompt: dict[tuple[int, ...], list[int]] = {}
+        for i in random.Random(self.args.seed).sample(range(len(dataset)), len(dataset)):
+            by_prompt.setdefault(tuple(encoded[i]["prompt_ids"]), []).append(i)
+        return dataset.select([i for rows in by_prompt.values() for i in rows])
 
     @cached_property
     def rows(self) -> list[LabelledRow]:

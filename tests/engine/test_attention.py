@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 from conftest import tiny_model
+from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from conftuner_trl.engine import blocks, budgets, layers
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode
+from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.frozen import prefill
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
 from conftuner_trl.engine.padding import Padded
@@ -132,3 +134,21 @@ def test_batches_follow_a_cards_free_memory(tokenizer, monkeypatch):
         found.append([size(model) for size in (budgets.pass_tokens, budgets.cached_tokens, budgets.decoded_rows)])
     assert found[0] == [1024, 32_768, 128] and found[2] == pytest.approx([2 * size for size in found[1]], abs=1)
     assert enable_layouts(model) and found[1][1] * prefill(model, [1]).nbytes == pytest.approx(0.4 * 10**7, rel=1e-3)
+
+
+@pytest.mark.parametrize("layers", [None, [2, 3]])
+def test_rows_that_open_alike_are_read_once_and_train_the_same(tokenizer, layers, monkeypatch):
+    rng, config = random.Random(0), LoraConfig(init_lora_weights=False, layers_to_transform=layers)
+    model = get_peft_model(tiny_model(tokenizer), config)
+    openings = [[7, 7, *rng.choices(range(300), k=50)] for _ in range(2)]
+    ends = [random_tree(rng, 6) for _ in range(5)]
+    rows = [TokenTree(openings[i // 3] + end.tokens, end.branches) for i, end in enumerate(ends)]
+    keep, sizes, run = [range(53, len(row)) for row in rows], [], Packed.run
+    monkeypatch.setattr(Packed, "run", lambda self, *a, **k: sizes.append(self.tokens.numel()) or run(self, *a, **k))
+    found = [CachedForward(model, [7, 7], fast=fast).logits(model, rows, keep) for fast in (True, False)]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    torch.testing.assert_close(*found, atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().mean(), trainable) for x in found), atol=2e-4, rtol=1e-3
+    )
+    assert sizes[-1] == 2 + 2 * 50 + sum(map(len, ends))

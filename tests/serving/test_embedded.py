@@ -147,6 +147,8 @@ def test_only_calls_to_offered_tools_count(text, content, count):
         ("rate", {"messages": chat(1, "7" * 300)}, 400, "the limit is 200"),
         ("rate", {"messages": chat(1)}, 400, "must end with the assistant's reply"),
         ("rate", {"messages": chat(1, "7" * 30_000)}, 413, "over 20000 bytes"),
+        ("rate", {"messages": chat(1, "a"), "tools": [json.loads('{"a":' * 110 + "1" + "}" * 110)]}, 400, "nested"),
+        ("feedback", {"id": "a", "correct": True}, 400, "--log"),
         ("embeddings", {}, 404, "Not Found"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -183,6 +185,30 @@ def test_a_client_that_leaves_frees_its_place(run, stream, monkeypatch):
     assert len(steps) < 20
 
 
+def test_a_stalled_upload_takes_a_place_and_is_ended(run):
+    with running(ConfidentModel(run), max_queue=1, max_upload_seconds=3) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled:
+            stalled.sendall(b"POST /v1/rate HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+            wait_for(lambda: httpx2.get(f"{client.base_url}models").status_code == 429)
+            assert stalled.recv(99).startswith(b"HTTP/1.1 408")
+        assert client.models.list().data
+
+
+def test_an_over_long_prompt_is_not_tokenized_whole(run, monkeypatch):
+    lengths, tokens = [], ChatEncoder._tokens
+    monkeypatch.setattr(ChatEncoder, "_tokens", lambda s, text, *a: lengths.append(len(text)) or tokens(s, text, *a))
+    with running(ConfidentModel(run)) as client, pytest.raises(openai.BadRequestError, match="the limit is"):
+        ask(client, [{"role": "user", "content": "7" * 900_000}])
+    assert sum(lengths) < 50_000
+
+
+def test_fields_that_frameworks_send_unasked_are_taken(client):
+    tools, plain = [{"type": "function", "function": {"name": "ship"}}], ask(client, chat(1))
+    assert ask(client, chat(1), tools=tools, tool_choice="none").usage == plain.usage
+    assert ask(client, chat(1), response_format={"type": "json_object"}).usage.prompt_tokens > plain.usage.prompt_tokens
+    assert set(rate(client, chat(1, '{"\\ud83d": 1}'))["fields"]) == {"\ufffd"}
+
+
 def test_a_log_can_be_labelled_and_trained_on(run, model_dir, tmp_path):
     path = tmp_path / "served.jsonl"
     for numbers in (range(6), range(6, 12)):
@@ -204,7 +230,9 @@ def test_an_adapter_for_our_own_prompt_is_served_under_that_prompt(model_dir, fl
     (expected,) = model.predict([{"messages": chat(1)}])
     with running(ConfidentModel(model.name)) as client:
         (choice,) = ask(client, chat(1)).choices
-    assert expected["response"].startswith(choice.message.content.rstrip()) and 0 <= choice.rating["confidence"] <= 1
+    assert expected["response"].startswith(choice.message.content.rstrip())
+    model.rater.states_level = True  # the server reads the level, where `predict` lets the model write it
+    assert choice.rating["confidence"] == model.predict([{"messages": chat(1)}])[0]["confidence"]
     assert choice.rating["calibrated"] == pytest.approx(expected["calibrated"], abs=1e-3)
 
 

@@ -126,3 +126,13 @@ def test_a_plain_adapter_rates_as_in_peft(tmp_path):
         with running(model) as client, running(ConfidentModel(run)) as embedded:
             theirs, ours = (ask(server, chat(1)).choices[0] for server in (client, embedded))
     assert theirs.message.content == ours.message.content and theirs.rating == pytest.approx(ours.rating, abs=0.02)
+
+
+def test_a_verifier_rates_each_sentence_as_in_peft(tmp_path):
+    run, arguments = exported(tmp_path, "granitemoehybrid", "verifier", **GRANITE)
+    messages = chat(1, "It is sugar. It is 3.5 operas.\n- And more")
+    with llama_server(arguments) as url:
+        model = ConfidentModel(run, upstream=url)
+        model.check_upstream(tolerance=0.05)
+        theirs, ours = ([s["calibrated"] for s in m.rate(messages)["sentences"]] for m in (model, ConfidentModel(run)))
+    assert len(ours) == 3 and theirs == pytest.approx(ours, abs=0.02)

@@ -1,6 +1,7 @@
 """An upstream that follows vLLM's protocol. It is a stand-in: vLLM itself has not been run."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -21,7 +22,8 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 class Vllm:
     """Like vLLM, it lets an adapter act on every token."""
 
-    def __init__(self, model_dir, run):
+    def __init__(self, model_dir, run, engine="vllm"):
+        self.engine = engine
         self.tokenizer, self.requests, self.fault = AutoTokenizer.from_pretrained(run), [], None
         self.model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir), run)
         self.base = AutoModelForCausalLM.from_pretrained(model_dir)
@@ -34,22 +36,36 @@ class Vllm:
 
     def __call__(self, method, path, headers, body):
         if path == "/v1/models":
-            return 200, {"data": [{"id": "base", "parent": None}, {"id": "tuned", "parent": "base"}]}
+            return 200, {
+                "data": [{"id": "base", "parent": None}, {"id": "tuned", "parent": "base", "owned_by": self.engine}]
+            }
         self.requests.append((request := json.loads(body), str(headers)))
         if self.fault:
             return self.fault
+        if path == "/generate":  # SGLang's
+            found = (self.next_logprobs(request.get("lora_path"), prompt) for prompt in request["input_ids"])
+            tops = ([[row[token].item(), token, None] for token in request["token_ids_logprob"]] for row in found)
+            return 200, [{"meta_info": {"output_token_ids_logprobs": [top]}} for top in tops]
         if path == "/v1/completions":
-            logprobs = self.next_logprobs(request["model"], request["prompt"])
-            top = {f"token_id:{token}": logprobs[token].item() for token in request["logprob_token_ids"]}
-            return 200, {"choices": [{"logprobs": {"top_logprobs": [top]}}]}
+            prompts = request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
+            found = (self.next_logprobs(request["model"], prompt) for prompt in prompts)
+            tops = ({f"token_id:{token}": row[token].item() for token in request["logprob_token_ids"]} for row in found)
+            return 200, {
+                "choices": [{"index": i, "logprobs": {"top_logprobs": [top]}} for i, top in enumerate(tops)][::-1]
+            }
+        if len(request.get("stop", ())) > 4:
+            return 400, {"error": {"message": "At most four stop strings."}}
         prompt = self.tokenizer.apply_chat_template(request["messages"], add_generation_prompt=True, return_dict=False)
-        reply = self.tokenizer.encode("Answer: a")
+        reply = self.tokenizer.encode("Answer: a\nConfidence:")  # the stop text is cut from the reply, but is counted
         entries = [
             {"logprob": self.next_logprobs(request["model"], prompt + reply[:i])[token].item()}
             for i, token in enumerate(reply)
         ]
         choice = {"index": 0, "message": {"content": "Answer: a"}, "logprobs": {"content": entries}}
-        return 200, {"choices": [choice | {"finish_reason": "stop"}], "usage": {"prompt_tokens": len(prompt)}}
+        return 200, {
+            "choices": [choice | {"finish_reason": "stop", "stop_reason": "\nConfidence:"}],
+            "usage": {"prompt_tokens": len(prompt)},
+        }
 
 
 def test_a_plain_adapter_is_served_and_failures_stay_with_their_request(model_dir, tmp_path, monkeypatch):
@@ -64,12 +80,12 @@ def test_a_plain_adapter_is_served_and_failures_stay_with_their_request(model_di
                     ask(client, chat(1))
                 assert raised.value.status_code == status
             vllm.fault, vllm.requests = None, []
-            (choice,) = ask(client, chat(1), extra_body={"min_p": 0.1}).choices
+            (choice,) = ask(client, chat(1), stop=list("wxyz"), extra_body={"min_p": 0.1}).choices
         with pytest.raises(ConfTunerError, match="has none"):
             ConfidentModel(run, upstream=url, upstream_model="base")
-    assert choice.rating == pytest.approx(
-        ConfidentModel(run).rate(chat(1, "Answer: a")) | {"confidence": choice.rating["confidence"]}, abs=0.01
-    )
+    embedded = ConfidentModel(run)
+    embedded.rater.states_level = True
+    assert choice.rating == pytest.approx(embedded.rate(chat(1, "Answer: a")), abs=0.01)
     assert (vllm.requests[0][0]["min_p"], vllm.requests[0][0]["model"]) == (0.1, "tuned")
     assert "meant-for" not in str(vllm.requests)
 
@@ -88,7 +104,7 @@ def test_an_exported_adapter_has_the_checkpoints_names_and_its_rank_in_the_comma
     tokenizer.save_pretrained(tmp_path / "base")
     run = train("smollm2", tmp_path / "base", tmp_path, "--lora_r", 20, "--lora_target_modules", "all-linear", steps=1)
     assert main(["export", str(run), "--engine", "vllm", "--output", str(tmp_path / "out")]) == 0
-    assert "--max-lora-rank 32" in capsys.readouterr().out
+    assert re.search("--generation-config vllm --tokenizer-mode hf .*--max-lora-rank 32", capsys.readouterr().out)
     names = load_file(tmp_path / "out/adapter_model.safetensors")
     assert all(name.startswith("base_model.model.model.language_model.layers.") for name in names)
 

@@ -8,12 +8,14 @@ from itertools import permutations
 import numpy as np
 import pytest
 from conftest import make_flags, metrics, read_jsonl, write_jsonl
-from servers import Chat, serving
+from servers import Chat, completion, serving
 
+from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.saved_recipe import load_saved
 from conftuner_trl.metrics.routing import accuracy_curve, cross_fitted_gain, least_confident, ranked_by
+from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.workflows import ask
@@ -139,6 +141,23 @@ def test_a_live_question_is_routed_by_its_confidence(run, monkeypatch, capsys):
             assert main(["cascade", str(run), "--question", "Where?", "--threshold", threshold, *strong]) == 0
             printed = json.loads(capsys.readouterr().out)
             assert (printed["answer"], printed["answered_by"]) == expected
+
+
+def test_a_cascade_answers_despite_a_saved_threshold_and_takes_a_tool_call_as_a_reply(run, monkeypatch):
+    small = ask.ConfidentModel(run, threshold=0.9)
+    monkeypatch.setattr(small, "ask", lambda _: ask.Answer(None, 0.4, True, "Answer: Lyon\nConfidence: 40%"))
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": '{"up": 1}'}}
+    with serving(Chat(lambda _: completion(None, "tool_calls", tool_calls=[call]))) as url:
+        strong = Roles(strong_model="s", strong_url=url).open("strong")
+        answers = [ask_cascade(small, strong, "Where?", threshold).answer for threshold in (0.3, 0.5)]
+    assert answers == ["Lyon", '{"name": "look", "arguments": {"up": 1}}']
+
+
+def test_p_true_sees_the_whole_conversation():
+    turns = [("system", "Note."), ("user", "First?"), ("assistant", "One."), ("user", "Second?")]
+    record = {"messages": [{"role": r, "content": text} for r, text in turns], "question": "Second?", "answer": "Two."}
+    shown = "System: Note.\nUser: First?\nAssistant: One.\nQuestion: Second?\nAnswer: Two.\nTrue or False?"
+    assert p_true_conversation(record)[-1]["content"] == shown
 
 
 @pytest.mark.parametrize("seed", range(5))

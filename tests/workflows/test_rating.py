@@ -1,9 +1,11 @@
 """Rating an application's own replies: the run, `predict`, `calibrate`, and Python."""
 
 import json
+import os
 import random
 import re
 import shutil
+from dataclasses import replace
 
 import openpyxl
 import pytest
@@ -15,6 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
+from conftuner_trl.metrics.calibrator import Calibrator
+from conftuner_trl.models import loading
+from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
 
 PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago. " * 3
@@ -161,6 +166,95 @@ def test_a_saved_threshold_is_used_unless_another_is_given(run, tmp_path):
     assert not (other := ConfidentModel(copy, threshold=0)).rate(doubtful)["abstained"] and other.column == "calibrated"
     with pytest.raises(ConfTunerError, match="saved threshold is for calibrated"):
         ConfidentModel(copy, column="confidence")
+
+
+def test_a_saved_threshold_is_on_the_score_that_it_came_from(run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "copy")
+
+    def saved(file, *flags, folder=copy):
+        status = main(["threshold", str(file), "--max_error", "0.9", "--save", str(folder), *flags])
+        return None if status else ConfidentModel(folder).column
+
+    records = copy / "_records/test"
+    assert saved(records / "tuned.jsonl") == "confidence"
+    assert saved(records / "tuned.jsonl", "--confidence_column", "calibrated") == "calibrated"
+    assert saved(shutil.copy(records / "calibrated.jsonl", tmp_path / "renamed.jsonl")) == "calibrated"
+    assert saved(records / "calibrated.jsonl", "--column", "confidence") is None
+    for name in ("logprob", "base", "tuned_fields"):
+        assert saved(records / f"{name}.jsonl") is None and name in capsys.readouterr().err
+    assert saved(run / "_records/test/tuned.jsonl", folder=copy.rename(tmp_path / "moved")) == "confidence"
+
+
+def test_no_reply_is_accepted_for_being_short(run):
+    model = ConfidentModel(run, threshold=0)
+    for blank in ("", " \n", "<think>Hm.</think>"):
+        assert model.rate(chat(1, blank)) == {"confidence": 0, "calibrated": 0, "abstained": True}
+    reply = model.rater.calibration.reply
+    assert reply([[0, 99, 99, 99, 99, 0]]) == reply([[0, *reply.highest[1:5], 0]])
+    model.rater.calibration = replace(model.rater.calibration, reply=Calibrator([0, 0, 1, 0, 0, 0, 0], [0, 0]))
+    whole, cut = model.predict([{"messages": chat(1, "{"), "hit_token_limit": is_cut} for is_cut in (False, True)])
+    assert cut["calibrated"] < whole["calibrated"] / 2
+
+
+def test_changed_weights_get_new_ratings_and_a_warning(run, model_dir, tmp_path, monkeypatch, caplog):
+    copy, base = shutil.copytree(run, tmp_path / "copy"), shutil.copytree(model_dir, tmp_path / "base")
+    monkeypatch.setattr(loading, "_HASHED_BYTES", 10_000)  # the weights count as large files
+
+    def rating():
+        caplog.clear()
+        found = ConfidentModel(copy, base_model=str(base), cache_dir=tmp_path / "kept").rate(log([3])[0]["messages"])
+        return found["calibrated"], re.findall("weights of the (.*) have changed", caplog.text)
+
+    first, file = rating(), base / "model.safetensors"
+    stat, content = file.stat(), file.read_bytes()
+    file.write_bytes(content[:-40_000] + bytes(39_000) + content[-1_000:])
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    second = rating()
+    config = json.loads((copy / "adapter_config.json").read_text())
+    (copy / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 1}))
+    estimates, warnings = zip(first, second, rating(), strict=True)
+    assert len(set(estimates)) == 3 and warnings == ([], ["base model"], ["base model and the adapter"])
+
+
+def test_supplied_log_probabilities_are_not_trusted_and_python_warns_of_drift(run, caplog):
+    model, row = ConfidentModel(run), {"messages": chat(1, "Long. " * 30)}
+    model.rater.calibration = replace(model.rater.calibration, reply=Calibrator([0, 0, 1, 0, 0, 0, 0], [0, 0]))
+    theirs = [0.0] * len(model.local.encoder.text("Long. " * 30))
+    plain, supplied = model.predict([row, row | {"token_logprobs": theirs}])
+    assert plain["calibrated"] == supplied["calibrated"] and "unlike the training data" in caplog.text
+
+
+def test_a_skipped_row_keeps_its_place_and_a_run_remembers_its_columns(model_dir, tmp_path):
+    rows = [
+        {"call": {"sent": chat(i), "got": "sugar" if i % 2 else "opera"}, "stars": 1 + 4 * (i % 2)} for i in range(12)
+    ]
+    rows[2]["call"]["got"], rows[3]["call"]["sent"] = "long " * 3000, [{"role": "user", "content": [{"type": "image"}]}]
+    file = write_jsonl(tmp_path / "odd.jsonl", rows)
+    flags = "--messages_column call.sent --response_column call.got --correct_column stars --correct_from 4"
+    words = ["--train_data", file, "--eval_data", "null", "--max_steps", "1", "--skip_bad_rows", *flags.split()]
+    assert (
+        main(command(model_dir, tmp_path, *words)) == 0
+        and len(read_jsonl(tmp_path / "run/_records/skipped.jsonl")) == 2
+    )
+    new = write_jsonl(tmp_path / "new.jsonl", [{"call": row["call"]} for row in rows[:5]])
+    assert (
+        main(["predict", str(tmp_path / "run"), new, "--output", str(tmp_path / "out.jsonl"), "--skip_bad_rows"]) == 0
+    )
+    found = read_jsonl(tmp_path / "out.jsonl")
+    assert [row.get("response") for row in found] == ["opera", "sugar", None, None, "opera"]
+    assert [(row["confidence"], "line" in row["rating_failure"]) for row in found[2:4]] == [(None, True)] * 2
+
+
+def test_another_writer_answers_and_the_model_rates(run):
+    class Parrot:
+        def chat(self, conversations, *_):
+            return [Completion(f'{{"a": "{messages[-1]["content"][-3]}"}}') for messages in conversations]
+
+    (row,) = ConfidentModel(run, writer=Parrot()).predict([chat(1)])
+    assert (
+        row["response"] == '{"a": "1"}'
+        and row["fields"] == ConfidentModel(run).rate(chat(1, row["response"]))["fields"]
+    )
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "granite", "phi3"])

@@ -1,0 +1,190 @@
+"""`conftuner serve --writer_url`: a stand-in writes, and a verifier rates."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx2
+import openai
+import pytest
+from running import ask, chat, running, streamed, train
+from servers import completion, free_port, serving
+from test_vllm import Vllm
+
+from conftuner_trl import ConfidentModel
+from conftuner_trl.data.reading import read_records
+from conftuner_trl.experiment.rater import Rater
+from conftuner_trl.serving import ratings
+from conftuner_trl.serving.reply_log import ReplyLog
+
+
+@pytest.fixture(scope="module")
+def run(model_dir, tmp_path_factory):
+    return train("verifier", model_dir, tmp_path_factory.mktemp("proxied"), steps=4)
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return ConfidentModel(run, threshold=0.5)
+
+
+def events(heading, text):
+    deltas = [{"role": "assistant", "content": ""}, *({"content": text[i : i + 5]} for i in range(0, len(text), 5)), {}]
+    chunks = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None if delta else "stop"}]} for delta in deltas
+    ]
+    chunks.append({"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}})
+    lines = [json.dumps(heading | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
+    return [f"data: {line}\n\n".encode() for line in (*lines, "[DONE]")]
+
+
+class Writer:
+    def __init__(self):
+        self.requests, self.fault = [], None
+
+    def __call__(self, method, path, headers, body):
+        self.requests.append((path, body, headers))
+        if self.fault or not path.endswith("completions"):
+            return self.fault or (200, {"data": [{"id": "theirs"}]})
+        request = json.loads(body)
+        heading = {"id": f"w-{len(self.requests)}-{threading.get_ident()}", "model": "theirs", "created": 1}
+        text = f"You said {request['messages'][-1]['content']} That is all."
+        if request.get("stream"):
+            return 200, b"".join(events(heading, text)), {"Content-Type": "text/event-stream"}
+        return 200, heading | completion(text)[1] | {"usage": {"total_tokens": 3}, "vendor": [1]}, {"Set-Cookie": "a=b"}
+
+
+@contextmanager
+def proxied(model, **options):
+    with serving(writer := Writer()) as url, running(model, writer_url=f"{url}/v1", **options) as client:
+        yield client, writer
+
+
+def test_requests_and_replies_pass_as_they_are_and_none_is_crossed(model):
+    body = json.dumps({"model": "m", "messages": chat(1), "unknown": {"a": 1.0}}, indent=1).encode()
+    texts = [f"You said {chat(i)[-1]['content']} That is all." for i in range(12)]
+    expected = [model.rate(chat(i, text)) for i, text in enumerate(texts)]
+
+    def one(i):
+        if i % 2:
+            text, last = streamed(client, chat(i))
+            return text, last.rating
+        (choice,) = ask(client, chat(i)).choices
+        return choice.message.content, choice.rating
+
+    with proxied(model) as (client, writer):
+        reply = httpx2.post(f"{client.base_url}chat/completions", content=body).json()
+        assert writer.requests[0][:2] == ("/v1/chat/completions", body) and client.models.list().data[0].id == "theirs"
+        assert (reply["model"], reply["vendor"], reply["usage"]) == ("theirs", [1], {"total_tokens": 3})
+        with ThreadPoolExecutor(6) as pool:
+            found = list(pool.map(one, range(12)))
+        writer.fault = 429, {"error": {"message": "Slow down."}}, {"Retry-After": "7"}
+        limited = httpx2.post(f"{client.base_url}chat/completions", content=body)
+        assert (limited.status_code, limited.json(), limited.headers["Retry-After"]) == (429, writer.fault[1], "7")
+        meters = httpx2.get(str(client.base_url).replace("v1/", "metrics")).text
+    assert [text for text, _ in found] == texts and not any("Cookie" in headers for *_, headers in writer.requests)
+    for (_, rating), own in zip(found, expected, strict=True):
+        assert rating["sentences"] == [pytest.approx(sentence, abs=1e-3) for sentence in own["sentences"]]
+    assert (
+        'conftuner_rating_count{score="calibrated"} 13.0' in meters and 'failures_total{kind="request"} 1.0' in meters
+    )
+    assert f"conftuner_abstained_total {sum(r['abstained'] for r in [*expected, expected[1]])}.0" in meters
+
+
+def test_a_stream_is_passed_on_before_it_has_ended(model):
+    seen, parts = threading.Event(), events({"id": "s"}, "It is so.")
+
+    class Slow(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + b"".join(parts[:2]))
+            self.wfile.write(b"".join(parts[2:]) if seen.wait(60) else b"")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as writer:
+        threading.Thread(target=writer.handle_request).start()
+        with running(model, writer_url=f"http://127.0.0.1:{writer.server_port}/v1") as client:
+            chunks = [chunk for chunk in ask(client, chat(1), stream=True) if not seen.set()]
+    assert len(chunks[-2].choices[0].rating["sentences"]) == 1 and chunks[-1].usage.total_tokens == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fault", ["image_url", "the limit is 200", "KeyError", "took over 1 s"])
+def test_a_reply_that_cannot_be_rated_still_arrives(model, fault, stream, monkeypatch):
+    asked = {"image_url": [{"type": "image_url"}], "the limit is 200": "7" * 30_000}.get(fault, "Hi")
+    messages, done = [{"role": "user", "content": asked}], threading.Event()
+    monkeypatch.setattr(
+        Rater, "rate", lambda _, records: records and ({}["x"] if fault == "KeyError" else done.wait(60))
+    )
+    with proxied(model, max_prompt_tokens=200, max_rating_seconds=1 if "took" in fault else 60) as (client, _):
+        text, last = streamed(client, messages) if stream else (None, ask(client, messages).choices[0])
+        done.set()
+    assert (
+        (text or last.message.content).endswith("That is all.") and last.rating is None and fault in last.rating_failure
+    )
+
+
+def test_each_key_goes_only_where_it_belongs(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("THEIRS", "for-the-writer")
+    for options, headers, sent in [
+        ({}, {"Authorization": "Bearer callers"}, "Bearer callers"),
+        ({"api_key": "ours"}, {}, None),
+        ({"api_key": "ours"}, {"Authorization": "Bearer callers", "X-Conftuner-Key": "ours"}, "Bearer callers"),
+        ({"api_key": "ours", "writer_key_env": "THEIRS"}, {}, "Bearer for-the-writer"),
+    ]:
+        with proxied(model, log=ReplyLog(tmp_path / "log.jsonl"), **options) as (client, writer):
+            ask(client, chat(1), extra_headers=headers)
+            assert httpx2.get(f"{client.base_url}%2e%2e/admin", headers={"X-Conftuner-Key": "ours"}).status_code == 404
+        ((_, _, received),) = writer.requests
+        assert received["Authorization"] == sent and "ours" not in str(received)
+    assert "for-the-writer" not in (tmp_path / "log.jsonl").read_text()
+    with (
+        running(model, writer_url=f"http://127.0.0.1:{free_port()}/v1") as client,
+        pytest.raises(openai.InternalServerError, match="could not be reached"),
+    ):
+        ask(client, chat(1))
+
+
+def test_a_rating_is_found_by_its_id_and_a_label_survives_a_kill(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(ratings, "RECENT", 2)
+    path = tmp_path / "log.jsonl"
+
+    def label(**body):
+        return httpx2.post(f"{client.base_url}feedback", json=body).status_code
+
+    with proxied(model, log=ReplyLog(path)) as (client, _):
+        first, second = (ask(client, chat(i)) for i in (1, 2))
+        with client.chat.completions.stream(model="m", messages=chat(3)) as stream:
+            third = stream.get_final_completion()
+        assert len(client.get(f"/ratings/{third.id}", cast_to=object)["sentences"]) == 2
+        assert client.get(f"/ratings/{second.id}", cast_to=object) == second.choices[0].rating
+        assert httpx2.get(f"{client.base_url}ratings/{first.id}").status_code == 404
+        assert [label(id=first.id, correct=False, wrong_spans=[[0, 3]]), label(id=second.id, correct=False)] == [
+            200
+        ] * 2
+        assert [
+            label(id="other", correct=True),
+            label(id=first.id),
+            label(id=first.id, correct=False, wrong_spans=[[0, 999]]),
+        ] == [404, 400, 400]
+    path.write_bytes(path.read_bytes() + b'{"id": "cut", "served_at": "20')
+    with proxied(model, log=ReplyLog(path)) as (client, _):
+        assert label(id=second.id, correct=True) == 200
+    assert [(r["id"], r["correct"], r["wrong_spans"]) for r in read_records(path, ["response"])] == [
+        (first.id, False, [[0, 3]]),
+        (second.id, True, None),
+        (third.id, None, None),
+    ]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_rates_all_the_sentences_together(model, run, model_dir, engine):
+    messages = chat(1, "One is so. Two is not. Three is. " * 2)
+    with serving(vllm := Vllm(model_dir, run, engine)) as url:
+        served = ConfidentModel(run, upstream=url)
+        served.check_upstream(tolerance=0.02)
+        vllm.requests.clear()
+        found = served.rate(messages)["sentences"]
+    assert found == [pytest.approx(sentence, abs=0.01) for sentence in model.rate(messages)["sentences"]]
+    assert len(found) == 6 and len(vllm.requests) <= len(served.rater.levels.forks)
