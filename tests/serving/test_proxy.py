@@ -1,10 +1,16 @@
 """`conftuner serve --writer_url`: a stand-in writes, and a verifier rates."""
 
+import ast
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx2
 import openai
@@ -188,3 +194,17 @@ def test_an_engine_rates_all_the_sentences_together(model, run, model_dir, engin
         found = served.rate(messages)["sentences"]
     assert found == [pytest.approx(sentence, abs=0.01) for sentence in model.rate(messages)["sentences"]]
     assert len(found) == 6 and len(vllm.requests) <= len(served.rater.levels.forks)
+
+
+def test_the_docs_get_the_rating_to_users_of_three_real_clients(model):
+    page = (Path(__file__).parents[2] / "docs/proxy.md").read_text()
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M))
+    offline = {"OPENAI_API_KEY": "theirs", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false"}
+    with proxied(model) as (client, _):
+        code = code.replace("http://127.0.0.1:8000/v1", str(client.base_url).rstrip("/"))
+        ran = subprocess.run([sys.executable, "-c", code], env=os.environ | offline, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    asked = {"role": "user", "content": "When do you close?"}
+    own = model.rate([asked, {"role": "assistant", "content": "You said When do you close? That is all."}])
+    printed = [ast.literal_eval(line)["calibrated"] for line in ran.stdout.splitlines()]
+    assert printed == [pytest.approx(own["calibrated"], abs=1e-3)] * 3

@@ -1,0 +1,124 @@
+"""Measure a running `conftuner serve --writer_url`. docs/proxy.md explains each figure.
+
+load URL PID       many requests at once, through a proxy whose writer is this script's stand-in on --writer_port
+delay URL WRITER   streams from a real writer, directly and through the proxy in turn
+"""
+
+import argparse
+import json
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from statistics import median
+from typing import Any
+
+import openai
+import psutil
+
+FAILURES = {7: 429, 8: 500}  # by a request's number, modulo 20
+
+
+def text_of(number: int) -> str:
+    return f"Order {number} has left. It comes in {number % 9} days."
+
+
+class StandIn(BaseHTTPRequestHandler):
+    """A writer whose reply, or failure, follows from the request's number."""
+
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        number = int(request["user"])
+        heading, words = {"id": f"reply-{number}", "model": "-", "created": 0}, text_of(number).partition(" ")
+        whole = {"index": 0, "message": {"role": "assistant", "content": text_of(number)}, "finish_reason": "stop"}
+        status, kind, body = FAILURES.get(number % 20, 200), "application/json", heading | {"choices": [whole]}
+        content = json.dumps(body if status == 200 else {"error": {"message": f"Failure {number}"}})
+        if status == 200 and request.get("stream"):
+            choices = [{"delta": {"content": word}} for word in words] + [{"delta": {}, "finish_reason": "stop"}]  # type: ignore[dict-item]
+            events = [json.dumps(heading | {"choices": [{"index": 0, **choice}]}) for choice in choices]
+            kind, content = "text/event-stream", "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+        self.wfile.write(content.encode())
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+def load(url: str, pid: int, writer_port: int, requests: int, clients: int) -> dict[str, Any]:
+    """Every other request is a stream, and the writer fails a tenth of all."""
+    ThreadingHTTPServer.request_queue_size = clients * 2
+    writer = ThreadingHTTPServer(("127.0.0.1", writer_port), StandIn)
+    threading.Thread(target=writer.serve_forever, daemon=True).start()
+    create: Any = openai.OpenAI(base_url=url, api_key="-", max_retries=0).chat.completions.create
+    server, memory = psutil.Process(pid), []
+
+    def send(number: int) -> str:
+        memory.append(server.memory_info().rss / 1e6)
+        messages = [{"role": "user", "content": f"Where is order {number}?"}]
+        try:
+            reply = create(model="-", messages=messages, user=str(number), stream=bool(number % 2))
+            choices = [chunk.choices[0] for chunk in reply] if number % 2 else reply.choices
+        except openai.APIStatusError as error:
+            is_theirs = error.status_code == FAILURES.get(number % 20) and f"Failure {number}'" in error.message
+            return "failure passed on" if is_theirs else "lost"
+        except openai.APIError:
+            return "lost"
+        text = "".join((choice.delta if number % 2 else choice.message).content or "" for choice in choices)
+        if text != text_of(number):
+            return "different"
+        if not (rating := choices[-1].rating):
+            return "same, unrated"
+        return "same, rated" if rating["sentences"][-1]["end"] == len(text) else "crossed"
+
+    with ThreadPoolExecutor(clients) as pool:
+        outcomes = Counter(pool.map(send, range(requests)))
+    fifth = len(memory) // 5
+    return {**outcomes, "peak_megabytes_by_fifth": [round(max(memory[i * fifth : (i + 1) * fifth])) for i in range(5)]}
+
+
+def delay(url: str, writer_url: str, requests: int) -> dict[str, Any]:
+    """Medians. The writer's prompt cache is off, so that the second of a pair has as much to do as the first."""
+    clients = [openai.OpenAI(base_url=address, api_key="-", max_retries=0) for address in (writer_url, url)]
+
+    def stream(client: Any, number: int) -> tuple[float, float, str]:
+        """Seconds to the first token, seconds from the last to the end, and the text."""
+        note = f"Order {number} was packed on Monday, and it left our warehouse by lorry on the next day. " * 8
+        messages, options = [{"role": "user", "content": f"{note}Where is it?"}], {"cache_prompt": False}
+        started, times, text = time.perf_counter(), [], ""
+        for chunk in client.chat.completions.create(
+            model="-", messages=messages, stream=True, temperature=0, max_tokens=24, extra_body=options
+        ):
+            if chunk.choices and (piece := chunk.choices[0].delta.content):
+                times.append(time.perf_counter())
+                text += piece
+        return times[0] - started, time.perf_counter() - times[-1], text
+
+    pairs = [[stream(client, number) for client in clients] for number in range(requests + 1)][1:]  # one warms up
+    return {
+        "same_text": sum(direct[2] == proxied[2] for direct, proxied in pairs),
+        "writer_first_token_seconds": median(direct[0] for direct, _ in pairs),
+        "first_token_delay": median(proxied[0] / direct[0] - 1 for direct, proxied in pairs),
+        "seconds_added_at_the_end": median(proxied[1] - direct[1] for direct, proxied in pairs),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=["load", "delay"])
+    parser.add_argument("url", help="the proxy's base URL")
+    parser.add_argument("other", help="the proxy's process id, or the writer's base URL")
+    parser.add_argument("--writer_port", type=int, default=8090)
+    parser.add_argument("--requests", type=int, help="by default, 1,000 for load and 20 for delay")
+    parser.add_argument("--clients", type=int, default=32)
+    args = parser.parse_args()
+    if args.measure == "load":
+        print(json.dumps(load(args.url, int(args.other), args.writer_port, args.requests or 1000, args.clients)))
+    else:
+        print(json.dumps(delay(args.url, args.other, args.requests or 20)))
+
+
+if __name__ == "__main__":
+    main()
