@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The paper's experiments, cut down to SmolLM2 on a CPU. docs/results.md has the figures.
+# The paper's experiments, cut down to SmolLM2 on a CPU.
 #
 #   benchmarks/small_paper.sh DATA RUN OUT [STEP...]
 #

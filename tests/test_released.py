@@ -12,6 +12,7 @@ from conftest import metrics, read_jsonl, weights
 from conftuner_trl import ConfidentModel, ConfTunerConfig
 from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.cli import main
+from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.serving.reply_log import ReplyLog
 
@@ -136,3 +137,10 @@ def test_what_8d973a8_stored_opens_and_its_log_is_labelled_and_calibrated_on(tmp
     flags = "--model_name_or_path model --train_data log.jsonl --output_dir rater --lora_r 8 --max_steps 30"
     assert main(["run", "rater", *flags.split(), "--learning_rate", "0.01"]) == 0
     assert "already holds this run" in capsys.readouterr().out
+
+
+def test_a_rater_is_still_built_from_a_prompt():
+    model = ConfidentModel(FIXTURE.with_name("format_v2") / "rater", base_model=str(FIXTURE / "model"))
+    record = {"question": "Where?", "response": '{"city": "Ghent"}', "correct": True}
+    assert [field.name for field in Rater(model.local, model.prompt, None, True).encode(record).fields] == ["city"]
+    assert Rater(model.local, model.prompt).encode(record).fields == ()

@@ -55,6 +55,11 @@ class LabelledRow:
     parts: tuple[Part, ...] = ()
     group: str | None = None
 
+    @property
+    def fields(self) -> tuple[Part, ...]:
+        """`parts`, by their name in earlier releases."""
+        return self.parts
+
     def labels(self) -> list[float]:
         """1, 0 or NaN, for the whole reply and then for each part."""
         grades = [self.correct, *(field.correct for field in self.parts)]
@@ -95,23 +100,16 @@ def encode_row(
 
 def encode_sentences(record: Mapping[str, Any], prompt: Prompt, encoder: ChatEncoder) -> LabelledRow:
     """The tokens of a record for a verifier, with a part for each sentence of its reply."""
-    response, opening = (
-        record["response"] or "",
-        encoder.reply([], ""),
-    )  # which closes any thought that the prompt opens
+    response = record["response"] or ""
+    opening = encoder.reply([], "")  # which closes any thought that the prompt opens
     (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
-    parts = tuple(
-        Part(
-            "",
-            (),
-            len(opening) + max(0, bisect_right(starts, start) - 1),
-            len(opening) + bisect_left(starts, end),
-            grade,
-        )
-        for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True)
-    )
+    parts = []
+    for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
+        # The tokens that share a character's bytes all start where it does.
+        first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
+        parts.append(Part("", (), len(opening) + first, len(opening) + bisect_left(starts, end), grade))
     asked, answer = encoder.prompt(prompt.messages(record)), (*opening, *tokens, encoder.tokenizer.eos_token_id)
-    return LabelledRow(tuple(asked), answer, record.get("correct"), parts, record.get("row_group"))
+    return LabelledRow(tuple(asked), answer, record.get("correct"), tuple(parts), record.get("row_group"))
 
 
 def check_length(record: Mapping[str, Any], tokens: int, levels: LevelTree, max_length: int | None) -> None:

@@ -13,6 +13,8 @@ DOUBTFUL = 0.75
 _MARKDOWN = MarkdownIt("zero").enable(["fence", "list", "blockquote"])
 # The marks that close a sentence's emphasis, which the splitter leaves at the start of the next.
 _CLOSING_MARKS = re.compile(r"[*_`]+(?=\s|\Z)")
+# The number of a list's item or of a heading, which the splitter takes for a sentence.
+_ITEM_NUMBER = re.compile(r"\W*(?:\d+(?:\.\d+)*|[A-Za-z]|[ivxIVX]+)\.\W*")
 
 
 def split_sentences(text: str) -> list[tuple[int, int]]:
@@ -33,6 +35,8 @@ def _starts(text: str) -> Iterator[int]:
         if number in openings or number not in code:
             yield line.start()
         for found in () if number in code else get_sentence_boundaries("en", line[0])[1:]:
+            if _ITEM_NUMBER.fullmatch(line[0], 0, found["start_index"]):
+                continue
             start = line.start() + found["start_index"]
             closing = not text[start - 1].isspace() and _CLOSING_MARKS.match(text, start)
             yield closing.end() if closing else start

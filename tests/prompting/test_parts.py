@@ -24,7 +24,18 @@ def parts(tokenizer, kind, reply):
     ("joint", "sentences"),
     [
         (" ", ["Dr. Smith paid $3.5 million.", "He left the U.S. in 2001.", "Why 😀?"]),
-        ("\r\n", ["## Steps", "1. Heat the oven.", "2. Mix", "- a pinch of salt", "| a | b |"]),
+        (
+            "\r\n",
+            [
+                "## Steps",
+                "1. Heat the oven.",
+                "2. Mix",
+                "**3.** Bake.",
+                "### 4.1. Serve",
+                "- a pinch of salt",
+                "| a | b |",
+            ],
+        ),
         ("\n\n---\n", ["Run this:", "```python\nx = f(1). Y\n\nprint('Hi. There')\n```", "Done."]),
         (" ", ["**Be careful.**", "It is hot."]),
         ("", ["今天天气很好。", "我们去公园吧!", "你觉得呢?"]),
