@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.cookiejar import DefaultCookiePolicy
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -82,6 +83,9 @@ def test_requests_and_replies_pass_as_they_are_and_none_is_crossed(model):
 
     with proxied(model) as (client, writer):
         reply = httpx2.post(f"{client.base_url}chat/completions", content=body).json()
+        client._client.cookies.jar.set_policy(
+            DefaultCookiePolicy(allowed_domains=[])
+        )  # any that arrive are the proxy's
         assert writer.requests[0][:2] == ("/v1/chat/completions", body) and client.models.list().data[0].id == "theirs"
         assert (reply["model"], reply["vendor"], reply["usage"]) == ("theirs", [1], {"total_tokens": 3})
         with ThreadPoolExecutor(6) as pool:

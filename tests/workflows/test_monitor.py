@@ -20,7 +20,7 @@ PROMISE = {"threshold": 0.5, "column": "calibrated", "max_error": 0.1}
 def traffic(seed, count, error=0.1, words=8):
     rng = random.Random(seed)
     return [
-        {"id": f"r{i}", "question": f"{seed} {i}?", "response": "so " * rng.randint(1, words)}
+        {"id": f"r{i}", "question": f"{seed:03} {i}?", "response": "so " * rng.randint(1, words)}
         | {"calibrated": rng.uniform(0.5, 1), "correct": rng.random() >= error, "audit": True}
         for i in range(count)
     ]

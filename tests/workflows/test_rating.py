@@ -36,7 +36,11 @@ def log(numbers):
     rng = random.Random(numbers[0])
     replies = [{name: rng.choice(["sugar", "sugar", "opera"]) for name in "ab"} for _ in numbers]
     expected = {"a": "sugar", "b": "sugar"}
-    return [{"messages": chat(i, json.dumps(r)), "expected": expected} for i, r in zip(numbers, replies, strict=True)]
+    # Each is a chat of its own, or the rows with the passage would be one group, and so one of the teacher's folds.
+    return [
+        {"messages": chat(i, json.dumps(reply)), "expected": expected, "chat_id": i}
+        for i, reply in zip(numbers, replies, strict=True)
+    ]
 
 
 def command(model_dir, folder, *more):
