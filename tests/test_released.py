@@ -9,10 +9,11 @@ import pytest
 import torch
 from conftest import metrics, read_jsonl, weights
 
-from conftuner_trl import ConfidentModel, ConfTunerConfig
+from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
 from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.rater import Rater
+from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.serving.reply_log import ReplyLog
 
@@ -144,3 +145,20 @@ def test_a_rater_is_still_built_from_a_prompt():
     record = {"question": "Where?", "response": '{"city": "Ghent"}', "correct": True}
     assert [field.name for field in Rater(model.local, model.prompt, None, True).encode(record).fields] == ["city"]
     assert Rater(model.local, model.prompt).encode(record).fields == ()
+
+
+def test_a_writer_of_one_s_own_is_rated_and_its_failure_is_told_and_can_be_retried():
+    class Flaky:
+        replies = [Completion(None, "outage"), Completion(None, "outage"), Completion("Ghent"), "Ghent"]
+
+        def chat(self, conversations, *_):
+            return [self.replies.pop(0) for _ in conversations]
+
+    model = ConfidentModel(FIXTURE.with_name("format_v2") / "rater", base_model=str(FIXTURE / "model"), writer=Flaky())
+    assert model.ask("Where?").failure == "outage"
+    (failed,) = model.predict([{"question": "Where?"}])
+    (retried,) = model.predict([failed])
+    assert (failed["reply_failure"], retried["reply_failure"], retried["response"]) == ("outage", None, "Ghent")
+    assert failed["confidence"] is None and retried["confidence"] == model.ask("Where?", response="Ghent").confidence
+    with pytest.raises(ConfTunerError, match="Flaky.chat must return"):
+        model.ask("Where?")

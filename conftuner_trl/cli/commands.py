@@ -19,7 +19,7 @@ from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import check_outputs, writing
-from conftuner_trl.records import Record, counted, failures, is_gradable
+from conftuner_trl.records import Record, counted, failures, has_reply, is_gradable
 from conftuner_trl.serving.reply_log import ReplyLog
 from conftuner_trl.serving.settings import ServerSettings
 from conftuner_trl.storage import write_records
@@ -258,9 +258,10 @@ def report_files(args: argparse.Namespace) -> None:
 def ask_question(args: argparse.Namespace) -> None:
     result = _model(args).ask(args.question, args.context, args.response)
     if args.json:
-        print(
-            json.dumps({key: value for key, value in asdict(result).items() if key != "sentences" or value is not None})
-        )
+        rare = ("sentences", "failure")
+        print(json.dumps({key: value for key, value in asdict(result).items() if value is not None or key not in rare}))
+    elif result.failure:
+        print(f"No answer: {result.failure}.")
     else:
         if result.sentences is not None:
             from conftuner_trl.prompting.sentences import mark_doubtful
@@ -287,7 +288,9 @@ def predict_file(args: argparse.Namespace) -> None:
     model = _model(args, _roles(args).cache())
     rated = predict_file(model, args.file, args.output, _columns(args), args.grader, _roles(args), _show)
     abstained = f" {sum(record['abstained'] for record in rated)} are below the threshold." * bool(model.threshold)
-    print(f"{len(rated)} rows are rated in {args.output}.{abstained}")
+    failed = sum(not has_reply(record) for record in rated)
+    unrated = f" {failed} more got no reply; see their reply_failure." * bool(failed)
+    print(f"{len(rated) - failed} rows are rated in {args.output}.{abstained}{unrated}")
 
 
 def calibrate_model(args: argparse.Namespace) -> None:

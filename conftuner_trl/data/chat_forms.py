@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from conftuner_trl.data.cells import read_context, read_verbatim, unpacked
+from conftuner_trl.data.cells import read_context, read_object, read_verbatim, unpacked
 from conftuner_trl.data.files import is_blank
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import json_object
@@ -23,6 +23,17 @@ ROLES = {
 }
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 _CONTENT_KEYS = ("content", "value", "parts", "text", "tool_calls", "function_call", "refusal")
+_WRAPPED_KEYS = (
+    "messages",
+    "contents",
+    "message",
+    "output",
+    "input",
+    "content",
+    "body",
+    "inputBodyJson",
+    "outputBodyJson",
+)
 _THOUGHTS = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens")
@@ -35,12 +46,14 @@ class Chat:
     Attributes:
         turns: each with a `role`, its `content` as text, and any tool calls with their arguments as a mapping.
         tools: the definitions of the tools that a request offers.
+        instructions: the system prompts that a response repeats from its request.
         is_cut_off: whether a response says that the token limit ended it.
         left_out: how many of each kind of thing were there, and are not in `turns`.
     """
 
     turns: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
+    instructions: list[str] = field(default_factory=list)
     is_cut_off: bool = False
     left_out: Counter[str] = field(default_factory=Counter)
 
@@ -60,7 +73,32 @@ def is_chat(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     is_part = value.get("type") in _TEXTS and set(value) <= {"type", "text", "refusal", "annotations", "citations"}
-    return _speaker(value) in ROLES or _is_item(value) or is_part or _inside(value) is not None
+    is_turn = _speaker(value) in ROLES or _is_unnamed_turn(value)
+    return is_turn or _is_item(value) or is_part or _inside(value) is not None or _is_api_response(value)
+
+
+def _is_unnamed_turn(value: dict[str, Any]) -> bool:
+    """Gemini lets a turn leave its role out."""
+    parts = value.get("parts") if len(value) == 1 else None
+    return isinstance(parts, list) and bool(parts) and all(isinstance(p, dict) and "text" in p for p in parts)
+
+
+def _is_api_response(value: dict[str, Any]) -> bool:
+    """Whether it has the marks of one, even if it failed or was blocked and so holds no reply."""
+    candidates = value.get("candidates") if isinstance(value.get("candidates"), list) else None
+    return (
+        value.get("object") in ("response", "chat.completion", "chat.completion.chunk", "text_completion")
+        or (isinstance(value.get("choices"), list) and "usage" in value)
+        or any(isinstance(one, dict) and {"finishReason", "finish_reason"} & set(one) for one in candidates or ())
+        or "promptFeedback" in value
+        or {"status_code", "body"} <= set(value)
+        or (isinstance(value.get("error"), dict) and "message" in value["error"] and set(value) <= {"error", "type"})
+    )
+
+
+def _is_exchange(value: Any) -> bool:
+    """A question and its answer, as a chat's history may list them."""
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
 
 
 def _is_pair(value: list[Any]) -> bool:
@@ -79,6 +117,8 @@ def _unwrapped(message: dict[str, Any]) -> dict[str, Any]:
     """A message's fields, which LangChain keeps under `kwargs` or `data`."""
     if isinstance(message.get("kwargs"), dict) and isinstance(message.get("id"), list) and message["id"]:
         return {"type": str(message["id"][-1])} | message["kwargs"]
+    if "message.role" in message:  # as OpenInference flattens it
+        return {key.removeprefix("message."): item for key, item in message.items()}
     return {"type": message.get("type")} | message["data"] if isinstance(message.get("data"), dict) else message
 
 
@@ -103,19 +143,25 @@ def _inside(envelope: dict[str, Any]) -> Any:
             and all(isinstance(one, dict) and _inside(one) is not None for one in found)
         ):
             return found
-    for key in ("messages", "contents", "message", "output", "input", "content", "body"):
+    for key in _WRAPPED_KEYS:
         if is_chat(envelope.get(key)):
             return envelope[key]
     if isinstance(envelope.get("kwargs"), dict) and "lc" in envelope:
         return envelope["kwargs"]
     if isinstance(envelope.get("text"), str) and {"finish_reason", "generation_info"}.intersection(envelope):
         return envelope["text"]
+    if isinstance(envelope.get("response"), str) and {"model", "done"} <= set(envelope):  # Ollama's
+        return envelope["response"]
     return None
 
 
 def _add(chat: Chat, value: Any, role: str) -> None:
     if isinstance(value, list) and _is_pair(value):
         _add_content(chat, ROLES[value[0]], value[1])
+    elif isinstance(value, list) and all(_is_exchange(item) and not _is_pair(item) for item in value):
+        for question, answer in value:
+            _add_content(chat, "user", question)
+            _add_content(chat, "assistant", answer)
     elif isinstance(value, list):
         if sum(isinstance(item, list) and not _is_pair(item) for item in value) > 1:
             raise ConfTunerError("the cell holds several conversations. Name one by its path, which may end in [0]")
@@ -127,6 +173,8 @@ def _add(chat: Chat, value: Any, role: str) -> None:
         chat.is_cut_off |= _says_cut_off(_unwrapped(value))
         if speaker := _speaker(value):
             _add_message(chat, speaker, _unwrapped(value))
+        elif _is_unnamed_turn(value):
+            _add_content(chat, role, value["parts"])
         elif _is_item(value) or value.get("type") in _TEXTS:
             _add_content(chat, "assistant" if _is_item(value) else role, [value], goes_on=True)
         else:
@@ -140,28 +188,33 @@ def _says_cut_off(value: dict[str, Any]) -> bool:
 
 
 def _add_envelope(chat: Chat, envelope: dict[str, Any], role: str) -> None:
-    if (inside := _inside(envelope)) is None:
+    if (inside := _inside(envelope)) is None and _is_api_response(envelope):
+        raise ConfTunerError("the API's response holds no reply. The call may have failed, or been blocked")
+    if inside is None:
         raise ConfTunerError("expected a list of messages, each with a role and a content")
     if isinstance(inside, list) and len(inside) > 1 and {"choices", "candidates", "generations"}.intersection(envelope):
         raise ConfTunerError("the response holds several replies. Name one by its path, as in response.choices[0]")
-    if role != "assistant":  # a response may repeat its request's instructions
-        for key in (key for key in envelope if key.lower() in SYSTEM_KEYS and not is_blank(envelope[key])):
-            _add_content(chat, "system", read_system(envelope[key]))
-        chat.tools += read_tools(envelope.get("tools"))
+    settings = envelope.copy()
+    for key in ("config", "toolConfig"):
+        settings |= envelope[key] if isinstance(envelope.get(key), dict) else {}
+    systems = [read_system(item) for key, item in settings.items() if key.lower() in SYSTEM_KEYS and not is_blank(item)]
+    if role == "assistant":
+        chat.instructions += systems
+    else:
+        for system in systems:
+            _add_content(chat, "system", system)
+        functions = ({"type": "function", "function": function} for function in read_tools(settings.get("functions")))
+        chat.tools += [*read_tools(settings.get("tools")), *functions]
     _add(chat, inside, role)
 
 
 def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
-    role, extra = ROLES.get(speaker, speaker), message.get("additional_kwargs") or {}
-    content = next(
-        (
-            message[key]
-            for key in ("content", "value", "parts", "text", "refusal")
-            if message.get(key) not in (None, "")
-        ),
-        "",
-    )
-    calls = [*_listed(message.get("tool_calls")), *_listed(message.get("invalid_tool_calls"))]
+    role, extra = ROLES.get(speaker, speaker), read_object(message.get("additional_kwargs")) or {}
+    if message.get("audio") or extra.get("audio"):
+        raise ConfTunerError("a message has audio, and only text can be read. Remove it")
+    given = [*map(message.get, ("content", "value", "parts", "text", "refusal")), extra.get("refusal")]
+    content: Any = next((item for item in given if item not in (None, "")), "")
+    calls = [*_listed(unpacked(message.get("tool_calls"))), *_listed(message.get("invalid_tool_calls"))]
     calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))
     if speaker == "function_call":  # ShareGPT writes the call as the turn's text
         calls, content = _listed(unpacked(content)), ""
@@ -195,11 +248,12 @@ def _add_content(chat: Chat, role: str, content: Any, goes_on: bool = False) -> 
         kind, block = _kind(part)
         if kind in _THOUGHTS:
             chat.left_out["hidden reasoning"] += any(
-                block.get(key) for key in ("summary", "content", "thinking", "text")
+                block.get(key) for key in ("summary", "content", "thinking", "text", "reasoningText")
             )
         elif kind.endswith(("_call", "Call", "tool_use", "toolUse")):
             turn().setdefault("tool_calls", []).append(_read_call(block))
-            if found := block.get("results") or block.get("outputs") or block.get("output"):  # a hosted tool's
+            found = block.get("results") or block.get("outputs") or block.get("output") or ""
+            if found or kind.endswith("_search_call"):  # the API ran this tool itself
                 chat.turns.append({"role": "tool", "content": _result(found)})
         elif kind.endswith(("_output", "tool_result", "toolResult", "functionResponse", "function_response")):
             given = next((block[key] for key in ("content", "output", "response") if key in block), "")
@@ -209,7 +263,8 @@ def _add_content(chat: Chat, role: str, content: Any, goes_on: bool = False) -> 
             )
         else:
             own = turn()
-            own["content"] += "\n" * bool(own["content"] or has_text) + _text(part)
+            # A reply's blocks are pieces of one text, which a citation may cut in mid-sentence.
+            own["content"] += "\n" * bool(role != "assistant" and (own["content"] or has_text)) + _text(part)
             has_text = True
     if len(chat.turns) == before and not goes_on:
         turn()
@@ -229,6 +284,8 @@ def _text(part: Any) -> str:
         return read_verbatim(part) or ""
     if isinstance(text := part.get("text", part.get("refusal")), str):
         return read_verbatim(text) or ""
+    if part.get("type") == "text" and isinstance(part.get("content"), str):  # as OpenTelemetry writes it
+        return part["content"]
     source = part["source"] if isinstance(part.get("source"), dict) else part
     inner = source.get("data") if source.get("type") == "text" else source.get("content")
     if part.get("type") in ("document", "search_result") and inner:

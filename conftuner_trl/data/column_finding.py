@@ -122,6 +122,10 @@ def _take_usual(
     ends_with_replies = _ends_with_replies(table, found, free)
     if "correct" not in found and offered("correct") == {"label"} and _is_verdict(table, free, ends_with_replies):
         found["correct"] = free.pop("label")
+    if correct_from is not None and "correct" not in found:  # the cut says that some column is on a scale
+        for name in (name for name in ("label", "grade", "stars", "score") if name in free):
+            if not offered("correct") - {"label", "grade"}:
+                found["correct"] = free.pop(name)
     # In a log with no column of replies, "output" or "answer" is what the model said.
     doubtful = {"label", "grade", *(["rating", "user_rating"] if "answer" in free and not is_log else [])}
     graded = offered("correct") - doubtful
@@ -136,7 +140,8 @@ def _take_usual(
         unlikely = {"references": ["label"]} if "correct" in required else {"correct": ["label", "grade"]}
         if "references" in found and "correct" not in required:
             unlikely["correct"] += ["rating", "user_rating"]
-        for name in usual.split():
+        # A column that is empty throughout gives way to one that isn't.
+        for name in sorted(usual.split(), key=lambda name: not _cells(table, free[name]) if name in free else False):
             is_open = key not in found and name in free and name not in unlikely.get(key, ())
             if is_open and _fits(name, free, table, correct_from):
                 found[key] = free.pop(name)

@@ -1,7 +1,9 @@
 """A record's conversation: put together from the columns that hold it, with the reply taken off its end."""
 
 import json
+import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
@@ -12,6 +14,10 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.records import Message, Record, shown_question
+
+_MESSAGES_OPENING = re.compile(
+    r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
+)
 
 
 def read_conversation(value: Any) -> Chat:
@@ -34,12 +40,29 @@ def read_messages(value: Any) -> list[Message]:
 
 def read_prompt(value: Any) -> Chat | str:
     """A question, or the conversation that stands in its place."""
-    return to_chat(value) if is_chat(opened(value)) else read_text(value)
+    return _chat_in(value, "user") or read_text(value)
 
 
 def read_reply(value: Any) -> Chat | str | None:
     """A reply's text, or the messages or the API's response that hold it."""
-    return to_chat(value, "assistant") if is_chat(opened(value)) else read_response(value)
+    if not (chat := _chat_in(value, "assistant")):
+        return read_response(value)
+    while [(turn["role"], "tool_calls" in turn) for turn in chat.turns[-2:]] == [("assistant", False)] * 2:
+        last = chat.turns.pop()  # one response may have several messages
+        chat.turns[-1]["content"] += f"\n\n{last['content']}"
+    return chat
+
+
+def _chat_in(value: Any, role: str) -> Chat | None:
+    """None for a cell that holds text, or JSON of its own."""
+    if isinstance(value, str) and value.startswith(('"[{', '"{')):  # encoded twice
+        with suppress(ValueError):
+            return _chat_in(json.loads(value), role)
+    inside = opened(value)
+    if isinstance(inside, str) and _MESSAGES_OPENING.match(inside) and not inside.rstrip().endswith(("]", "}")):
+        raise ConfTunerError("the messages' JSON is cut short. Export the cell whole")
+    is_words = role == "assistant" and isinstance(inside, list) and all(isinstance(item, str) for item in inside)
+    return to_chat(value, role) if is_chat(inside) and not is_words else None
 
 
 def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
@@ -50,6 +73,8 @@ def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
     given = record.pop("messages") if "messages" in record else None
     chats = [chat for chat in (history, given if given and given.turns else asked) if chat]
     turns = [turn for chat in chats for turn in chat.turns]
+    if replied and not system and not any(turn["role"] == "system" for turn in turns):
+        system = "\n\n".join(replied.instructions)
     question = shown_question(record)
     is_asked = any(turn["role"] == "user" for chat in (given, asked) if chat for turn in chat.turns)
     if question.strip() and not is_asked and (turns or system or replied):

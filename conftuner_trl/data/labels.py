@@ -6,13 +6,14 @@ from typing import Any
 
 from conftuner_trl.data.cells import ScaleError, read_grade, read_text
 from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path
-from conftuner_trl.data.files import SKIP_HINT, BadRow, FileFormat, Table, column_key, read_table
+from conftuner_trl.data.files import SKIP_HINT, BadRow, FileFormat, Table, column_key, is_blank, read_table
 from conftuner_trl.data.paths import MISSING, at_path
 from conftuner_trl.errors import ConfTunerError
 
-_LABEL_NAMES = (*USUAL_NAMES["correct"].split(), "value", "score")
+# A category's `value` is any number that its owner chose, so its name comes first.
+_LABEL_NAMES = (*USUAL_NAMES["correct"].split(), "string_value", "stringvalue", "value", "score")
 # A tracing tool keeps scores of every kind in one table, and names the kind in one of these columns.
-_KIND_NAMES = ("name", "key", "score_name", "metric")
+_KIND_NAMES = ("name", "key", "score_name", "metric", "annotation_name")
 
 
 def selected(table: Table, condition: str | None, source: str) -> list[bool]:
@@ -40,7 +41,8 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
     labels = [
         row for row, kept in zip(labels, selected(labels, columns.only_labels, columns.labels), strict=True) if kept
     ]
-    column = columns.correct_column or next((name for name in _LABEL_NAMES if has_path(labels, name)), "correct")
+    names = [columns.correct_column] if columns.correct_column else [n for n in _LABEL_NAMES if has_path(labels, n)]
+    column = names[0] if names else "correct"
     for rows, name, path, flag in (
         (table, source, ours, "join"),
         (labels, columns.labels, theirs, "join"),
@@ -49,14 +51,16 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
         if not has_path(rows, path):
             listing = ", ".join(map(str, rows[0][1]))[:300]
             raise ConfTunerError(f"{name} has no column {path!r}. Its columns are: {listing}. Name one with --{flag}.")
-    _check_one_kind(labels, columns, theirs)
+    kind = _one_kind(labels, columns, theirs)
 
-    by_key, bad = defaultdict(list), []
+    by_key, bad, read = defaultdict(list), [], {}
     for place, label in labels:
         try:
             if isinstance(label, BadRow):
                 raise ConfTunerError(label.reason)
+            column = next((name for name in names if not is_blank(_cell(label, name))), names[0])
             if (correct := read_grade(_cell(label, column), columns.correct_from)) is not None:
+                read[place] = column, _cell(label, column)
                 more = {"wrong_spans": _cell(label, columns.wrong_spans_column or "wrong_spans")}
                 more["audit"] = str(_cell(label, "audit")).lower() == "true"
                 by_key[read_text(_cell(label, theirs))].append(
@@ -71,13 +75,20 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
     rows_of = Counter(filter(None, keys))
     split = {key for key, given in by_key.items() if len({label["correct"] for label in given}) > 1}
     orphans = sum(len(given) for key, given in by_key.items() if key not in rows_of)
+    if not by_key:
+        raise ConfTunerError(
+            f"The column {names[0]!r} of {columns.labels} is empty. Fill it in, or see --correct_column."
+        )
     if not rows_of.keys() & by_key.keys():
         raise ConfTunerError(f"No label in {columns.labels} has the {ours!r} of a row in {source}. Check --join.")
     said = [
-        f"Labels from {column!r} of {columns.labels}: {sum(not key or key not in by_key for key in keys)} rows "
+        f"Labels from {' and '.join(dict.fromkeys(repr(name) for name, _ in read.values()))} of {columns.labels}: "
+        f"{sum(not key or key not in by_key for key in keys)} rows "
         f"found no label, {orphans} labels found no row, "
         f"and the labels of {sum(rows_of[key] for key in split)} rows disagreed."
     ]
+    said += [f"They score {kind!r}, and a high score is taken to mean that the reply is right."] if kind else []
+    said += zero_warning([cell for _, cell in read.values()], columns)
     if shared := sum(rows_of[key] > 1 for key in by_key):
         said.append(f"Warning: {shared} labels each went to several rows. To keep one of each, see --only_rows.")
     joined = [
@@ -96,10 +107,20 @@ def _key(row: dict[str, Any], path: str) -> str:
     return "" if isinstance(cell, dict | list) else read_text(cell)
 
 
-def _check_one_kind(labels: Table, columns: Columns, key: str) -> None:
+def zero_warning(grades: list[Any], columns: Columns) -> list[str]:
+    """What to say of a column in which 0 may mean that nobody voted."""
+    is_unclear = columns.correct_from is None and {"-1", "0"} <= {str(grade).removesuffix(".0") for grade in grades}
+    return ["Warning: the labels have both -1 and 0, and both count as wrong. If 0 is no vote, empty it."] * is_unclear
+
+
+def _one_kind(labels: Table, columns: Columns, key: str) -> str | None:
+    """What the labels say that they score, unless the user chose it. Several kinds are refused."""
+    found = None
     for name in () if columns.only_labels else (name for name in _KIND_NAMES if name != key):
         if len(kinds := sorted({kind for _, label in labels if isinstance(kind := _cell(label, name), str)})) > 1:
             raise ConfTunerError(
                 f"{columns.labels} has labels of several kinds: {', '.join(kinds)[:200]}. Choose one, as in "
                 f"--only_labels {name}={kinds[0]}, or keep them all with --only_labels {name}=*."
             )
+        found = found or next(iter(kinds), None)
+    return found

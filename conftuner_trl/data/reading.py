@@ -15,7 +15,7 @@ from conftuner_trl.data.column_finding import find_columns, is_scale, with_neste
 from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found
 from conftuner_trl.data.conversations import join_conversation, read_conversation, read_prompt, read_reply, take_reply
 from conftuner_trl.data.files import MAX_DEPTH, SKIP_HINT, BadRow, Table, column_key, is_blank, read_table
-from conftuner_trl.data.labels import join_labels, selected
+from conftuner_trl.data.labels import join_labels, selected, zero_warning
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
@@ -149,8 +149,12 @@ def read_rows(
     widened = with_nested_columns(list(rows.values()), columns)
     wanted = [*required, "response"] if reading.columns.labels else required
     found = reading.found = find_columns(widened, source, wanted, columns, is_log) if widened else {}
-    if not (needs_labels or columns.correct_column) and is_scale(widened, found.get("correct", []), columns):
+    may_ignore_scale = reading.columns.labels or not (needs_labels or columns.correct_column)
+    if may_ignore_scale and is_scale(widened, found.get("correct", []), columns):
         reading.notes.append(f"{found.pop('correct')[0]!r} is on a scale. To read it as labels, add --correct_from.")
+    reading.notes += zero_warning([row.get(name) for _, row in widened for name in found.get("correct", ())], columns)
+    # A sheet has only one way to leave a cell empty. Elsewhere a log's "" is a reply, and null is the lack of one.
+    has_nulls = is_log and Path(source).suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx")
     is_log = is_log or "response" in required or bool({"references", "expected", "correct", "wrong_spans"} & set(found))
     # A column of classes keeps its name too, which tells `auto` what they are.
     used = {name for key, names in found.items() if key not in ("id", "row_group") for name in names}
@@ -167,7 +171,7 @@ def read_rows(
             where, record = place, {"id": index} | record
             if reading.columns.labels:
                 _add_label(record, label, left_out)
-            _combine(record, is_log, left_out)
+            _combine(record, is_log, has_nulls, left_out)
             if columns.user_template and not record.get("messages"):
                 _add_template_columns(record, row, columns.user_template)
             _check_filled(record, required)
@@ -211,7 +215,7 @@ def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[
         record["wrong_spans"] = cells.read_spans(label["wrong_spans"])
 
 
-def _combine(record: dict[str, Any], is_log: bool, left_out: Counter[str]) -> None:
+def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:
     """Make one value of what the file spreads over several columns or turns."""
     if options := {letter: record.pop(letter) for letter in list(record) if len(letter) == 1}:
         record["choices"] = {letter: text for letter, text in options.items() if text}
@@ -229,7 +233,8 @@ def _combine(record: dict[str, Any], is_log: bool, left_out: Counter[str]) -> No
         record["context"] = "\n\n".join(text for text in record["context"] if not shown or text not in shown)
     # An empty cell is a row not yet answered, unless someone has graded that reply. An empty last turn is a reply.
     if "response" in record and is_blank(record["response"]):
-        record["response"] = (record["response"] or "") if record.get("correct") is not None else None
+        is_reply = record.get("correct") is not None or (has_nulls and isinstance(record["response"], str))
+        record["response"] = (record["response"] or "") if is_reply else None
     if record.get("messages"):
         take_reply(record, is_log, left_out)
     if spans := record.get("wrong_spans"):

@@ -2,9 +2,10 @@
 
 from itertools import islice
 
+from conftuner_trl.data.chat_forms import is_chat
 from conftuner_trl.data.columns import FLAG_OF
 from conftuner_trl.data.conversations import whole_conversation
-from conftuner_trl.data.paths import texts_in
+from conftuner_trl.data.paths import opened, texts_in
 from conftuner_trl.data.reading import Reading
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.records import Record, is_gradable
@@ -20,10 +21,8 @@ _MEANINGS = {
     "correct": "label",
 }
 # Text of this many words, or in a column with such a name, looks like a prompt, a document or a reply.
-_PROSE_WORDS, _TELLING_NAMES = (
-    6,
-    ("prompt", "context", "doc", "source", "chunk", "passage", "instruction", "output", "reply"),
-)
+_PROSE_WORDS = 6
+_TELLING_NAMES = "prompt context doc source chunk passage instruction output reply history description".split()
 _ROWS_SEARCHED, _SHOWN_CHARACTERS, _SHOWN_PROBLEMS = 1_000, 300, 3
 
 
@@ -73,18 +72,19 @@ def _counts(records: list[Record]) -> str:
 
 def _unused_text(reading: Reading, taken: set[str]) -> list[str]:
     """The paths of prose that is in no conversation, from rows spread over the file."""
+    # A request or a response may hold more than its messages, so those columns are searched too.
+    used = taken - {name for key in ("question", "messages", "response") for name in reading.found.get(key, ())}
     paths: dict[str, None] = {}
     for index, record in islice(reading.records.items(), 0, None, 1 + len(reading.records) // _ROWS_SEARCHED):
-        is_asked = record.get("question") or record.get("messages")
-        seen = " ".join(" ".join(turn["content"].split()) for turn in whole_conversation(record)) if is_asked else ""
+        turns = whole_conversation(record) if record.get("question") or record.get("messages") else []
+        given = [*turns, *(record.get("tools") or ()), record.get("question"), record.get("response")]
+        shown = [*(turn["content"] for turn in turns), *(text for _, text in texts_in(given, ""))]
+        seen = " ".join(" ".join(shown).split())
         for name, cell in reading.table[index][1].items():
-            for path, text in () if name in taken else texts_in(cell, str(name)):
+            for path, text in () if name in taken and not is_chat(opened(cell)) else texts_in(cell, str(name)):
                 words, is_telling = text.split(), any(word in path.casefold() for word in _TELLING_NAMES)
                 is_prose = len(words) >= (2 if is_telling else _PROSE_WORDS) or (len(text) > 40 and not text.isascii())
-                if (
-                    is_prose
-                    and " ".join(words) not in seen
-                    and not any(f"{path}.".startswith(f"{name}.") for name in taken)
-                ):
+                is_used = any(f"{path}.".startswith(f"{name}.") for name in used)
+                if is_prose and not is_used and " ".join(words) not in seen:
                     paths[path] = None
     return list(paths)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tqdm.auto import tqdm
 
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.chat import Completion, Sampling, Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -33,6 +34,8 @@ def answer(
     """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each."""
     completions = model.chat([prompt.messages(record) for record in records], max_new_tokens, label, sampling)
     repeated = [record for record in records for _ in range(sampling.count if sampling else 1)]
+    if len(completions) != len(repeated) or not all(isinstance(found, Completion) for found in completions):
+        raise ConfTunerError(f"{type(model).__name__}.chat must return a list of {len(repeated)} Completion objects.")
     encoder = getattr(model, "encoder", None)
     return [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
 

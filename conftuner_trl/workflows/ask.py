@@ -39,7 +39,10 @@ _STATE_BYTES = 2 * 10**9
 
 @dataclass(frozen=True)
 class Answer:
-    """`answer` is None where the model `abstained`; `response` is its whole text either way."""
+    """`answer` is None where the model `abstained`; `response` is its whole text either way.
+
+    `failure` says why there is no reply, or no rating.
+    """
 
     answer: str | None
     confidence: float | None
@@ -47,6 +50,7 @@ class Answer:
     response: str
     calibrated: float | None = None
     sentences: list[SentenceRating] | None = None
+    failure: str | None = None
 
 
 class Rating(TypedDict):
@@ -172,6 +176,7 @@ class ConfidentModel:
             record["response"] or "",
             record.get("calibrated"),
             record.get("sentences"),
+            record.get("reply_failure") or record.get("rating_failure"),
         )
 
     def rate(self, messages: Sequence[Any], tools: list[dict[str, Any]] | None = None) -> Rating:
@@ -290,4 +295,6 @@ def with_rating(row: Mapping[str, Any], record: Record) -> dict[str, Any]:
     if "correct" in row and not is_blank(row["correct"]):
         added.pop("correct", None)  # it is the row's own grade, as the user spelled it
     displaced = {f"input_{k}": row[k] for k in added if k in row and not is_blank(row[k]) and row[k] != added[k]}
-    return {**row, **displaced, **added}
+    # The output of an earlier try may come back as input, with a failure that this one has got past.
+    past = ("reply_failure", "rating_failure") if record["confidence"] is not None else ()
+    return {key: None if key in past else value for key, value in {**row, **displaced, **added}.items()}

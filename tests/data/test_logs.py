@@ -87,6 +87,28 @@ SHAPES = {
         ]
     },
     "json in text": {"input": json.dumps(TURNS[:2]), "output": json.dumps(TURNS[2])},
+    "json in text, twice": {"input": json.dumps(json.dumps(TURNS[:2])), "output": REPLY},
+    "instructions only in the response": {
+        "input": ASKED,
+        "prompt": None,
+        "response": {"instructions": SYSTEM, "output": TURNS[2:]},
+    },
+    "a reply cut by a citation": {
+        "messages": [*TURNS[:2], {"role": "assistant", "content": blocks(REPLY[:9]) + blocks(REPLY[9:])}]
+    },
+    "two messages in a response": {
+        "messages": TURNS[:2],
+        "output": [{"role": "assistant", "content": text} for text in REPLY.split("\n\n")],
+    },
+    "gemini's client": {
+        "input": {"contents": [{"parts": [{"text": ASKED}]}], "config": {"system_instruction": SYSTEM}},
+        "output": REPLY,
+    },
+    "opentelemetry": {
+        "messages": [{"role": t["role"], "parts": [{"type": "text", "content": t["content"]}]} for t in TURNS]
+    },
+    "openinference": {"messages": [{f"message.{key}": item for key, item in turn.items()} for turn in TURNS]},
+    "ollama": {"system": SYSTEM, "prompt": ASKED, "response": {"model": "m", "response": REPLY, "done": True}},
     "trl": {"prompt": TURNS[:2], "completion": TURNS[2:]},
     "columns": {"system_prompt": SYSTEM, "input": ASKED, "output": REPLY},
 }
@@ -306,3 +328,44 @@ def test_prepare_imports_no_torch(tmp_path):
         f"import sys; from conftuner_trl.cli import main; assert main({words}) == 0; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"response": {"status_code": 429, "body": {"error": {"message": "Slow down"}}}}, "holds no reply"),
+        ({"response": {"candidates": [{"finishReason": "SAFETY"}]}}, "holds no reply"),
+        ({"response": {"object": "response", "output": []}}, "holds no reply"),
+        ({"response": choices({"role": "assistant", "content": None, "audio": {"id": "a"}})}, "has audio"),
+        ({"input": json.dumps(TURNS[:2])[:50]}, "cut short"),
+    ],
+)
+def test_a_failed_call_or_a_cut_cell_is_not_taken_for_text(row, cause, tmp_path, capsys):
+    good = {"input": ASKED, "response": REPLY}
+    said = refusal(tmp_path, [good, good | row], capsys)
+    assert cause in said and "--skip_bad_rows" in said
+
+
+def test_documents_beside_a_response_s_messages_are_named(tmp_path, capsys):
+    prepared(tmp_path, [{"messages": TURNS[:2], "output": {"messages": TURNS[2:], "documents": ["A lift is there."]}}])
+    assert "won't see the text in output.documents" in capsys.readouterr().out
+
+
+def test_an_empty_reply_a_list_of_words_and_a_history_stay_what_they_are(tmp_path):
+    rows = [
+        {"prompt": ASKED, "response": reply, "history": [["Hi", "Hello"]]} for reply in ("", '["bot", "spam"]', None)
+    ]
+    found = [[(turn["role"], turn["content"]) for turn in row["messages"]] for row in prepared(tmp_path, rows)]
+    asked = [("user", "Hi"), ("assistant", "Hello"), ("user", ASKED)]
+    assert found == [[*asked, ("assistant", "")], [*asked, ("assistant", '["bot", "spam"]')], asked]
+
+
+def test_each_score_is_read_from_the_column_that_has_it(tmp_path, capsys):
+    scores = [{"score": 1, "value": "thumbs_up"}, {"score": 0, "value": None}, {"value": 0, "stringValue": "correct"}]
+    labels = write_jsonl(tmp_path / "scores.jsonl", [score | {"id": i} for i, score in enumerate(scores)])
+    rows = [{"id": i, "messages": TURNS, "stars": stars, "vote": i - 1} for i, stars in enumerate((5, 1, 4))]
+    unvoted = [{key: row[key] for key in ("id", "messages", "stars")} for row in rows]
+    for flags in (["--labels", labels, "--join", "id"], ["--correct_from", "4"]):
+        assert [row["correct"] for row in prepared(tmp_path, unvoted, *flags)] == [True, False, True]
+    prepared(tmp_path, rows)
+    assert "both -1 and 0" in capsys.readouterr().out
