@@ -1,5 +1,6 @@
 """The `conftuner` command: argument parsing and printing only."""
 
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ _OUT_OF_MEMORY = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. An error that the user can put right is printed as one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text is printed, and the terminal may not have its letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["run"] and {"-h", "--help"}.intersection(words):  # after the recipe, it would be read as a key

@@ -142,7 +142,7 @@ def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
     text = re.sub(r"(?<=thumbs)[ -]?(?=up|down)", "_", read_text(value).casefold())
     if not text or text in _MISSING:
         return None
-    number = re.fullmatch(r"([-+]?\d+(?:[.,]\d+)?)(?: ?stars?|/\d+)?", text)
+    number = re.fullmatch(r"([-+]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)(?: ?stars?|/\d+)?", text)
     if number and correct_from is not None:
         return float(number[1].replace(",", ".")) >= correct_from
     if number and number[0] == number[1] and (whole := float(text.replace(",", "."))) in (-1, 0, 1):

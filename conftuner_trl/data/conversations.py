@@ -59,8 +59,11 @@ def _chat_in(value: Any, role: str) -> Chat | None:
         with suppress(ValueError):
             return _chat_in(json.loads(value), role)
     inside = opened(value)
-    if isinstance(inside, str) and _MESSAGES_OPENING.match(inside) and not inside.rstrip().endswith(("]", "}")):
-        raise ConfTunerError("the messages' JSON is cut short. Export the cell whole")
+    if isinstance(inside, str) and _MESSAGES_OPENING.match(inside):
+        try:  # whole messages with text after them are text
+            json.JSONDecoder().raw_decode(inside.lstrip())
+        except (ValueError, RecursionError) as error:
+            raise ConfTunerError("the messages' JSON is cut short or damaged. Export the cell as it was") from error
     is_words = role == "assistant" and isinstance(inside, list) and all(isinstance(item, str) for item in inside)
     return to_chat(value, role) if is_chat(inside) and not is_words else None
 

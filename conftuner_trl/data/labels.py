@@ -21,7 +21,9 @@ def selected(table: Table, condition: str | None, source: str) -> list[bool]:
     if not condition or condition.endswith("=*"):
         return [True] * len(table)
     path, equals, wanted = condition.partition("=")
-    kept = [isinstance(row, BadRow) or str(at_path(row, path)).casefold() == wanted.casefold() for _, row in table]
+    kept = [
+        isinstance(row, BadRow) or str(at_path(row, path)).strip().casefold() == wanted.casefold() for _, row in table
+    ]
     if not equals or not any(kept):
         raise ConfTunerError(f"No row of {source} has {condition}. Write the condition as COLUMN=VALUE.")
     return kept
@@ -117,7 +119,14 @@ def _one_kind(labels: Table, columns: Columns, key: str) -> str | None:
     """What the labels say that they score, unless the user chose it. Several kinds are refused."""
     found = None
     for name in () if columns.only_labels else (name for name in _KIND_NAMES if name != key):
-        if len(kinds := sorted({kind for _, label in labels if isinstance(kind := _cell(label, name), str)})) > 1:
+        if (
+            len(
+                kinds := sorted(
+                    {kind.strip() for _, label in labels if isinstance(kind := _cell(label, name), str)} - {""}
+                )
+            )
+            > 1
+        ):
             raise ConfTunerError(
                 f"{columns.labels} has labels of several kinds: {', '.join(kinds)[:200]}. Choose one, as in "
                 f"--only_labels {name}={kinds[0]}, or keep them all with --only_labels {name}=*."

@@ -1,6 +1,7 @@
 """Logs as tools export them: every shape gives the same plain rows, and nothing is dropped without a word."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -338,6 +339,7 @@ def test_prepare_imports_no_torch(tmp_path):
         ({"response": {"object": "response", "output": []}}, "holds no reply"),
         ({"response": choices({"role": "assistant", "content": None, "audio": {"id": "a"}})}, "has audio"),
         ({"input": json.dumps(TURNS[:2])[:50]}, "cut short"),
+        ({"input": json.dumps(TURNS[:2]).replace(" ", "\xa0")}, "damaged"),
     ],
 )
 def test_a_failed_call_or_a_cut_cell_is_not_taken_for_text(row, cause, tmp_path, capsys):
@@ -369,3 +371,10 @@ def test_each_score_is_read_from_the_column_that_has_it(tmp_path, capsys):
         assert [row["correct"] for row in prepared(tmp_path, unvoted, *flags)] == [True, False, True]
     prepared(tmp_path, rows)
     assert "both -1 and 0" in capsys.readouterr().out
+
+
+def test_the_summary_survives_a_terminal_that_has_only_ascii(tmp_path):
+    file = write_jsonl(tmp_path / "log.jsonl", [{"input": "Où?", "output": "Là."}])
+    command = [sys.executable, "-m", "conftuner_trl", "prepare", file, "--output", tmp_path / "plain.jsonl"]
+    printed = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert rb"user: O\xf9?" in printed.stdout
