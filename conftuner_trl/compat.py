@@ -65,7 +65,8 @@ class SFTTrainerHooks:
 
     def _save(self: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict and self.complete_state_dict(state_dict))  # type: ignore[misc]
-        self.save_metadata(output_dir or self.args.output_dir)
+        if self.args.should_save:  # every process is called, and only one has written the weights
+            self.save_metadata(output_dir or self.args.output_dir)
 
     def _push_from_checkpoint(self: Any, checkpoint_folder: str) -> None:
         self.push_checkpoint(checkpoint_folder)

@@ -24,7 +24,7 @@ def test_a_family_trains_with_no_target_names(family, recipe, tokenizer, tmp_pat
     assert weights(run).any() and weights(run).isfinite().all() and metrics(run)["test"]["calibrated"]["n"] == 5
     adapted = load_file(run / "adapter_model.safetensors")
     assert not any("vision" in name or "visual" in name or ".layers.1." in name for name in adapted)
-    assert 0 < ConfidentModel(run).ask("Why?").calibrated < 1
+    assert 0 < ConfidentModel(run).ask("Why?", response="Because.").calibrated < 1
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ AS_IF_ON_GPUS = """import accelerate, torch, torch.distributed as group
 group.init_process_group("gloo")
 accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_GPU)
 accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
-group.barrier = lambda wait=group.barrier, **_: wait()
+group.barrier = lambda wait=group.barrier, async_op=False, **_: wait(async_op=async_op)
 """
 # Exit handlers run in reverse order, so this one runs after ours.
 FAILS_IF_LEFT_OPEN = """import atexit, os, torch.distributed as group

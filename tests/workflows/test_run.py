@@ -137,7 +137,7 @@ def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, 
     capsys.readouterr()
     assert main(["ask", str(tmp_path / "run"), record["question"], "--max_new_tokens", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["response"] == record["response"]
-    stated = {"answer": "4", "confidence": 0.8, "response": ""}
+    stated = {"answer": "4", "confidence": 0.8, "response": "Answer: 4"}
     monkeypatch.setattr(rater, "state_confidence", lambda model, prompt, records, label: [records[0] | stated])
     answers = [ask.ConfidentModel(tmp_path / "run", threshold, 4).ask("2 + 2?").answer for threshold in (0.8, 0.81)]
     assert answers == ["4", None]

@@ -41,8 +41,8 @@ def assert_same_result(one, other):
 
 def test_a_run_killed_at_each_stage_resumes_with_the_same_result(flags, tmp_path, monkeypatch, capsys):
     command = ["run", "smollm2", *flags, *STEPS, "--optim", "sgd", "--cache_dir"]
-    stored, append = [], cache._append
-    monkeypatch.setattr(cache, "_append", lambda *entry: stored.append(1) or append(*entry))
+    stored, append = [], cache._Entries.append
+    monkeypatch.setattr(cache._Entries, "append", lambda *entry: stored.append(1) or append(*entry))
     assert main([*command, str(tmp_path / "first"), "--output_dir", str(tmp_path / "whole")]) == 0
     everything = len(stored)
 
@@ -50,9 +50,9 @@ def test_a_run_killed_at_each_stage_resumes_with_the_same_result(flags, tmp_path
     processes.set_forkserver_preload(["conftuner_trl.workflows.run", "conftuner_trl.methods.conftuner"])
     command += [str(tmp_path / "second"), "--overwrite_output_dir"]
     for stage, death in (
-        ("started", ("conftuner_trl.models.cache", "_append", 4)),
+        ("started", ("conftuner_trl.models.cache:_Entries", "append", 4)),
         ("started", ("conftuner_trl.trainer.trainer:ConfTunerTrainer", "_save_optimizer_and_scheduler", 2)),
-        ("trained", ("conftuner_trl.models.cache", "_append", 3)),
+        ("trained", ("conftuner_trl.models.cache:_Entries", "append", 3)),
     ):
         process = processes.Process(target=killed, args=(command, *death))
         process.start()
