@@ -28,7 +28,8 @@ def lines(name: str, folder: Path, suffix: str) -> list[list[str]]:
     if not scores or scores["tuned"]["auroc"] is None:
         return []
     rival = methods[max(WORD_RIVALS, key=lambda method: scores[method]["auroc"])]
-    title, found = f"{name}, {len(rival)} {suffix[1:] or 'replies'}", []
+    title = f"{name}, {len(rival)} {suffix[1:] or 'replies'}"
+    found: list[list[str]] = []
     for method, records in methods.items():
         gain = None if method in WORD_RIVALS else compare(records, rival)["auroc"]
         figures = (figure(scores[method].get(key)) for key in ("auroc", "auroc_within_writer", "brier", "ece"))

@@ -35,7 +35,7 @@ class StandIn(BaseHTTPRequestHandler):
         status, kind, body = FAILURES.get(number % 20, 200), "application/json", heading | {"choices": [whole]}
         content = json.dumps(body if status == 200 else {"error": {"message": f"Failure {number}"}})
         if status == 200 and request.get("stream"):
-            choices = [{"delta": {"content": word}} for word in words] + [{"delta": {}, "finish_reason": "stop"}]  # type: ignore[dict-item]
+            choices = [{"delta": {"content": word}} for word in words] + [{"delta": {}, "finish_reason": "stop"}]
             events = [json.dumps(heading | {"choices": [{"index": 0, **choice}]}) for choice in choices]
             kind, content = "text/event-stream", "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
         self.send_response(status)

@@ -122,10 +122,9 @@ def _take_usual(
     ends_with_replies = _ends_with_replies(table, found, free)
     if "correct" not in found and offered("correct") == {"label"} and _is_verdict(table, free, ends_with_replies):
         found["correct"] = free.pop("label")
-    if correct_from is not None and "correct" not in found:  # the cut says that some column is on a scale
-        for name in (name for name in ("label", "grade", "stars", "score") if name in free):
-            if not offered("correct") - {"label", "grade"}:
-                found["correct"] = free.pop(name)
+    scales: list[str] = [name for name in ("label", "grade", "stars", "score") if name in free]
+    if correct_from is not None and scales and offered("correct") <= {"label", "grade"}:  # the cut is for one of them
+        found["correct"] = free.pop(scales[0])
     # In a log with no column of replies, "output" or "answer" is what the model said.
     doubtful = {"label", "grade", *(["rating", "user_rating"] if "answer" in free and not is_log else [])}
     graded = offered("correct") - doubtful
