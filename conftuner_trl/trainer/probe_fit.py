@@ -57,7 +57,9 @@ class _Regression:
 
     def __post_init__(self) -> None:
         self.everywhere = self.marked + self.answer
-        self.quiet = self.answer + self.prefix.T @ self.prefix / max(1, len(self.prefix))
+        # The first token's states can be so large that rounding their products to float32 would outweigh the ridge.
+        prefix = self.prefix.double()
+        self.quiet = self.answer + prefix.T @ prefix / max(1, len(prefix))
         variance = (self.marked.diagonal() - self.mean.square().mean(0)).clamp(min=0)
         self.ridge = (
             _RIDGE * (variance + _RIDGE_MEAN_SHARE * variance.mean())

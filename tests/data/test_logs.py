@@ -91,7 +91,6 @@ SHAPES = {
     "json in text, twice": {"input": json.dumps(json.dumps(TURNS[:2])), "output": REPLY},
     "instructions only in the response": {
         "input": ASKED,
-        "prompt": None,
         "response": {"instructions": SYSTEM, "output": TURNS[2:]},
     },
     "a reply cut by a citation": {
@@ -378,3 +377,7 @@ def test_the_summary_survives_a_terminal_that_has_only_ascii(tmp_path):
     command = [sys.executable, "-m", "conftuner_trl", "prepare", file, "--output", tmp_path / "plain.jsonl"]
     printed = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
     assert rb"user: O\xf9?" in printed.stdout
+
+
+def test_an_empty_column_gives_way_to_a_filled_one(tmp_path):
+    assert prepared(tmp_path, [{"prompt": None, "input": ASKED, "output": REPLY}])[0]["messages"] == TURNS[1:]
