@@ -1,4 +1,4 @@
-"""Measure a running `conftuner serve --writer_url`. docs/proxy.md explains each figure.
+"""Measure a running `conftuner serve --writer_url`.
 
 load URL PID       many requests at once, through a proxy whose writer is this script's stand-in on --writer_port
 delay URL WRITER   streams from a real writer, directly and through the proxy in turn
