@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+# Many tests start processes, and without stored bytecode each would compile torch and transformers again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q
 # Tests read the real vocabularies of Llama 3.1, Qwen2.5 and Ministral out of these packages, and import none of them.
 VOCABULARIES := llama-models==0.3.0 dashscope==2.0.2 mistral-common==1.13.1
 # The tests of serving use conda-forge's llama-server, and llama.cpp's converters out of this package's source archive.
