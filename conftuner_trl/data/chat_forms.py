@@ -103,7 +103,7 @@ def _is_exchange(value: Any) -> bool:
 
 def _is_pair(value: list[Any]) -> bool:
     """LangChain's short form of a message."""
-    return len(value) == 2 and isinstance(value[0], str) and value[0] in ROLES and isinstance(value[1], str)
+    return _is_exchange(value) and value[0] in ROLES
 
 
 def _is_item(value: dict[str, Any]) -> bool:

@@ -119,14 +119,9 @@ def _one_kind(labels: Table, columns: Columns, key: str) -> str | None:
     """What the labels say that they score, unless the user chose it. Several kinds are refused."""
     found = None
     for name in () if columns.only_labels else (name for name in _KIND_NAMES if name != key):
-        if (
-            len(
-                kinds := sorted(
-                    {kind.strip() for _, label in labels if isinstance(kind := _cell(label, name), str)} - {""}
-                )
-            )
-            > 1
-        ):
+        given = (_cell(label, name) for _, label in labels)
+        kinds = sorted({kind.strip() for kind in given if isinstance(kind, str)} - {""})
+        if len(kinds) > 1:
             raise ConfTunerError(
                 f"{columns.labels} has labels of several kinds: {', '.join(kinds)[:200]}. Choose one, as in "
                 f"--only_labels {name}={kinds[0]}, or keep them all with --only_labels {name}=*."

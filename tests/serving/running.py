@@ -82,3 +82,12 @@ def streamed(client, messages, **options):
 
 def rate(client, messages):
     return client.post("/rate", body={"messages": messages}, cast_to=object)
+
+
+def text_and_rating(client, number):
+    """For that chat. Every other one is streamed."""
+    if number % 2:
+        text, last = streamed(client, chat(number))
+        return text, last.rating
+    (choice,) = ask(client, chat(number)).choices
+    return choice.message.content, choice.rating

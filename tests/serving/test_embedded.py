@@ -7,12 +7,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx2
 import openai
 import pytest
 from conftest import metrics, read_jsonl, write_jsonl
-from running import ask, chat, rate, running, streamed, train, wait_for
+from running import ask, chat, rate, running, streamed, text_and_rating, train, wait_for
 from servers import free_port
 
 from conftuner_trl import ConfidentModel, ConfTunerError
@@ -54,15 +55,8 @@ def test_concurrent_clients_get_what_predict_gives(run, path, monkeypatch):
     if path == "padded":
         monkeypatch.setattr(worker, "enable_layouts", lambda _: False)
 
-    def one(i):
-        if i % 2:
-            text, last = streamed(client, chat(i))
-            return text, last.rating
-        (choice,) = ask(client, chat(i)).choices
-        return choice.message.content, choice.rating
-
     with running(model) as client, ThreadPoolExecutor(12) as pool:
-        for (text, rating), row in zip(pool.map(one, range(24)), expected, strict=True):
+        for (text, rating), row in zip(pool.map(partial(text_and_rating, client), range(24)), expected, strict=True):
             assert_same(text, rating, row)
     assert path == "padded" or max(sizes) > 1
     assert 0 <= model.local.reuse.store.used <= model.local.reuse.store.budget

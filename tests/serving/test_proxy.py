@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.cookiejar import DefaultCookiePolicy
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,7 +17,7 @@ from pathlib import Path
 import httpx2
 import openai
 import pytest
-from running import ask, chat, running, streamed, train
+from running import ask, chat, running, streamed, text_and_rating, train
 from servers import completion, free_port, serving
 from test_vllm import Vllm
 
@@ -74,13 +75,6 @@ def test_requests_and_replies_pass_as_they_are_and_none_is_crossed(model):
     texts = [f"You said {chat(i)[-1]['content']} That is all." for i in range(12)]
     expected = [model.rate(chat(i, text)) for i, text in enumerate(texts)]
 
-    def one(i):
-        if i % 2:
-            text, last = streamed(client, chat(i))
-            return text, last.rating
-        (choice,) = ask(client, chat(i)).choices
-        return choice.message.content, choice.rating
-
     with proxied(model) as (client, writer):
         reply = httpx2.post(f"{client.base_url}chat/completions", content=body).json()
         client._client.cookies.jar.set_policy(
@@ -89,7 +83,7 @@ def test_requests_and_replies_pass_as_they_are_and_none_is_crossed(model):
         assert writer.requests[0][:2] == ("/v1/chat/completions", body) and client.models.list().data[0].id == "theirs"
         assert (reply["model"], reply["vendor"], reply["usage"]) == ("theirs", [1], {"total_tokens": 3})
         with ThreadPoolExecutor(6) as pool:
-            found = list(pool.map(one, range(12)))
+            found = list(pool.map(partial(text_and_rating, client), range(12)))
         writer.fault = 429, {"error": {"message": "Slow down."}}, {"Retry-After": "7"}
         limited = httpx2.post(f"{client.base_url}chat/completions", content=body)
         assert (limited.status_code, limited.json(), limited.headers["Retry-After"]) == (429, writer.fault[1], "7")
