@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from conftuner_trl.metrics.sentence_calibrator import (
     fit_on_score,
     log_odds,
 )
+from conftuner_trl.metrics.wording import buckets_of, fit_wording, wording_scores
 from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow, row_groups
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
@@ -92,41 +93,55 @@ class SavedCalibration:
 
 @dataclass(frozen=True)
 class SentenceCalibration(SavedCalibration):
-    """A verifier's. `field` is for each sentence, and `reply` for the product of the sentences' estimates."""
+    """A verifier's. `field` is for each sentence, and `reply` for the product of the sentences' estimates.
+
+    Where a reply's words tell something, `wording` has a weight for each hashed bucket of them. Their score is then
+    one more input to `reply`.
+    """
+
+    wording: list[float] | None = None
 
     inputs: ClassVar[tuple[str, ...]] = ("level", *OVERLAP_FEATURES)
     traits: ClassVar[tuple[str, ...]] = (*SavedCalibration.traits[:2], "the replies' share of new words")
 
     @classmethod
-    def fit(
-        cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]], targets: Sequence[list[Any]] = ()
-    ) -> "SentenceCalibration":
-        """From rows and their `sentence_features`, to `targets`: a chance for each slot. By default, their labels."""
-        targets = targets or [row.labels() for row in rows]
+    def fit(cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]]) -> "SentenceCalibration":
+        """From labelled rows and their `sentence_features`."""
         reply_of = np.repeat(np.arange(len(rows)), [len(row.parts) for row in rows])
-        correct, labels = np.array([slots[0] for slots in targets]), np.concatenate([slots[1:] for slots in targets])
+        correct = np.array([row.labels()[0] for row in rows])
+        labels = np.concatenate([row.labels()[1:] for row in rows])
         x, chances = np.array([line for lines in inputs for line in lines[1:]]), np.full(len(labels), FIRST_GUESS)
         for _ in range(ROUNDS):
             sentence = fit_on_score(x, expected_labels(labels, chances, reply_of, correct))
             chances = sentence(x)
-        wholes = np.array([lines[0] for lines in inputs])
+        wholes = np.array([lines[0][: len(cls.inputs)] for lines in inputs])
         wholes[:, 0] = log_odds(all_right(chances, reply_of, len(rows)))
+        wording = fit_wording([lines[0][len(cls.inputs) :] for lines in inputs], correct, np.array(row_groups(rows)))
+        reply = fit_on_score(np.column_stack([wholes, wording[1]]), correct) if wording else None
+        if not reply or reply.weights[-1] <= 0:  # the words add nothing to the rest
+            reply, wording = fit_on_score(wholes, correct), None
         profiles = np.array([word_profile(row, lines) for row, lines in zip(rows, inputs, strict=True)])
-        return cls(fit_on_score(wholes, correct), sentence, profiles.mean(0).tolist(), profiles.std(0).tolist())
+        traits = profiles.mean(0).tolist(), profiles.std(0).tolist()
+        return cls(reply, sentence, *traits, wording=wording[0] if wording else None)
 
     def estimate(self, inputs: list[list[float]]) -> list[float | None]:
         """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
         assert self.field
-        sentences = self.field(inputs[1:]).tolist()
-        whole = float(self.reply([[float(log_odds([math.prod(sentences)])[0]), *inputs[0][1:]]])[0])
+        sentences, overlap = self.field(inputs[1:]).tolist(), inputs[0][1 : len(self.inputs)]
+        wording = wording_scores([inputs[0][len(self.inputs) :]], self.wording) if self.wording else ()
+        whole = float(self.reply([[float(log_odds([math.prod(sentences)])[0]), *overlap, *wording]])[0])
         return [round(value, 6) for value in (min([whole, *sentences]), *sentences)]
 
 
 def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEncoder) -> list[list[float]]:
-    """A verifier's inputs for the whole reply and then for each sentence, from each one's mean level."""
+    """A verifier's inputs for the whole reply and then for each sentence, from each one's mean level.
+
+    The reply's are followed by the buckets of its words.
+    """
     spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
     source, *texts = (encoder.decode(tokens).removeprefix(encoder.opening) for tokens in (row.prompt_ids, *spans))
     overlaps = overlap_features(source, texts)
+    overlaps[0] += buckets_of(texts[0])
     return [[level, *overlap] for level, overlap in zip(log_odds(list(means)).tolist(), overlaps, strict=True)]
 
 
@@ -162,6 +177,7 @@ def read_calibration(name: str) -> SavedCalibration | None:
         saved["profile_deviation"],
         saved.get("weights"),
         saved.get("least_ending"),
+        **({"wording": saved["wording"]} if "wording" in saved else {}),
     )
 
 

@@ -4,25 +4,28 @@ That is the output of the layers below the lowest adapted one. For an activated 
 invocation tokens on, it is also the keys and values of everything before those tokens.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.budgets import PASS_TOKENS, pass_tokens
 from conftuner_trl.engine.continuing import run_continued
-from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, prefill
+from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, joined_states, prefill
 from conftuner_trl.engine.layers import (
     decoder_layers,
+    feeding_forward_in_parts,
     frozen_depth,
+    only_logits_of,
     outputs_of,
     skipping,
 )
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches, batches_by_opening, grafted
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse
 
@@ -75,7 +78,8 @@ class BaseForward:
         differs = invocation_length and getattr(getattr(model, "active_peft_config", None), "modules_to_save", None)
         self.reuse = reuse if reuse and self.packed and not differs else Reuse()
         depth = frozen_depth(model) if hasattr(model, "peft_config") or not self.reuse.depth else self.reuse.depth
-        self.depth = depth if self.packed and not sharded else 0
+        self._skips_layers = self.packed and not sharded
+        self.depth = depth if self._skips_layers else 0
         self.cache = self.reuse.frozen or FrozenCache(budget)
         self._has_frozen_states = self.packed and bool(self.depth or invocation_length)
         self._prefixes: dict[tuple[int, ...], FrozenStates] = {}
@@ -107,6 +111,30 @@ class BaseForward:
             )  # for its shape
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
 
+    def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
+        """The rows' indices, in batches to read with the adapter on. `first_read` is as for `cost`."""
+        if self.packed and not (self.invocation_length or self.reuse.store):
+            return batches_by_opening([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
+        return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
+
+    def freeze_below(self, depth: int, rows: Sequence[TokenTree] = (), label: str | None = None) -> None:
+        """From now on, keep what leaves the lowest `depth` layers as they are now. It is for a plain LoRA.
+
+        Those of the `rows` that have states at a lower depth go on from there, so no layer reads them twice.
+        """
+        if not self._skips_layers or depth == self.depth:
+            return
+        prefix = tuple(self.prefix)
+        self._prefixes.clear()
+        kept = {_key(prefix, row): row for row in rows if depth > self.depth and self._in_memory(prefix, row)}
+        self.cache.keep_only(kept)
+        rows = list(kept.values())
+        for batch in tqdm(list(self.batches(rows)), label, disable=not label, mininterval=1):
+            some = [rows[i] for i in batch]
+            self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
+        self._prefixes.clear()
+        self.depth, self._has_frozen_states = depth, bool(depth)
+
     @torch.no_grad()
     def base_pass(
         self, rows: Sequence[TokenTree], keep: Positions, layers: Iterable[int] = (), hidden_at: Positions = ()
@@ -126,11 +154,38 @@ class BaseForward:
         """Each row's, from the cache or computed now."""
         found = {i: states for i, row in enumerate(rows) if (states := self._kept(prefix, row))}
         if missing := [i for i in range(len(rows)) if i not in found]:
-            last_tokens = [[len(rows[i]) - 1] for i in missing]
-            with skipping([] if self.invocation_length else self.layers[self.depth :]):
-                _, computed = self._packed_base_pass(prefix, [rows[i] for i in missing], last_tokens, [], ())
-            found |= zip(missing, computed, strict=True)
+            found |= zip(missing, self._compute_frozen_states(prefix, [rows[i] for i in missing]), strict=True)
         return [found[i].to(self.model.device) for i in range(len(rows))]
+
+    def _compute_frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
+        if self.invocation_length:
+            return self._packed_base_pass(prefix, rows, [[len(row) - 1] for row in rows], [], ())[1]
+        return self._keep_outputs(self.depth, prefix, rows, ())
+
+    @torch.no_grad()
+    def _keep_outputs(
+        self, depth: int, prefix: tuple[int, ...], rows: Sequence[TokenTree], frozen: Sequence[FrozenStates]
+    ) -> list[FrozenStates]:
+        """Cache what leaves the lowest `depth` layers for each row, starting from any `frozen` states of theirs."""
+        own = [row.after(len(prefix)) for row in rows]
+        trees, places, repeated = grafted(own, [[len(row) - 1] for row in own])
+        past = PastKeyValues(self._prefix_states(prefix).key_values)
+        packed, start = Packed([], trees, self.model.device, past), joined_states(frozen, repeated)
+        with (
+            skipping([] if start is None else self.layers[: self.depth], start),
+            skipping(self.layers[depth:]),
+            feeding_forward_in_parts(self.layers, packed.tokens.shape[1]),
+            only_logits_of(self.model, [0]),
+            outputs_of(self.layers, [depth - 1]) as outputs,
+        ):
+            packed.run(self.model, places)
+        parts = outputs[depth - 1][0].split([len(row) - count for row, count in zip(own, repeated, strict=True)])
+        found, stem = [], parts[0]
+        for row, part, count in zip(rows, parts, repeated, strict=True):
+            stem = stem if count else part
+            found.append(FrozenStates(torch.cat([stem[:count], part])))
+            self.cache.replace(_key(prefix, row), found[-1])
+        return found
 
     def _in_memory(self, prefix: Sequence[int], row: TokenTree) -> FrozenStates | None:
         return self.cache.get(_key(prefix, row))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.base_forward import BaseForward, Positions, shifted
-from conftuner_trl.engine.frozen import FrozenStates
+from conftuner_trl.engine.frozen import FrozenStates, joined_states
 from conftuner_trl.engine.layers import (
     adapting_every_token,
     only_logits_of,
+    outputs_of,
     skipping,
 )
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, grafted, shared_length
@@ -43,8 +44,23 @@ class CachedForward(BaseForward):
             for module in modules:
                 hooks.enter_context(module.register_forward_hook(record))
             hooks.enter_context(only_logits_of(self.model, [0]))  # none is needed
+            if self.depth:  # nor is any layer above the modules
+                top = max(i for i, layer in enumerate(self.layers) if not set(modules).isdisjoint(layer.modules()))
+                hooks.enter_context(skipping(self.layers[top + 1 :]))
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)
         return [seen[module] for module in modules]
+
+    @torch.no_grad()
+    def hidden_states(self, rows: Sequence[TokenTree], keep: Positions, layers: Sequence[int]) -> Tensor:
+        """[kept, layers * size] what leaves those layers, of which none may be frozen. No higher one runs."""
+        with (
+            self._batch(rows, keep) as (batch, keep, adapter),
+            skipping(self.layers[max(layers) + 1 :] if self.depth else []),
+            only_logits_of(self.model, [0]),
+            outputs_of(self.layers, layers) as outputs,
+        ):
+            batch.run(self.model, [indices[:1] for indices in keep], **adapter)
+        return torch.cat([batch.pick(outputs[layer], keep) for layer in layers], 1)
 
     @contextmanager
     def _batch(
@@ -57,9 +73,7 @@ class CachedForward(BaseForward):
             yield padded, keep, self._adapter_on_last(offsets)
             return
         packed, keep, frozen = self._after_answers(rows, keep) or self._pack(rows, keep)
-        hidden = None
-        if self.depth and frozen:
-            hidden = torch.cat([states.hidden for states in frozen if states.hidden is not None])[None]
+        if (hidden := joined_states(frozen) if self.depth else None) is not None:
             # Reentrant checkpointing needs an input that asks for gradients.
             hidden.requires_grad_(self.model.is_activation_checkpointing)
         with (

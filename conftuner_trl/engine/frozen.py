@@ -1,6 +1,6 @@
 """The activations that an adapter can't change, kept so that each epoch needn't compute them again."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,13 @@ def _is_small_part(tensor: Tensor) -> bool:
     return tensor.nbytes < 0.95 * tensor.untyped_storage().nbytes()
 
 
+def joined_states(states: Sequence[FrozenStates], skipped: Sequence[int] = ()) -> Tensor | None:
+    """The [1, tokens, size] hidden states of rows in turn, less each one's `skipped` first tokens, if they have any."""
+    pairs = zip(states, skipped or [0] * len(states), strict=False)
+    parts = [own.hidden[count:] for own, count in pairs if own.hidden is not None]
+    return torch.cat(parts)[None] if parts else None
+
+
 class FrozenCache:
     """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept."""
 
@@ -66,6 +73,16 @@ class FrozenCache:
         if key not in self._states and self.used + states.nbytes <= self.budget:
             self._states[key] = states.to(self.device, copy=True)
             self.used += states.nbytes
+
+    def replace(self, key: tuple[int, ...], states: FrozenStates) -> None:
+        """Keep the states in place of any others under `key`."""
+        self.used -= self._states.pop(key, FrozenStates()).nbytes
+        self.add(key, states)
+
+    def keep_only(self, keys: Container[tuple[int, ...]]) -> None:
+        """Forget the states under any other key."""
+        self._states = {key: states for key, states in self._states.items() if key in keys}
+        self.used = sum(states.nbytes for states in self._states.values())
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -25,12 +26,12 @@ def layers_name(model: Any) -> str:
     return next(name for name, module in model.named_modules() if module is layers)
 
 
-def frozen_depth(model: Any) -> int:
-    """How many layers, from the bottom, compute the same thing however the model is trained."""
-    stack = [model.get_input_embeddings(), *decoder_layers(model)]
+def frozen_depth(model: Any, is_changed: Callable[[str, Tensor], bool] | None = None) -> int:
+    """How many layers, from the bottom, have no parameter that `is_changed`: by default, by training or an adapter."""
     # An adapter that is loaded for inference asks for no gradients.
-    changes = (any(p.requires_grad or "lora_" in name for name, p in part.named_parameters()) for part in stack)
-    first = next((i for i, does in enumerate(changes) if does), 0)
+    is_changed = is_changed or (lambda name, parameter: parameter.requires_grad or "lora_" in name)
+    stack = [model.get_input_embeddings(), *decoder_layers(model)]
+    first = next((i for i, part in enumerate(stack) if any(starmap(is_changed, part.named_parameters()))), 0)
     return max(first - 1, 0)
 
 

@@ -14,6 +14,8 @@ from conftuner_trl.engine.blocks import Blocks, Span
 
 # Sharing fewer tokens than this is not worth the trouble.
 SHORTEST_STEM = 32
+# How many times its budget a batch may hold to keep rows with one opening together, and counting that opening for each.
+_ROOM_IF_SHARED, _ROOM_UNGRAFTED = 3, 12
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,16 @@ def grafted(
     trees: list[TokenTree] = []
     places: list[list[int]] = []
     repeated = []
-    for row, wanted in zip(rows, keep, strict=True):
+    for row, wanted, following in zip(rows, keep, [*rows[1:], TokenTree(())], strict=True):
         # What is read in a row, or branched from, stays its own.
         shared = (
             min(shared_length([trees[-1].tokens, row.tokens]), *wanted, *row.parents()[len(row.tokens) :])
             if trees
             else 0
         )
-        repeated.append(shared if shared >= SHORTEST_STEM else 0)
+        # Nothing branches from a branch, so a row that has much more in common with the next one starts a tree.
+        is_stem = shared_length([row.tokens, following.tokens]) > 2 * shared
+        repeated.append(shared if shared >= SHORTEST_STEM and not is_stem else 0)
         if not repeated[-1]:
             trees.append(row)
             places.append(list(wanted))
@@ -89,6 +93,23 @@ def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
     while waiting:
         size = max(1, tokens // max(1, lengths[waiting[-1]]))
         yield [waiting.pop() for _ in range(min(size, len(waiting)))]
+
+
+def batches_by_opening(rows: Sequence[TokenTree], tokens: int) -> Iterator[list[int]]:
+    """Indices grouped so that rows which open alike follow one another, with about `tokens` tokens once `grafted`."""
+    batch: list[int] = []
+    new = whole = 0
+    for i in sorted(range(len(rows)), key=lambda i: list(rows[i].tokens)):
+        shared = shared_length([rows[batch[-1]].tokens, rows[i].tokens]) if batch else 0
+        shared *= shared >= SHORTEST_STEM
+        new, whole = new + len(rows[i]) - shared, whole + len(rows[i])
+        # Another batch would read the shared opening again, which is worth some more room.
+        if batch and (new > tokens * (_ROOM_IF_SHARED if shared else 1) or whole > tokens * _ROOM_UNGRAFTED):
+            yield batch
+            batch, new, whole = [], len(rows[i]), len(rows[i])
+        batch.append(i)
+    if batch:
+        yield batch
 
 
 @dataclass

@@ -107,7 +107,7 @@ class Experiment:
     def model(self, adapter: str | None) -> LocalModel:
         """The base model, with the adapter in that folder if one is given."""
         run, reuse = self.recipe.run, self.reuse
-        if reuse and adapter and not self.spec.activated:  # its states are not the base model's
+        if reuse and reuse.store and adapter and not self.spec.activated:  # its states are not the base model's
             reuse = Reuse(self._answer_store())
         options = {"cache_dir": run.cache(), "batch_size": run.generation_batch_size, "reuse": reuse}
         source = replace(self.source, adapter=adapter)
@@ -115,6 +115,8 @@ class Experiment:
 
     def _reuse(self, skeleton: Any) -> Reuse:
         run, training = self.recipe.run, self.recipe.training
+        if self.spec.is_verifier:  # it writes no replies, and its batches share their prompts
+            return Reuse()
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
         # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
         count = len(decoder_layers(skeleton))

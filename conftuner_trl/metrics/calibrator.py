@@ -81,11 +81,16 @@ class Calibrator:
         """
         fitted = cls.fit(np.column_stack([stand_in, inputs[:, 1:]]), correct)
         read = ~np.isnan(inputs[:, 0])
-        level, probe = inputs[read, 0], stand_in[read]
+        on_levels = fitted.on_levels(inputs[read, 0], stand_in[read])
+        return cls(on_levels.weights, on_levels.without_logprobs, *_range(inputs))
+
+    def on_levels(self, level: Array, probe: Array) -> "Calibrator":
+        """The same, with the level in place of the probe that it was fitted on. The two are [rows] log-odds."""
         slope = max(0.0, float(np.mean((level - level.mean()) * probe) / (level.var() + 1e-2)))
         offset = float(probe.mean() - slope * level.mean())
-        both, alone = ([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (fitted.weights, fitted.without_logprobs))
-        return cls(both, alone, *_range(inputs))
+        both, alone = ([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (self.weights, self.without_logprobs))
+        ends = ((self.lowest, level.min()), (self.highest, level.max()))
+        return Calibrator(both, alone, *(known and [float(end), *known[1:]] for known, end in ends))
 
     def to_dict(self) -> dict[str, Any]:
         """The calibrator as JSON values."""

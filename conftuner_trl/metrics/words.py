@@ -23,15 +23,16 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def _runs(words: list[str]) -> list[list[tuple[str, ...]]]:
-    """The words, their pairs and their triples."""
+def word_runs(text: str) -> list[list[tuple[str, ...]]]:
+    """The text's words, their pairs and their triples."""
+    words = _words(text)
     return [list(zip(*(words[i:] for i in range(size)), strict=False)) for size in (1, 2, 3)]
 
 
 def overlap_features(source: str, texts: Sequence[str]) -> list[list[float]]:
     """`OVERLAP_FEATURES` for each of the texts. Counts are on a log scale."""
-    known, found = {run for runs in _runs(_words(source)) for run in runs}, []
-    for runs in (_runs(_words(text)) for text in texts):
+    known, found = {run for runs in word_runs(source) for run in runs}, []
+    for runs in map(word_runs, texts):
         new = [[run for run in of_size if run not in known] for of_size in runs]
         features = [math.log1p(len(runs[0])), math.log1p(sum(word[0].isdigit() for (word,) in new[0]))]
         for lacking, of_size in zip(new, runs, strict=True):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.layers import only_logits_of
 from conftuner_trl.engine.packing import TokenTree, batches
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree, Node
@@ -114,8 +113,9 @@ def read_rows(
             missing.append(i)
 
     forward.share_openings([rows[i].prompt_ids[:-1] for i in missing])
-    costs = [forward.cost(layouts[i].tree, len(rows[i].prompt_ids) - 1) for i in missing]
-    for batch in batches(costs, forward.pass_tokens):
+    trees = [layouts[i].tree for i in missing]
+    costs = [forward.cost(tree, len(rows[i].prompt_ids) - 1) for i, tree in zip(missing, trees, strict=True)]
+    for batch in batches(costs, forward.pass_tokens) if levels.cue else forward.batches(trees):
         indices = [missing[i] for i in batch]
         computed = _read_batch(forward, [rows[i] for i in indices], [layouts[i] for i in indices], levels, stop)
         for i, features in zip(indices, computed, strict=True):
@@ -161,9 +161,8 @@ def _read_sentences(forward: CachedForward, rows: list[LabelledRow], layouts: li
     """A verifier's teacher reads each sentence's last state and its mean, and no log-probabilities."""
     layers, trees = probed_layers(len(forward.layers)), [layout.tree for layout in layouts]
     replies = [range(len(row.prompt_ids), len(tree.tokens)) for row, tree in zip(rows, trees, strict=True)]
-    with only_logits_of(forward.model, [0]):
-        output = forward.base_pass(trees, [reply[:1] for reply in replies], layers, replies)
-    all_hidden = torch.cat([output.hidden[layer] for layer in layers], 1).float().split(list(map(len, replies)))
+    forward.freeze_below(min(forward.depth, layers[0]))
+    all_hidden = forward.hidden_states(trees, replies, layers).float().split(list(map(len, replies)))
     for row, hidden in zip(rows, all_hidden, strict=True):
         spans = [hidden, *(hidden[part.start : part.stop] for part in row.parts)]
         probed, nothing = torch.stack([torch.cat([span[-1], span.mean(0)]) for span in spans]).cpu(), torch.zeros(0)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.layers import only_logits_of
-from conftuner_trl.engine.packing import batches
 from conftuner_trl.models.base_pass import lay_out, read_rows
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.rows import LabelledRow
@@ -63,7 +62,7 @@ def tuned_levels(
     forward.share_openings(
         [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
     )
-    for batch in batches([forward.cost(layout.tree) for layout in layouts], forward.pass_tokens):
+    for batch in forward.batches([layout.tree for layout in layouts]):
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
         with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
             logits = forward.logits(model, [layouts[i].tree for i in batch], keep)

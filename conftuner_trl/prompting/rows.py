@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
@@ -76,6 +76,12 @@ class LabelledRow:
             tuple(fields),
             encoded.get("group"),
         )
+
+
+def row_groups(rows: Sequence[LabelledRow]) -> list[int]:
+    """A number for each row, alike for those that have the same group or, without one, the same prompt."""
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(row.group or row.prompt_ids, len(numbers)) for row in rows]
 
 
 def invocation(prompt: Prompt, levels: LevelTree) -> list[int]:

@@ -63,17 +63,15 @@ def fit_sentence_calibration(
     """The same for a verifier.
 
     The tuned model has seen the labels, so they are fitted with the probe's out-of-fold scores in its levels' place.
-    The levels are then fitted to those estimates, which leaves them only the weight that they have earned.
+    The levels then take that place to the extent that they have learned to follow the teacher.
     """
     labelled = [(row, found) for row, found in zip(rows, targets, strict=True) if row.correct is not None and row.parts]
+    inputs = [sentence_features(row, found.probe, encoder) for row, found in labelled]
+    fitted = SentenceCalibration.fit([row for row, _ in labelled], inputs)
     random.Random(0).shuffle(labelled)
-    rows, inputs = (
-        [row for row, _ in labelled],
-        [sentence_features(row, found.probe, encoder) for row, found in labelled],
-    )
-    on_probe = SentenceCalibration.fit(rows, inputs)
-    read = rows[: max(_ROWS_READ // 2, bisect(list(accumulate(len(row.parts) for row in rows)), _SENTENCES_READ))]
-    levels = dict(rate(read))
-    own = [sentence_features(row, levels[i]["mean"], encoder) for i, row in enumerate(read)]
-    on_levels = SentenceCalibration.fit(read, own, list(map(on_probe.estimate, inputs[: len(read)])))
-    return replace(on_probe, reply=on_levels.reply, field=on_levels.field)
+    read = labelled[: 1 + bisect(list(accumulate(len(row.parts) for row, _ in labelled)), _SENTENCES_READ)]
+    levels = dict(rate([row for row, _ in read]))
+    stated = log_odds([mean for i in range(len(read)) for mean in levels[i]["mean"][1:]])
+    taught = log_odds([estimate for _, found in read for estimate in found.probabilities[1:]])
+    assert fitted.field
+    return replace(fitted, field=fitted.field.on_levels(stated, taught))

@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import TokenTree, batches
+from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.trainer.objective import Objective
 from conftuner_trl.trainer.probe_fit import Moments
@@ -54,8 +54,9 @@ class _MarkedRow:
         places: the positions around the cue, each of which gets a detector. For a verifier, those of each sentence's
             level in turn.
         kinds: what each position around one level is, as `probe_fit` names them.
-        answer: the positions along the reply, or for a verifier a sample of all, where the probes should stay quiet.
+        answer: the positions along the reply, or for a verifier a sample of those, where the probes should stay quiet.
         parts: the position that predicts each field's level.
+        pooled: if any, the lengths of the runs that `places` are in. Each run's mean counts as one position.
     """
 
     tree: TokenTree
@@ -63,6 +64,7 @@ class _MarkedRow:
     kinds: list[str]
     answer: Sequence[int]
     parts: list[int]
+    pooled: Sequence[int] = ()
 
 
 @torch.no_grad()
@@ -73,8 +75,12 @@ def fit_probes(
     estimates: Sequence[list[float]],
     layers: dict[str, Any],
     progress: bool = True,
+    on_means: bool = False,
 ) -> dict[str, Tensor]:
-    """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run."""
+    """The `A` of each of the `layers`, from the teacher's `estimates`. They don't depend on the seed of the run.
+
+    `on_means` fits them to the mean input over each of a verifier's sentences, and not to that at its end.
+    """
     generator, state = torch.Generator().manual_seed(0), PartialState()
     chosen = torch.randperm(len(rows), generator=generator)[:_MAX_ROWS].sort().values.tolist()
     chosen = [i for i in chosen if rows[i].parts or not objective.spec.is_verifier]
@@ -90,7 +96,7 @@ def fit_probes(
 
     forward.model.eval()
     share = slice(state.process_index, None, state.num_processes)
-    marked = [_mark(objective, row) for row in rows[share]]
+    marked = [_mark(objective, row, on_means) for row in rows[share]]
     probes: dict[str, Tensor] = {}
     for groups in _in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))):
         moments = _measure(
@@ -115,11 +121,16 @@ def _scores(probabilities: Tensor) -> Tensor:
     return (scores - scores.mean()) / scores.std().clamp(min=1e-6) if len(scores) > 1 else 0 * scores
 
 
-def _mark(objective: Objective, row: LabelledRow) -> _MarkedRow:
+def _mark(objective: Objective, row: LabelledRow, on_means: bool = False) -> _MarkedRow:
     positions = objective.positions(row)
+    if on_means:
+        spans = [range(len(row.prompt_ids) + part.start, len(row.prompt_ids) + part.stop) for part in row.parts]
+        single = [random.Random(span.stop).choice(span) for span in spans]
+        places = [place for span in spans for place in span]
+        return _MarkedRow(positions.tree, places, ["root"], single, [], list(map(len, spans)))
     if objective.spec.is_verifier:
         places = [place for root, *later in positions.forks[1:] for place in (root, *later[:1], *later[1:][-1:])]
-        others = sorted(set(range(1, len(positions.tree.tokens))) - set(places))
+        others = sorted(set(range(len(row.prompt_ids), len(positions.tree.tokens))) - set(places))
         quiet = sorted(random.Random(len(others)).sample(others, min(len(others), len(row.parts))))
         return _MarkedRow(
             positions.tree, places, ["root", "later", "later"][: len(places) // len(row.parts)], quiet, []
@@ -176,8 +187,7 @@ def _measure(
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
     has_fields = any(gather_object([any(row.parts for row in rows)]))
-    costs = [forward.cost(row.tree, row.answer[0] if row.answer else None) for row in rows]
-    parts = list(batches(costs, forward.pass_tokens))
+    parts = list(forward.batches([row.tree for row in rows], [row.answer[0] if row.answer else None for row in rows]))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):
@@ -193,8 +203,10 @@ def _measure(
         for total, group in zip(moments, groups, strict=True):
             seen = [next(found) for _ in group]
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
-            outputs = [output[is_marked].float().unflatten(0, (-1, len(first.kinds))) for _, output in seen]
-            at_marks = inputs[is_marked].unflatten(0, (-1, len(first.kinds)))
+            at_marks, *outputs = (
+                _by_level(states[is_marked].float(), len(first.kinds), [n for i in batch for n in rows[i].pooled])
+                for states in (inputs, *(output for _, output in seen))
+            )
             total.add(
                 at_marks,
                 quiet_weight**0.5 * inputs[~is_marked & ~is_field],
@@ -204,3 +216,10 @@ def _measure(
             if has_fields:
                 total.add_fields(inputs[is_field], torch.cat([field_scores[i] for i in batch]).to(inputs))
     return moments
+
+
+def _by_level(states: Tensor, positions: int, pooled: list[int]) -> Tensor:
+    """[levels, positions, size], from the [marked positions, size] states of a batch."""
+    if pooled:
+        states = torch.stack([run.mean(0) for run in states.split(pooled)])
+    return states.unflatten(0, (-1, positions))

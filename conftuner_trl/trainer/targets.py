@@ -17,7 +17,7 @@ from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import RowFeatures, RowLayout, read_rows
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.rows import LabelledRow, row_groups
 from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.teacher import RIDGE, fit_sentence_teacher, fit_teacher
 
@@ -79,10 +79,9 @@ def compute_targets(
 
     forward.model.eval()
     features = map_across_processes(read, range(len(rows)))
-    numbers = {group: i for i, group in enumerate(dict.fromkeys(row.group or row.prompt_ids for row in rows))}
+    groups = row_groups(rows)
     targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
     if spec.is_verifier:
-        groups = [numbers[row.group or row.prompt_ids] for row in rows]
         return _with_sentence_estimates(targets, rows, features, groups, levels)
     # Whole replies get one teacher, and fields another. Each slot is a row's index and its own within that row.
     wholes = [(i, 0) for i in range(len(rows))]
@@ -92,7 +91,7 @@ def compute_targets(
             torch.stack([features[i].hidden[slot] for i, slot in slots]),
             torch.stack([reply_statistics(rows[i], features[i], slot, spec.prompt.is_own) for i, slot in slots]),
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
-            torch.tensor([numbers[rows[i].group or rows[i].prompt_ids] for i, _ in slots]),
+            torch.tensor([groups[i] for i, _ in slots]),
             OWN_PROMPT_RIDGE if spec.prompt.is_own else RIDGE,
         )
         for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):

@@ -14,7 +14,7 @@ from conftuner_trl.storage import fingerprint, replacing
 
 logger = logging.getLogger(__name__)
 # Raise this with any change to what `compute_targets` or `fit_probes` compute.
-_VERSION = 4
+_VERSION = 5
 Result = TypeVar("Result")
 
 

@@ -46,9 +46,11 @@ def fit_teacher(
 def fit_sentence_teacher(
     hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor
 ) -> Estimates:
-    """The same for sentences, from a probe and word overlap.
+    """The same for sentences, from a probe alone, so that `calibrated` can tell what word overlap adds to it.
 
-    Where a reply is wrong and has no spans, its blame is shared out by expectation-maximisation.
+    `probe` is out of fold. `teacher` is from the fit on all rows, since an adapter learns best what is one function of
+    the states. Where a reply is wrong and has no spans, its blame is shared out by expectation-maximisation, on the
+    probe and word overlap together.
 
     Args:
         hidden: [sentences, size] hidden states.
@@ -58,13 +60,14 @@ def fit_sentence_teacher(
         correct: [replies] labels, with NaN for an unlabelled one.
         groups: [sentences] numbers, alike for those that are not independent.
     """
-    teacher = np.full(len(labels), FIRST_GUESS)
+    chances = np.full(len(labels), FIRST_GUESS)
     for _ in range(ROUNDS if (np.isnan(labels) & (correct[reply_of] == 0)).any() else 1):
-        expected = expected_labels(labels, teacher, reply_of, correct)
-        scores = probe_scores(hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE).numpy()
-        inputs = np.column_stack([scores, overlap])
-        teacher, probe = (fit_on_score(x, expected)(x) for x in (inputs, inputs[:, :1]))
-    return Estimates(torch.tensor(teacher, dtype=torch.float32), torch.tensor(probe, dtype=torch.float32))
+        expected = expected_labels(labels, chances, reply_of, correct)
+        scores = _ridge_scores(hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE)
+        inputs = np.column_stack([scores[1], overlap])
+        chances = fit_on_score(inputs, expected)(inputs)
+    scale = fit_on_score(inputs[:, :1], expected)
+    return Estimates(*(torch.tensor(scale(own[:, None].numpy()), dtype=torch.float32) for own in scores))
 
 
 def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor) -> Tensor:
@@ -74,6 +77,11 @@ def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Ten
 
 def probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
     """[rows] scores of a ridge regression. A labelled row's is from a fit that saw no answer to its question."""
+    return _ridge_scores(hidden, correct, questions, ridge)[1]
+
+
+def _ridge_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """The scores of the fit on all labelled rows, and those of `probe_scores`."""
     known, x = ~correct.isnan(), hidden.float()
     x = (x - x[known].mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
     y = (correct - correct[known].mean()).nan_to_num()
@@ -81,8 +89,9 @@ def probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: floa
         x = x @ torch.linalg.qr(x[known].T).Q
     # w = (X'X + ridge I)^-1 X'y, where a fold's own rows are taken out of both sums.
     gram, moment = x[known].T @ x[known] + ridge * torch.eye(x.shape[1]), x.T @ y
-    scores = x @ torch.linalg.solve(gram, moment)
+    fitted = x @ torch.linalg.solve(gram, moment)
+    scores = fitted.clone()
     for fold in range(_FOLDS):
         held = known & (questions % _FOLDS == fold)
         scores[held] = x[held] @ torch.linalg.solve(gram - x[held].T @ x[held], moment - x[held].T @ y[held])
-    return scores
+    return fitted, scores

@@ -42,6 +42,7 @@ from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
+from conftuner_trl.trainer.relay import build_relay
 from conftuner_trl.trainer.targets import RowTargets, compute_targets
 from conftuner_trl.trainer.targets_cache import cached_tensors
 
@@ -222,16 +223,26 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self._start_from_probes([found.probabilities for found in self.targets], depends_on)
 
     def _start_from_probes(self, estimates: list[list[float]], depends_on: list[Any]) -> None:
-        """Set each LoRA `A` to probes for the teacher's estimates, and freeze it."""
-        layers = fresh_layers(self.model)
+        """Set each LoRA `A` to probes for the teacher's estimates, and freeze it. A verifier gets a relay first."""
+        layers, forward = fresh_layers(self.model), self.cached_forward
         ranks = {name: layer.r["default"] for name, layer in layers.items()}
-        self.probes = cached_tensors(
-            self.study_cache,
-            [*depends_on, ranks, self.spec.activated],
-            lambda: fit_probes(self.cached_forward, self.objective, self.rows, estimates, layers),
-        )
-        for name, probes in self.probes.items():
+        depends_on = [*depends_on, ranks, self.spec.activated]
+
+        def fit(some: dict[str, Any], on_means: bool = False) -> dict[str, torch.Tensor]:
+            return cached_tensors(
+                self.study_cache,
+                [*depends_on, list(some)],
+                lambda: fit_probes(forward, self.objective, self.rows, estimates, some, on_means=on_means),
+            )
+
+        if self.spec.is_verifier:
+            trees, forks = [self.objective.positions(row).tree for row in self.rows], self.objective.levels.forks
+            label = "Reading with the probes" if self.is_world_process_zero() else None
+            self.probes = build_relay(forward, layers, fit, len(forks), trees, label)
+        fitted = fit({name: layer for name, layer in layers.items() if name not in self.probes})
+        for name, probes in fitted.items():
             self.model.get_parameter(name).requires_grad_(False).copy_(probes)
+        self.probes |= fitted
         if self.probes and self.args.learning_rate < _LOWEST_RATE_FOR_PROBES:
             logger.warning(f"learning_rate {self.args.learning_rate:g} is low for probe_init. The recipes use 1e-3.")
 

@@ -15,6 +15,7 @@ from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
+from conftuner_trl.trainer.relay import build_relay
 from conftuner_trl.trainer.targets import compute_targets
 from conftuner_trl.trainer.trainer import adapter_for, objective_for
 
@@ -32,7 +33,11 @@ def try_training(
 
     targets = compute_targets(forward, rows, positions, levels, (), spec, progress=False)
     if args.teacher_weight and args.probe_init:
-        one_layer = dict(list(fresh_layers(model).items())[:1])
+        layers = fresh_layers(model)
+        if spec.is_verifier:  # with no probes, but frozen as it will be, since that sets the memory of a step
+            frozen = build_relay(forward, layers, lambda *_: {}, len(levels.forks), [row.tree for row in positions])
+            layers = {name: layer for name, layer in layers.items() if name not in frozen}
+        one_layer = dict(list(layers.items())[:1])
         fit_probes(forward, objective, rows, [row.labels() for row in rows], one_layer, progress=False)
 
     if args.activation_checkpointing:

@@ -1,0 +1,82 @@
+"""Start a verifier's adapter as a *relay*, which carries the teacher's score from the middle layers to the top one.
+
+The middle layers show best whether a sentence is wrong, and the upper ones bury that. In each layer that the teacher
+probes, the LoRA is set by regression, in two steps:
+
+1. The value projection adds a probe's score for each token to the values, so that attention averages it over the
+   sentence.
+2. The modules that write to the residual stream probe the sentence's last token, and all add their scores along one
+   direction, the *carrier*.
+
+Everything below the top layer is then frozen. That layer learns to state the score as a level, on cached states.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.layers import frozen_depth
+from conftuner_trl.engine.packing import TokenTree
+from conftuner_trl.models.base_pass import probed_layers
+
+_VALUES = ("v_proj",)
+_WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear", "dense", "fc2")
+# How much a probe's score moves each output of its module, beside how much that output varies by itself.
+_VALUE_SIZE, _CARRIER_SIZE = 1.0, 0.2
+# The rows of a fitted `A` that are probes: for a level's first token, and for any later ones.
+_PROBE_ROWS = (0, 2)
+# LoRA layers, by the name of their `A`.
+Layers = dict[str, Any]
+
+
+@torch.no_grad()
+def build_relay(
+    forward: CachedForward,
+    layers: Layers,
+    fit: Callable[[Layers, bool], dict[str, Tensor]],
+    forks: int,
+    rows: Sequence[TokenTree],
+    label: str | None = None,
+) -> dict[str, Tensor]:
+    """Set and freeze the adapter below the top layer, and return those weights by name.
+
+    An adapter that has no module to write the score, or none to read it, is left as it is.
+
+    Args:
+        forward: the model. It is left with the states that the `rows` have below the top layer.
+        layers: the adapter's untrained layers.
+        fit: gives the `A` of some layers as the model is by then, and if asked to, on the sentences' means.
+        forks: at how many tokens of a level the model has a choice.
+        rows: the training rows.
+        label: for a progress bar.
+    """
+    depth_of = {module: i for i, layer in enumerate(forward.layers[:-1]) for module in layer.modules()}
+    below, probed = {n: layer for n, layer in layers.items() if layer in depth_of}, probed_layers(len(forward.layers))
+    middle = {name: layer for name, layer in below.items() if probed[0] <= depth_of[layer] <= probed[-1]}
+    values, writers = ({n: m for n, m in middle.items() if n.split(".")[-4] in kinds} for kinds in (_VALUES, _WRITERS))
+    if not writers or len(below) == len(layers):
+        return {}
+    for layer in below.values():
+        layer.lora_dropout["default"] = torch.nn.Identity()
+    for name, probes in fit(values, True).items():
+        _write(values[name], probes, _PROBE_ROWS[:1], _VALUE_SIZE)
+    for name, probes in fit(writers, False).items():
+        _write(writers[name], probes, _PROBE_ROWS[:forks], _CARRIER_SIZE)
+    weights = {
+        name.replace(".lora_A.", f".{part}."): getattr(layer, part)["default"].weight.requires_grad_(False)
+        for name, layer in below.items()
+        for part in ("lora_A", "lora_B")
+    }
+    forward.freeze_below(frozen_depth(forward.model, lambda _, parameter: parameter.requires_grad), rows, label)
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+
+
+def _write(layer: Any, probes: Tensor, rows: Sequence[int], size: float) -> None:
+    """Make the layer add each of those rows' scores along random signs, which all modules of its width share."""
+    layer.lora_A["default"].weight.copy_(probes)
+    for row in (row for row in rows if row < len(probes)):
+        signs = torch.randint(2, (layer.out_features,), generator=torch.Generator().manual_seed(row)) * 2.0 - 1
+        layer.lora_B["default"].weight[:, row] = signs * size / layer.scaling["default"]

@@ -1,0 +1,105 @@
+"""A verifier's adapter starts as a relay, and only its top layer is trained."""
+
+import random
+
+import pytest
+import torch
+from conftest import tiny_model
+from peft import LoraConfig
+
+from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
+from conftuner_trl.engine.packing import Packed, TokenTree, batches_by_opening, grafted
+from conftuner_trl.models.rating import tuned_levels
+
+
+def log():
+    """Three replies to each prompt, whose wrong word is in the middle of a sentence."""
+    rng, rows = random.Random(0), []
+    for number in range(36):
+        prompt = f"{number // 3} is a number. " + "Let me see what it is. " * 8
+        words = rng.choices(["sugar", "opera"], [2, 1], k=2)
+        reply = " ".join(f"It is {word} I see." for word in words)
+        spans = [[6 + 19 * i, 11 + 19 * i] for i, word in enumerate(words) if word == "opera"]
+        rows.append({"question": prompt, "response": reply, "correct": not spans, "wrong_spans": spans})
+    return rows
+
+
+def trained(tokenizer, folder, lora=(), **settings):
+    args = ConfTunerConfig(folder, rated_parts="sentences", max_steps=2, save_strategy="no", **settings)
+    adapter = LoraConfig(**{"target_modules": ["v_proj", "o_proj", "down_proj"], "lora_dropout": 0.0} | dict(lora))
+    model = tiny_model(tokenizer, num_hidden_layers=6)  # the teacher probes layers 2 and 3
+    trainer = ConfTunerTrainer(model, args, train_dataset=log(), processing_class=tokenizer, peft_config=adapter)
+    trainer.train()
+    return trainer
+
+
+def means(trainer):
+    found = dict(tuned_levels(trainer.cached_forward, trainer.model, trainer.rows, trainer.data_collator.levels))
+    return [mean for i in sorted(found) for mean in found[i]["mean"]]
+
+
+def layers_of(names):
+    return {int(name.split(".layers.")[1].split(".")[0]) for name in names}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lowest", [0, 3])
+def test_cached_states_give_what_the_plain_path_does(tokenizer, lowest, tmp_path):
+    lora = {"layers_to_transform": list(range(lowest, 6))}
+    fast, small, plain = (
+        trained(tokenizer, tmp_path, lora, optim="sgd", learning_rate=1e-3, **settings)
+        for settings in ({}, {"frozen_cache_gb": 1e-4}, {"fast_paths": False})
+    )
+    assert fast.cached_forward.depth == 5 and small.cached_forward.cache.used <= 1e5
+    parameters = dict(fast.model.named_parameters())
+    assert layers_of(name for name, weight in parameters.items() if weight.requires_grad) == {5}
+    assert layers_of(n for n, w in parameters.items() if "lora_B" in n and w.any()) == {2, 3, 5} - {*range(lowest)}
+    assert means(fast) == pytest.approx(means(plain), abs=2e-3) and means(small) == pytest.approx(means(fast), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_the_carrier_tells_of_a_word_before_the_sentences_end(tokenizer, tmp_path):
+    trainer = trained(tokenizer, tmp_path, {"layers_to_transform": [2, 3, 4, 5]})
+    trainer.cached_forward.freeze_below(2)
+    ends = [[len(row.prompt_ids) + part.stop - 1 for part in row.parts] for row in trainer.rows]
+    states = trainer.cached_forward.hidden_states(
+        [trainer.objective.positions(r).tree for r in trainer.rows], ends, [3]
+    )
+    carrier = trainer.probes["base_model.model.model.layers.2.self_attn.o_proj.lora_B.default.weight"][:, 0]
+    labels = torch.tensor([label for row in trainer.rows for label in row.labels()[1:]])
+    assert torch.corrcoef(torch.stack([states @ carrier, labels]))[0, 1] > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lora", "depth", "learning"),
+    [({"layers_to_transform": [4, 5]}, 2, {4, 5}), ({"modules_to_save": ["layers.1.input_layernorm"]}, 1, {1, 5})],
+    ids=["no middle layer", "another trained module"],
+)
+def test_what_is_left_to_train_is_not_frozen(tokenizer, lora, depth, learning, tmp_path):
+    trainer = trained(tokenizer, tmp_path, lora)
+    assert trainer.cached_forward.depth == depth
+    assert layers_of(name for name, weight in trainer.model.named_parameters() if weight.requires_grad) == learning
+
+
+@pytest.mark.slow
+def test_each_pass_before_training_reads_a_prompt_once(tokenizer, tmp_path, monkeypatch):
+    sizes, pack = [], Packed.__init__
+    monkeypatch.setattr(Packed, "__init__", lambda s, *a, **k: pack(s, *a, **k) or sizes.append(s.tokens.numel()))
+    monkeypatch.setattr("transformers.Trainer._inner_training_loop", lambda *_, **__: None)
+    rows = trained(tokenizer, tmp_path, {"layers_to_transform": [2, 3, 4, 5]}, fit_calibrated=False).rows
+    once = sum(map(len, {row.prompt_ids for row in rows})) + sum(len(row.answer_ids) + 6 for row in rows)
+    # The lower layers, the teacher, three fits of probes and the upper layers, each for some of the layers.
+    assert 4 * once < sum(sizes) < 7 * once
+
+
+def test_batches_keep_an_opening_together_within_bounds():
+    rows = [TokenTree([number % 4] * 100 + [number] * 20) for number in range(16)]
+    found = list(batches_by_opening(rows, 100))
+    assert found == [list(range(first, 16, 4)) for first in range(4)]
+    assert max(map(len, batches_by_opening(rows[:1] * 100, 100))) == 10
+
+
+def test_a_short_common_opening_does_not_cost_a_long_one():
+    rows = [TokenTree([1] * 40 + [document] * 200 + [reply] * 5) for document in (2, 3) for reply in (4, 5)]
+    assert grafted(rows, [[244]] * 4)[2] == [0, 240, 0, 240]
