@@ -25,7 +25,7 @@ def page(tmp_path, *options, **methods):
     return (tmp_path / "report.html").read_text()
 
 
-def test_a_good_confidence_is_fit_to_ship(tmp_path):
+def test_a_good_confidence_is_fit_to_ship(tmp_path, charts):
     good = simulated()
     text = page(tmp_path, base=[record | {"confidence": 1} for record in good], tuned=good, logprob=good)
     for phrase in (
