@@ -1,10 +1,5 @@
-"""Measure a running `conftuner serve --writer_url`.
+"""The measures of `conftuner serve --writer_url`, which benchmarks/serving.py runs."""
 
-load URL PID       many requests at once, through a proxy whose writer is this script's stand-in on --writer_port
-delay URL WRITER   streams from a real writer, directly and through the proxy in turn
-"""
-
-import argparse
 import json
 import threading
 import time
@@ -103,22 +98,3 @@ def delay(url: str, writer_url: str, requests: int) -> dict[str, Any]:
         "first_token_delay": median(proxied[0] / direct[0] - 1 for direct, proxied in pairs),
         "seconds_added_at_the_end": median(proxied[1] - direct[1] for direct, proxied in pairs),
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["load", "delay"])
-    parser.add_argument("url", help="the proxy's base URL")
-    parser.add_argument("other", help="the proxy's process id, or the writer's base URL")
-    parser.add_argument("--writer_port", type=int, default=8090)
-    parser.add_argument("--requests", type=int, help="by default, 1,000 for load and 20 for delay")
-    parser.add_argument("--clients", type=int, default=32)
-    args = parser.parse_args()
-    if args.measure == "load":
-        print(json.dumps(load(args.url, int(args.other), args.writer_port, args.requests or 1000, args.clients)))
-    else:
-        print(json.dumps(delay(args.url, args.other, args.requests or 20)))
-
-
-if __name__ == "__main__":
-    main()

@@ -3,6 +3,8 @@
 agreement URL RATED   compare its replies and ratings with those in a file that `conftuner predict` wrote and graded
 load URL FILE PID     send many requests at once, some malformed or dropped, and watch that process's memory
 latency MODEL FILE    time each reply and then its rating, embedded or with --upstream; this one starts no server
+proxy-load URL PID    many requests at once, through a proxy whose writer is this script's stand-in on --writer_port
+proxy-delay URL WRITER  streams from a real writer, directly and through the proxy in turn
 """
 
 import argparse
@@ -16,6 +18,7 @@ from typing import Any
 
 import httpx2
 import openai
+import proxy
 import psutil
 
 from conftuner_trl import ConfidentModel
@@ -113,21 +116,30 @@ def latency(name: str, rows: list[Any], upstream: str | None) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["agreement", "load", "latency"])
+    parser.add_argument("measure", choices=["agreement", "load", "latency", "proxy-load", "proxy-delay"])
     parser.add_argument("target", help="the server's base URL, or for latency the model")
-    parser.add_argument("file")
+    parser.add_argument("file", help="the rows, or for a proxy its process id or its writer's base URL")
     parser.add_argument("pid", type=int, nargs="?")
     parser.add_argument("--upstream")
     parser.add_argument("--rows", type=int, help="use a random sample of this many")
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, help="by default, 1,000 for a load and 20 for a delay")
+    parser.add_argument("--writer_port", type=int, default=8090)
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
+    if args.measure == "proxy-load":
+        print(
+            json.dumps(proxy.load(args.target, int(args.file), args.writer_port, args.requests or 1000, args.clients))
+        )
+        return
+    if args.measure == "proxy-delay":
+        print(json.dumps(proxy.delay(args.target, args.file, args.requests or 20)))
+        return
     rows = read_own_records(args.file)
     rows = random.Random(0).sample(rows, args.rows) if args.rows else rows
     if args.measure == "agreement":
         print(json.dumps(agreement(args.target, rows)))
     elif args.measure == "load":
-        print(json.dumps(load(args.target, rows, args.pid, args.requests, args.clients)))
+        print(json.dumps(load(args.target, rows, args.pid, args.requests or 1000, args.clients)))
     else:
         print(json.dumps(latency(args.target, rows, args.upstream)))
 
