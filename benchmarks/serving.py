@@ -1,10 +1,11 @@
-"""Measure a running `conftuner serve`. docs/serving.md explains each figure.
+"""Measure a running `conftuner serve`. docs/serving.md and docs/proxy.md explain each figure.
 
-agreement URL RATED   compare its replies and ratings with those in a file that `conftuner predict` wrote and graded
-load URL FILE PID     send many requests at once, some malformed or dropped, and watch that process's memory
-latency MODEL FILE    time each reply and then its rating, embedded or with --upstream; this one starts no server
-proxy-load URL PID    many requests at once, through a proxy whose writer is this script's stand-in on --writer_port
-proxy-delay URL WRITER  streams from a real writer, directly and through the proxy in turn
+agreement URL RATED      compare its replies and ratings with those in a file that `conftuner predict` wrote and graded
+load URL FILE PID        send many requests at once, some malformed or dropped, and watch that process's memory
+latency MODEL FILE       time each reply and then its rating, embedded or with --upstream; this starts no server
+shift MODEL FILE         compare a verifier's ratings on --upstream with its embedded ones; nor does this
+proxy-load URL PID       many requests at once, through a proxy whose writer is a stand-in on --writer_port
+proxy-delay URL WRITER   streams from a real writer, directly and through the proxy in turn
 """
 
 import argparse
@@ -114,10 +115,23 @@ def latency(name: str, rows: list[Any], upstream: str | None) -> Figures:
     }
 
 
+def shift(name: str, rows: list[Any], upstream: str) -> Figures:
+    """The mean and the largest difference between the two ratings, of replies and of their sentences."""
+    asked = [{"messages": row["messages"]} for row in rows]
+    replies: list[Any] = [ConfidentModel(name, upstream=url).predict(asked) for url in (None, upstream)]
+    sentences = [[sentence for reply in rated for sentence in reply["sentences"]] for rated in replies]
+    figures: Figures = {"replies": len(rows), "sentences": len(sentences[0])}
+    for unit, sides in (("replies", replies), ("sentences", sentences)):
+        for key in ("confidence", "calibrated"):
+            shifts = [abs(ours[key] - theirs[key]) for ours, theirs in zip(*sides, strict=True)]
+            figures[f"{unit}_{key}_shift"] = {"mean": fmean(shifts), "most": max(shifts)}
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["agreement", "load", "latency", "proxy-load", "proxy-delay"])
-    parser.add_argument("target", help="the server's base URL, or for latency the model")
+    parser.add_argument("measure", choices=["agreement", "load", "latency", "shift", "proxy-load", "proxy-delay"])
+    parser.add_argument("target", help="the server's base URL, or for latency and shift the model")
     parser.add_argument("file", help="the rows, or for a proxy its process id or its writer's base URL")
     parser.add_argument("pid", type=int, nargs="?")
     parser.add_argument("--upstream")
@@ -140,6 +154,8 @@ def main() -> None:
         print(json.dumps(agreement(args.target, rows)))
     elif args.measure == "load":
         print(json.dumps(load(args.target, rows, args.pid, args.requests or 1000, args.clients)))
+    elif args.measure == "shift":
+        print(json.dumps(shift(args.target, rows, args.upstream)))
     else:
         print(json.dumps(latency(args.target, rows, args.upstream)))
 

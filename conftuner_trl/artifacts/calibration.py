@@ -25,7 +25,8 @@ from conftuner_trl.prompting.rows import LabelledRow, row_groups
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 3
+# Only a file with `wording` needs the latest version, so that others open in a release that knows no later one.
+FORMAT_VERSION, _WITHOUT_WORDING = 4, 3
 # A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
 # three standard errors. The floor is for a trait that never varied.
 _DRIFT, _LEAST_DEVIATION = 0.8, 0.05
@@ -153,7 +154,8 @@ def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
 def write_calibration(folder: str | Path, calibration: SavedCalibration) -> None:
     """Write the file into an adapter's folder."""
     calibrators = {"reply": calibration.reply.to_dict(), "field": calibration.field and calibration.field.to_dict()}
-    saved = {"format_version": FORMAT_VERSION, "features": calibration.inputs} | vars(calibration) | calibrators
+    version = FORMAT_VERSION if getattr(calibration, "wording", None) else _WITHOUT_WORDING
+    saved = {"format_version": version, "features": calibration.inputs} | vars(calibration) | calibrators
     write_json(Path(folder) / FILE_NAME, saved)
 
 

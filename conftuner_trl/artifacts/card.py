@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.utils import cached_file
 
 from conftuner_trl.artifacts.figures import save_reliability
-from conftuner_trl.artifacts.metadata import read_metadata
+from conftuner_trl.artifacts.metadata import read_metadata, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.metrics.formatting import metrics_table
@@ -67,6 +67,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
         },
         cue=CUE,
         own_prompt="levels" in saved,
+        verifier=spec_of(saved).is_verifier,
         invocation=saved.get("invocation"),
         levels={tuple(level["tokens"]): level["value"] for level in saved.get("levels", ())},
         limit=saved["max_new_tokens"],

@@ -111,9 +111,14 @@ class BaseForward:
             )  # for its shape
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
 
-    def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
-        """The rows' indices, in batches to read with the adapter on. `first_read` is as for `cost`."""
-        if self.packed and not (self.invocation_length or self.reuse.store):
+    def batches(
+        self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = (), by_opening: bool = False
+    ) -> Iterator[list[int]]:
+        """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`.
+
+        `by_opening` is for a pass with a plain LoRA on, which reads once what neighbours in a batch start with.
+        """
+        if by_opening and self.packed and not self.reuse.store:
             return batches_by_opening([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
         return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
 
@@ -129,9 +134,13 @@ class BaseForward:
         kept = {_key(prefix, row): row for row in rows if depth > self.depth and self._in_memory(prefix, row)}
         self.cache.keep_only(kept)
         rows = list(kept.values())
-        for batch in tqdm(list(self.batches(rows)), label, disable=not label, mininterval=1):
-            some = [rows[i] for i in batch]
-            self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
+        try:
+            for batch in tqdm(list(self.batches(rows, by_opening=True)), label, disable=not label, mininterval=1):
+                some = [rows[i] for i in batch]
+                self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
+        except BaseException:
+            self.cache.clear()  # it has states of both depths
+            raise
         self._prefixes.clear()
         self.depth, self._has_frozen_states = depth, bool(depth)
 

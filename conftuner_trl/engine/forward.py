@@ -45,7 +45,8 @@ class CachedForward(BaseForward):
                 hooks.enter_context(module.register_forward_hook(record))
             hooks.enter_context(only_logits_of(self.model, [0]))  # none is needed
             if self.depth:  # nor is any layer above the modules
-                top = max(i for i, layer in enumerate(self.layers) if not set(modules).isdisjoint(layer.modules()))
+                depth_of = {module: i for i, layer in enumerate(self.layers) for module in layer.modules()}
+                top = max(depth_of.get(module, len(self.layers)) for module in modules)
                 hooks.enter_context(skipping(self.layers[top + 1 :]))
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)
         return [seen[module] for module in modules]

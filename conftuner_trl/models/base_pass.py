@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.packing import TokenTree, batches
+from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree, Node
 from conftuner_trl.prompting.rows import LabelledRow
@@ -113,9 +113,8 @@ def read_rows(
             missing.append(i)
 
     forward.share_openings([rows[i].prompt_ids[:-1] for i in missing])
-    trees = [layouts[i].tree for i in missing]
-    costs = [forward.cost(tree, len(rows[i].prompt_ids) - 1) for i, tree in zip(missing, trees, strict=True)]
-    for batch in batches(costs, forward.pass_tokens) if levels.cue else forward.batches(trees):
+    first_read = [len(rows[i].prompt_ids) - 1 for i in missing]
+    for batch in forward.batches([layouts[i].tree for i in missing], first_read, by_opening=not levels.cue):
         indices = [missing[i] for i in batch]
         computed = _read_batch(forward, [rows[i] for i in indices], [layouts[i] for i in indices], levels, stop)
         for i, features in zip(indices, computed, strict=True):

@@ -62,7 +62,7 @@ def tuned_levels(
     forward.share_openings(
         [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
     )
-    for batch in forward.batches([layout.tree for layout in layouts]):
+    for batch in forward.batches([layout.tree for layout in layouts], by_opening=not levels.cue):
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
         with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
             logits = forward.logits(model, [layouts[i].tree for i in batch], keep)

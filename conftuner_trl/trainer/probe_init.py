@@ -105,7 +105,7 @@ def fit_probes(
             marked,
             scores[share],
             field_scores[share],
-            _VERIFIER_QUIET if objective.spec.is_verifier else 1.0,
+            objective.spec.is_verifier,
             progress,
         )
         for group in groups:
@@ -176,7 +176,7 @@ def _measure(
     rows: Sequence[_MarkedRow],
     scores: Sequence[Tensor],
     field_scores: Sequence[Tensor],
-    quiet_weight: float,
+    is_verifier: bool,
     progress: bool,
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers."""
@@ -187,7 +187,11 @@ def _measure(
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
     has_fields = any(gather_object([any(row.parts for row in rows)]))
-    parts = list(forward.batches([row.tree for row in rows], [row.answer[0] if row.answer else None for row in rows]))
+    first_read, quiet_weight = (
+        [row.answer[0] if row.answer else None for row in rows],
+        _VERIFIER_QUIET if is_verifier else 1,
+    )
+    parts = list(forward.batches([row.tree for row in rows], first_read, by_opening=is_verifier))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
     ):

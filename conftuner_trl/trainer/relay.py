@@ -46,7 +46,7 @@ def build_relay(
     An adapter that has no module to write the score, or none to read it, is left as it is.
 
     Args:
-        forward: the model. It is left with the states that the `rows` have below the top layer.
+        forward: the model. It is left with the states that the `rows` have below what is trained.
         layers: the adapter's untrained layers.
         fit: gives the `A` of some layers as the model is by then, and if asked to, on the sentences' means.
         forks: at how many tokens of a level the model has a choice.
@@ -57,19 +57,19 @@ def build_relay(
     below, probed = {n: layer for n, layer in layers.items() if layer in depth_of}, probed_layers(len(forward.layers))
     middle = {name: layer for name, layer in below.items() if probed[0] <= depth_of[layer] <= probed[-1]}
     values, writers = ({n: m for n, m in middle.items() if n.split(".")[-4] in kinds} for kinds in (_VALUES, _WRITERS))
-    if not writers or len(below) == len(layers):
-        return {}
-    for layer in below.values():
-        layer.lora_dropout["default"] = torch.nn.Identity()
-    for name, probes in fit(values, True).items():
-        _write(values[name], probes, _PROBE_ROWS[:1], _VALUE_SIZE)
-    for name, probes in fit(writers, False).items():
-        _write(writers[name], probes, _PROBE_ROWS[:forks], _CARRIER_SIZE)
-    weights = {
-        name.replace(".lora_A.", f".{part}."): getattr(layer, part)["default"].weight.requires_grad_(False)
-        for name, layer in below.items()
-        for part in ("lora_A", "lora_B")
-    }
+    weights = {}
+    if writers and len(below) < len(layers):
+        for layer in below.values():
+            layer.lora_dropout["default"] = torch.nn.Identity()
+        for name, probes in fit(values, True).items():
+            _write(values[name], probes, _PROBE_ROWS[:1], _VALUE_SIZE)
+        for name, probes in fit(writers, False).items():
+            _write(writers[name], probes, _PROBE_ROWS[:forks], _CARRIER_SIZE)
+        weights = {
+            name.replace(".lora_A.", f".{part}."): getattr(layer, part)["default"].weight.requires_grad_(False)
+            for name, layer in below.items()
+            for part in ("lora_A", "lora_B")
+        }
     forward.freeze_below(frozen_depth(forward.model, lambda _, parameter: parameter.requires_grad), rows, label)
     return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
 

@@ -47,7 +47,7 @@ from conftuner_trl.trainer.targets import RowTargets, compute_targets
 from conftuner_trl.trainer.targets_cache import cached_tensors
 
 logger = logging.getLogger(__name__)
-_LOWEST_RATE_FOR_PROBES = 1e-4
+_LOWEST_RATE_FOR_PROBES, _HIGHEST_RATE_WITHOUT_RELAY = 1e-4, 3e-3
 
 
 class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
@@ -181,6 +181,12 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
         if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
             self._prepare_targets()
+        has_relay = any(".lora_B." in name for name in self.probes)
+        if self.spec.is_verifier and not has_relay and self.args.learning_rate > _HIGHEST_RATE_WITHOUT_RELAY:
+            logger.warning(
+                f"learning_rate {self.args.learning_rate:g} suits a verifier that trains only its top layer. That "
+                "needs probe_init, and an adapter on all linear modules of the top half. Restore those, or try 1e-3."
+            )
         if self.reuse and self.reuse.store:
             self.reuse.store.clear()
             if not self.spec.activated:  # a plain LoRA is about to change the states that the store is for
@@ -244,7 +250,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self.model.get_parameter(name).requires_grad_(False).copy_(probes)
         self.probes |= fitted
         if self.probes and self.args.learning_rate < _LOWEST_RATE_FOR_PROBES:
-            logger.warning(f"learning_rate {self.args.learning_rate:g} is low for probe_init. The recipes use 1e-3.")
+            logger.warning(f"learning_rate {self.args.learning_rate:g} is low for probe_init. Use 1e-3 or more.")
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

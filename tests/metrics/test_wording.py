@@ -27,7 +27,8 @@ def test_words_that_tell_are_used_and_saved_only_as_numbers(tmp_path):
     write_calibration(tmp_path, fitted)
     estimates = [read_calibration(str(tmp_path)).estimate(lines) for lines in inputs]
     assert auroc(np.array(estimates)[:, 0], correct) > 0.95 and all(whole <= own for whole, own in estimates)
-    assert "perhaps" not in (tmp_path / "calibration.json").read_text() and len(fitted.wording) == 4096
+    text = (tmp_path / "calibration.json").read_text()
+    assert "perhaps" not in text and len(fitted.wording) == 4096 and json.loads(text)["format_version"] == 4
 
 
 def test_words_that_tell_nothing_are_mostly_left_out():
@@ -38,7 +39,7 @@ def test_a_calibration_without_wording_opens(tmp_path):
     rows, inputs, correct = replies(0, False)
     write_calibration(tmp_path, SentenceCalibration.fit(rows, [[lines[1], lines[1]] for lines in inputs]))
     saved = json.loads((tmp_path / "calibration.json").read_text())
-    assert saved.pop("wording") is None
+    assert saved.pop("wording") is None and saved["format_version"] == 3
     (tmp_path / "calibration.json").write_text(json.dumps(saved))
     assert read_calibration(str(tmp_path)).estimate(inputs[0]) == pytest.approx([correct.mean()] * 2, abs=0.01)
 

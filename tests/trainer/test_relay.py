@@ -24,12 +24,12 @@ def log():
     return rows
 
 
-def trained(tokenizer, folder, lora=(), **settings):
-    args = ConfTunerConfig(folder, rated_parts="sentences", max_steps=2, save_strategy="no", **settings)
+def trained(tokenizer, folder, lora=(), resume=None, **settings):
+    args = ConfTunerConfig(folder, rated_parts="sentences", max_steps=2, save_steps=1, **settings)
     adapter = LoraConfig(**{"target_modules": ["v_proj", "o_proj", "down_proj"], "lora_dropout": 0.0} | dict(lora))
     model = tiny_model(tokenizer, num_hidden_layers=6)  # the teacher probes layers 2 and 3
     trainer = ConfTunerTrainer(model, args, train_dataset=log(), processing_class=tokenizer, peft_config=adapter)
-    trainer.train()
+    trainer.train(resume)
     return trainer
 
 
@@ -73,11 +73,12 @@ def test_the_carrier_tells_of_a_word_before_the_sentences_end(tokenizer, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "depth", "learning"),
-    [({"layers_to_transform": [4, 5]}, 2, {4, 5}), ({"modules_to_save": ["layers.1.input_layernorm"]}, 1, {1, 5})],
+    [({"layers_to_transform": [4, 5]}, 4, {4, 5}), ({"modules_to_save": ["layers.1.input_layernorm"]}, 1, {1, 5})],
     ids=["no middle layer", "another trained module"],
 )
-def test_what_is_left_to_train_is_not_frozen(tokenizer, lora, depth, learning, tmp_path):
-    trainer = trained(tokenizer, tmp_path, lora)
+def test_what_is_left_to_train_is_not_frozen(tokenizer, lora, depth, learning, tmp_path, caplog):
+    trainer = trained(tokenizer, tmp_path, lora, learning_rate=1e-2)
+    assert ("trains only its top layer" in caplog.text) == (4 in learning)
     assert trainer.cached_forward.depth == depth
     assert layers_of(name for name, weight in trainer.model.named_parameters() if weight.requires_grad) == learning
 
@@ -91,6 +92,14 @@ def test_each_pass_before_training_reads_a_prompt_once(tokenizer, tmp_path, monk
     once = sum(map(len, {row.prompt_ids for row in rows})) + sum(len(row.answer_ids) + 6 for row in rows)
     # The lower layers, the teacher, three fits of probes and the upper layers, each for some of the layers.
     assert 4 * once < sum(sizes) < 7 * once
+
+
+@pytest.mark.slow
+def test_a_resumed_verifier_ends_the_same(tokenizer, tmp_path):
+    lora = {"layers_to_transform": [2, 3, 4, 5]}
+    whole = trained(tokenizer, tmp_path, lora, learning_rate=1e-2)
+    resumed = trained(tokenizer, tmp_path / "again", lora, str(tmp_path / "checkpoint-1"), learning_rate=1e-2)
+    assert not (tmp_path / "again/checkpoint-1").exists() and means(resumed) == pytest.approx(means(whole), abs=1e-4)
 
 
 def test_batches_keep_an_opening_together_within_bounds():

@@ -105,3 +105,11 @@ def test_it_merges_and_takes_a_new_calibration(run, tmp_path, capsys):
 def test_evaluate_repeats_the_figures(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     assert main(["evaluate", str(copy)]) == 0 and metrics(tmp_path / "copy-evaluation") == metrics(run)
+
+
+def test_the_cards_code_rates_each_sentence_as_the_package_does(run):
+    card, found = (run / "README.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", card, re.S)[1], found)
+    rating = ConfidentModel(run).rate([*found["messages"], {"role": "assistant", "content": found["reply"]}])
+    assert found["confidences"] == [sentence["confidence"] for sentence in rating["sentences"]]
+    assert "This is a verifier" in card and "can't be merged" not in card

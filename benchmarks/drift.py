@@ -1,0 +1,34 @@
+"""Does the monitor notice a switch of traffic, with no labels? Each run of logs.py gets each log's validation rows.
+
+The rows are not rated, so this counts only what their lengths and words give away. Their ratings could add alarms.
+"""
+
+import argparse
+from pathlib import Path
+
+from conftuner_trl.artifacts.reference import read_reference
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import read_table
+from conftuner_trl.data.reading import read_rows
+from conftuner_trl.metrics.formatting import markdown_table
+from conftuner_trl.workflows.monitor import judge
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="the logs")
+    parser.add_argument("runs", type=Path, help="the output of logs.py")
+    args = parser.parse_args()
+    traffic = {
+        path.parent.name: list(read_rows(read_table(path), str(path), [], Columns(), is_log=True).records.values())
+        for path in sorted(args.folder.glob("*/validation.jsonl"))
+    }
+    table = []
+    for name in traffic:
+        found = (judge(rows, "calibrated", None, read_reference(args.runs / name)) for rows in traffic.values())
+        table.append([name, *("alarm" if one["drifted"] else "-" for one in found)])
+    print(markdown_table(("Trained on", *traffic), table))
+
+
+if __name__ == "__main__":
+    main()
