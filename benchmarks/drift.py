@@ -8,8 +8,7 @@ from pathlib import Path
 
 from conftuner_trl.artifacts.reference import read_reference
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import read_table
-from conftuner_trl.data.reading import read_rows
+from conftuner_trl.data.reading import read_file
 from conftuner_trl.metrics.formatting import markdown_table
 from conftuner_trl.workflows.monitor import judge
 
@@ -20,7 +19,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="the output of logs.py")
     args = parser.parse_args()
     traffic = {
-        path.parent.name: list(read_rows(read_table(path), str(path), [], Columns(), is_log=True).records.values())
+        path.parent.name: list(read_file(str(path), ["question", "response"], Columns()).records.values())
         for path in sorted(args.folder.glob("*/validation.jsonl"))
     }
     table = []

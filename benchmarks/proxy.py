@@ -57,7 +57,7 @@ def load(url: str, pid: int, writer_port: int, requests: int, clients: int) -> d
             reply = create(model="-", messages=messages, user=str(number), stream=bool(number % 2))
             choices = [chunk.choices[0] for chunk in reply] if number % 2 else reply.choices
         except openai.APIStatusError as error:
-            is_theirs = error.status_code == FAILURES.get(number % 20) and f"Failure {number}'" in error.message
+            is_theirs = (error.status_code, error.body) == (FAILURES.get(number % 20), {"message": f"Failure {number}"})
             return "failure passed on" if is_theirs else "lost"
         except openai.APIError:
             return "lost"
