@@ -3,14 +3,13 @@
 import argparse
 import json
 import random
+from dataclasses import replace
 from functools import partial
 
 import torch
 from meters import timed
-from transformers import AutoModelForCausalLM
 
 from conftuner_trl import ConfidentModel
-from conftuner_trl.artifacts.metadata import read_metadata
 from conftuner_trl.storage import read_own_records
 
 
@@ -22,7 +21,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20)
     args = parser.parse_args()
     verifier = ConfidentModel(args.run)
-    base = AutoModelForCausalLM.from_pretrained(read_metadata(args.run)["base_model"], dtype=torch.float32)
+    base = replace(verifier.local.source, adapter=None).load()
     # Rows with different prompts, so that none is rated on the keys and values that another left.
     rows = {json.dumps(row["messages"][:-1]): row["messages"] for row in read_own_records(args.file)}
     seconds = []
