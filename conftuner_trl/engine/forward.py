@@ -11,6 +11,7 @@ from conftuner_trl.engine.base_forward import BaseForward, Positions, shifted
 from conftuner_trl.engine.frozen import FrozenStates, joined_states
 from conftuner_trl.engine.layers import (
     adapting_every_token,
+    depths,
     only_logits_of,
     outputs_of,
     skipping,
@@ -45,7 +46,7 @@ class CachedForward(BaseForward):
                 hooks.enter_context(module.register_forward_hook(record))
             hooks.enter_context(only_logits_of(self.model, [0]))  # none is needed
             if self.depth:  # nor is any layer above the modules
-                depth_of = {module: i for i, layer in enumerate(self.layers) for module in layer.modules()}
+                depth_of = depths(self.layers)
                 top = max(depth_of.get(module, len(self.layers)) for module in modules)
                 hooks.enter_context(skipping(self.layers[top + 1 :]))
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)

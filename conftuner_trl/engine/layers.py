@@ -26,6 +26,11 @@ def layers_name(model: Any) -> str:
     return next(name for name, module in model.named_modules() if module is layers)
 
 
+def depths(layers: Sequence[torch.nn.Module]) -> dict[torch.nn.Module, int]:
+    """For each module within the layers, the index of its layer."""
+    return {module: i for i, layer in enumerate(layers) for module in layer.modules()}
+
+
 def frozen_depth(model: Any, is_changed: Callable[[str, Tensor], bool] | None = None) -> int:
     """How many layers, from the bottom, have no parameter that `is_changed`: by default, by training or an adapter."""
     # An adapter that is loaded for inference asks for no gradients.

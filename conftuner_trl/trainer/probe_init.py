@@ -187,10 +187,8 @@ def _measure(
     moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
 
     has_fields = any(gather_object([any(row.parts for row in rows)]))
-    first_read, quiet_weight = (
-        [row.answer[0] if row.answer else None for row in rows],
-        _VERIFIER_QUIET if is_verifier else 1,
-    )
+    first_read = [row.answer[0] if row.answer else None for row in rows]
+    quiet_weight = _VERIFIER_QUIET if is_verifier else 1
     parts = list(forward.batches([row.tree for row in rows], first_read, by_opening=is_verifier))
     for batch in tqdm(
         parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.engine.layers import frozen_depth
+from conftuner_trl.engine.layers import depths, frozen_depth
 from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.models.base_pass import probed_layers
 
@@ -53,7 +53,7 @@ def build_relay(
         rows: the training rows.
         label: for a progress bar.
     """
-    depth_of = {module: i for i, layer in enumerate(forward.layers[:-1]) for module in layer.modules()}
+    depth_of = depths(forward.layers[:-1])
     below, probed = {n: layer for n, layer in layers.items() if layer in depth_of}, probed_layers(len(forward.layers))
     middle = {name: layer for name, layer in below.items() if probed[0] <= depth_of[layer] <= probed[-1]}
     values, writers = ({n: m for n, m in middle.items() if n.split(".")[-4] in kinds} for kinds in (_VALUES, _WRITERS))
