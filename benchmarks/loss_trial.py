@@ -1,4 +1,4 @@
-"""What each part of the default loss buys, and how well the paper's loss does alone at its own best settings.
+"""What each part of the default loss buys, and how well the paper's loss does alone at several settings.
 
 Every run is the `smollm2` recipe, scored on the validation questions. Finished runs in the output folder are kept, so
 the same command goes on after an interruption. Other arguments are passed on to each run.
@@ -10,53 +10,86 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.metrics.formatting import summary_table
+from conftuner_trl.metrics.formatting import figure, markdown_table
+from conftuner_trl.storage import read_own_records
 from conftuner_trl.workflows.run import run
 
-PAPER = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
-WITHOUT: dict[str, dict[str, object]] = {
+LOSSES: dict[str, dict[str, object]] = {
     "default": {},
-    "no teacher": {"teacher_weight": 0},
-    "no probe start": {"probe_init": False},
-    "no format term": {"format_weight": 0},
     "no answer KL": {"answer_kl_weight": 0},
+    "no format term": {"format_weight": 0},
+    "no probe start": {"probe_init": False},
+    "no teacher": {"teacher_weight": 0},
+    "paper": {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0},
 }
+# A loss whose first run ranks no better than this has learned nothing, and gets no further seeds.
+CHANCE_AUROC = 0.55
+Figures = dict[str, float | None]
+
+
+def figures(folder: Path, flags: list[str]) -> Figures:
+    """Those of one run. A reply that states no confidence is given the cue, so that every answer is scored."""
+    with contextlib.redirect_stdout(sys.stderr):
+        methods = run(load_recipe("smollm2", [*flags, f"--output_dir={folder}"]))["validation"]
+    scored = methods.get("tuned_cued", methods["tuned"])
+    before, after = (
+        read_own_records(RunFolder(str(folder)).records_path(f"validation/{m}")) for m in ("base", "tuned")
+    )
+    return {
+        "AUROC": scored["auroc"],
+        "Brier": scored["brier"],
+        "ECE": scored["ece"],
+        "Valid confidence": 1 - (methods["tuned"]["unparsed_share"] or 0),
+        "Answers kept": fmean(old["answer"] == new["answer"] for old, new in zip(before, after, strict=True)),
+        "Accuracy": scored["accuracy"],
+    }
+
+
+def summary(runs: list[Figures]) -> dict[str, str]:
+    """The means over the seeds, and the AUROC's range."""
+    values = {key: [value for one in runs if (value := one[key]) is not None] for key in runs[0]}
+    cells = {key: figure(fmean(found) if found else None) for key, found in values.items()}
+    if len(values["AUROC"]) > 1:
+        cells["AUROC"] += f" ({min(values['AUROC']):.3f} to {max(values['AUROC']):.3f})"
+    return {"Seeds": str(len(runs))} | cells
+
+
+def schedule(text: str) -> tuple[float, int]:
+    rate, epochs = text.split(":")
+    return float(rate), int(epochs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="holds train.jsonl and validation.jsonl")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-5, 1e-4, 3e-4, 1e-3], help="for the paper's loss")
-    parser.add_argument("--epochs", type=int, nargs="+", default=[1, 2, 4], help="for the paper's loss")
+    parser.add_argument("--ours", type=schedule, default="1e-3:2", metavar="RATE:EPOCHS", help="for all other losses")
+    parser.add_argument(
+        "--paper",
+        type=schedule,
+        nargs="+",
+        default=[(1e-4, 2), (1e-4, 8), (3e-4, 2), (3e-4, 4), (1e-3, 2)],
+        metavar="RATE:EPOCHS",
+        help="those to try for the paper's loss",
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     args, overrides = parser.parse_known_args()
-    data = {"train_data": args.folder / "train.jsonl", "eval_data": args.folder / "validation.jsonl", "data_seed": 0}
+    shared = {"train_data": args.folder / "train.jsonl", "eval_data": args.folder / "validation.jsonl", "data_seed": 0}
 
-    def figures(name: str, settings: dict[str, object], seeds: list[int]) -> dict[str, float]:
-        """Means over the seeds. A reply that states no confidence is given the cue, so that every row is scored."""
-        found = []
-        for seed in seeds:
-            keys = data | settings | {"seed": seed, "p_true": False, "output_dir": args.output / f"{name}, seed {seed}"}
-            with contextlib.redirect_stdout(sys.stderr):
-                methods = run(load_recipe("smollm2", [*(f"--{k}={v}" for k, v in keys.items()), *overrides]))
-            tuned, cued = (methods["validation"].get(key) for key in ("tuned", "tuned_cued"))
-            assert tuned
-            scores = {key: (cued or tuned)[key] for key in ("accuracy", "auroc", "ece", "brier")}
-            found.append(scores | {"valid": 1 - tuned["unparsed_share"]})
-        return {key: fmean(float("nan") if one[key] is None else one[key] for one in found) for key in found[0]}
-
-    grid: dict[str, dict[str, object]] = {
-        f"paper, rate {rate:g}, {epochs} epochs": {**PAPER, "learning_rate": rate, "num_train_epochs": epochs}
-        for epochs in args.epochs
-        for rate in args.rates
-    }
-    search = {name: figures(name, settings, args.seeds[:1]) for name, settings in grid.items()}
-    # By AUROC, since a model that has lost its answers gets a low Brier score for nothing.
-    best = max(search, key=lambda name: search[name]["auroc"] if search[name]["auroc"] >= 0 else 0)
-    parts = {name: figures(name, settings, args.seeds) for name, settings in (WITHOUT | {best: grid[best]}).items()}
-    print(f"{summary_table(search)}\n\n{summary_table(parts)}")
+    rows = []
+    for loss, terms in LOSSES.items():
+        for rate, epochs in args.paper if loss == "paper" else [args.ours]:
+            name, runs = f"{loss}, rate {rate:g}, {epochs} epochs", []
+            keys = shared | terms | {"learning_rate": rate, "num_train_epochs": epochs}
+            flags = [*(f"--{key}={value}" for key, value in keys.items()), "--p_true=false", "--fit_calibrated=false"]
+            for seed in args.seeds:
+                runs.append(figures(args.output / f"{name}, seed {seed}", [*flags, f"--seed={seed}", *overrides]))
+                if (runs[0]["AUROC"] or 0) < CHANCE_AUROC:
+                    break
+            rows.append({"Loss": name} | summary(runs))
+    print(markdown_table(list(rows[0]), [list(row.values()) for row in rows]))
 
 
 if __name__ == "__main__":
