@@ -24,8 +24,6 @@ LOSSES: dict[str, dict[str, object]] = {
     "no teacher": {"teacher_weight": 0},
     "paper": {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0},
 }
-# A loss whose first run ranks no better than this has learned nothing, and gets no further seeds.
-CHANCE_AUROC = 0.55
 Figures = dict[str, float | None]
 
 
@@ -75,6 +73,9 @@ def main() -> None:
         help="those to try for the paper's loss",
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument(
+        "--repeated", nargs="+", choices=LOSSES, default=list(LOSSES), help="the others get only the first seed"
+    )
     args, overrides = parser.parse_known_args()
     shared = {"train_data": args.folder / "train.jsonl", "eval_data": args.folder / "validation.jsonl", "data_seed": 0}
 
@@ -84,10 +85,10 @@ def main() -> None:
             name, runs = f"{loss}, rate {rate:g}, {epochs} epochs", []
             keys = shared | terms | {"learning_rate": rate, "num_train_epochs": epochs}
             flags = [*(f"--{key}={value}" for key, value in keys.items()), "--p_true=false", "--fit_calibrated=false"]
-            for seed in args.seeds:
-                runs.append(figures(args.output / f"{name}, seed {seed}", [*flags, f"--seed={seed}", *overrides]))
-                if (runs[0]["AUROC"] or 0) < CHANCE_AUROC:
-                    break
+            for seed in args.seeds if loss in args.repeated else args.seeds[:1]:
+                # data_seed fixes the rows' order as well as their choice, and the probes don't depend on the seed.
+                seeded = [f"--seed={seed}", *(["--shuffle_dataset=true"] if runs else [])]
+                runs.append(figures(args.output / f"{name}, seed {seed}", [*flags, *seeded, *overrides]))
             rows.append({"Loss": name} | summary(runs))
     print(markdown_table(list(rows[0]), [list(row.values()) for row in rows]))
 
