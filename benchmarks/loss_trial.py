@@ -82,7 +82,8 @@ def main() -> None:
     rows = []
     for loss, terms in LOSSES.items():
         for rate, epochs in args.paper if loss == "paper" else [args.ours]:
-            name, runs = f"{loss}, rate {rate:g}, {epochs} epochs", []
+            name = f"{loss}, rate {rate:g}, {epochs} epochs"
+            runs: list[Figures] = []
             keys = shared | terms | {"learning_rate": rate, "num_train_epochs": epochs}
             flags = [*(f"--{key}={value}" for key, value in keys.items()), "--p_true=false", "--fit_calibrated=false"]
             for seed in args.seeds if loss in args.repeated else args.seeds[:1]:
