@@ -53,14 +53,10 @@ def command(model_dir, folder, *more):
 @pytest.fixture(scope="module")
 def run(model_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rater")
-    assert (
-        main(
-            command(
-                model_dir, folder, "--min_train_steps", "60", "--learning_rate", "0.02", "--lora_layer_share", "0.75"
-            )
-        )
-        == 0
-    )
+    # With fewer rows or a higher rate, the adapter memorises labels, and what else it learns turns on a CPU's rounding.
+    rows = write_jsonl(folder / "more.jsonl", log(range(200, 440)))
+    training = ["--min_train_steps", "60", "--learning_rate", "0.01", "--lora_layer_share", "0.75"]
+    assert main(command(model_dir, folder, "--train_data", rows, *training)) == 0
     return folder / "run"
 
 
@@ -68,7 +64,7 @@ def test_a_log_trains_a_confidence_for_each_reply_and_each_field(run):
     found = metrics(run)["test"]
     assert all(found[method]["unparsed"] == 0 for method in found)
     assert found["tuned_fields"]["n"] == 60 and set(found["tuned_fields"]["fields"]) == {"a", "b"}
-    assert min(found[method]["auroc"] for method in ("calibrated", "tuned_fields", "calibrated_fields")) > 0.75
+    assert min(found[method]["auroc"] for method in ("calibrated", "tuned_fields", "calibrated_fields")) > 0.85
     assert {"tuned", "logprob", "logprob_fields", "base", "constant"} <= set(found)
     assert "test, field by field" in (run / "report.html").read_text()
     assert (run / "checkpoint-60").exists() and json.loads((run / "conftuner.json").read_text())["format_version"] == 2
