@@ -98,7 +98,9 @@ def fit_probes(
     share = slice(state.process_index, None, state.num_processes)
     marked = [_mark(objective, row, on_means) for row in rows[share]]
     probes: dict[str, Tensor] = {}
-    for groups in _in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))):
+    passes = list(_in_passes(_by_input(forward, _mark(objective, rows[0]), layers), layers, len(set(marked[0].kinds))))
+    for number, groups in enumerate(passes, 1):
+        label = "Fitting probes" + f", pass {number} of {len(passes)}" * (len(passes) > 1)
         moments = _measure(
             forward,
             [[layers[name] for name in group] for group in groups],
@@ -106,7 +108,7 @@ def fit_probes(
             scores[share],
             field_scores[share],
             objective.spec.is_verifier,
-            progress,
+            label if progress and state.is_main_process else None,
         )
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
@@ -177,9 +179,9 @@ def _measure(
     scores: Sequence[Tensor],
     field_scores: Sequence[Tensor],
     is_verifier: bool,
-    progress: bool,
+    label: str | None,
 ) -> list[Moments]:
-    """One pass over the rows, which gives the moments of each group of layers."""
+    """One pass over the rows, which gives the moments of each group of layers. `label` names the progress bar."""
     first, activated = rows[0], bool(forward.invocation_length)
     # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
     start = first.places if activated else range(max(1, len(forward.prefix)))
@@ -190,9 +192,7 @@ def _measure(
     first_read = [row.answer[0] if row.answer else None for row in rows]
     quiet_weight = _VERIFIER_QUIET if is_verifier else 1
     parts = list(forward.batches([row.tree for row in rows], first_read, by_opening=is_verifier))
-    for batch in tqdm(
-        parts, desc="Fitting probes", disable=not (progress and PartialState().is_main_process), mininterval=1
-    ):
+    for batch in tqdm(parts, label, disable=not label, mininterval=1):
         keep = [[*rows[i].places, *rows[i].answer, *rows[i].parts] for i in batch]
         is_marked = torch.tensor(
             [j < len(rows[i].places) for i, places in zip(batch, keep, strict=True) for j in range(len(places))]

@@ -108,7 +108,7 @@ def test_the_stated_confidence_learns_to_separate_right_from_wrong(model_dir, tm
     assert metrics["eval_auroc"] > 0.9 and metrics["eval_brier"] < 0.1
 
 
-def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monkeypatch):
+def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monkeypatch, capsys):
     def probes():
         trainer = make(model_dir, tmp_path, max_steps=1)
         trainer.train()
@@ -118,6 +118,7 @@ def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monke
     at_once = probes()
     monkeypatch.setattr(probe_init, "_GRAM_BYTES", 1)
     torch.testing.assert_close(probes(), at_once)
+    assert "Fitting probes, pass 2 of " in capsys.readouterr().err
     assert at_once[:, :40].any(0).all() and not at_once[:, 40:].any()
 
 
