@@ -1,6 +1,7 @@
 # accelerate launch recipes/run.py recipes/llama.yaml
-# Hardware: one GPU with 24 GB, by estimate. Not run at full size; the settings were chosen on SmolLM2-135M.
+# Hardware: one GPU with 24 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
+# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 
 # Model
 model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

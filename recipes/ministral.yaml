@@ -1,6 +1,7 @@
 # accelerate launch recipes/run.py recipes/ministral.yaml
-# Hardware: one GPU with 16 GB, from a peak of 11 GB on a CPU with random weights. The settings were chosen on SmolLM2-135M.
+# Hardware: one GPU with 16 GB, from a peak of 11 GB on a CPU with random weights.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
+# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 
 # Model
 model_name_or_path: mistralai/Ministral-8B-Instruct-2410

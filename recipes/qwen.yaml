@@ -1,6 +1,7 @@
 # accelerate launch recipes/run.py recipes/qwen.yaml
-# Hardware: one GPU with 24 GB, by estimate. Not run at full size; the settings were chosen on SmolLM2-135M.
+# Hardware: one GPU with 24 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0. Not gated.
+# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 
 # Model
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct

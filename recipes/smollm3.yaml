@@ -1,6 +1,7 @@
 # accelerate launch recipes/run.py recipes/smollm3.yaml
-# Hardware: one GPU with 12 GB, by estimate. The settings are Ministral's, which were chosen on SmolLM2-135M.
+# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 1,000 trivia questions.
 # Licence: Apache-2.0. Not gated.
+# The settings are Ministral's, which were chosen on SmolLM2-135M.
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM3-3B
