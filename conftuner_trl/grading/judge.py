@@ -8,6 +8,7 @@ from typing import Any
 
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.roles import Roles
+from conftuner_trl.prompting.final_answer import final_answer
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.prompting.replies import after_thinking
 from conftuner_trl.records import Record, accepted, shown_question
@@ -44,7 +45,7 @@ class Judge:
         """Whether each answer means the same as one of its references."""
         prompts = [
             f"Question: {quoted(shown_question(record))}\nAccepted answers: {quoted(accepted(record))}\n"
-            f"Contestant's answer: {quoted(record['answer'])}\nIs the contestant right?"
+            f"Contestant's answer: {quoted(final_answer(record['answer']))}\nIs the contestant right?"
             for record in records
         ]
         return self._verdicts(_GRADE, prompts)

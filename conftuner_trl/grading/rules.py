@@ -9,6 +9,7 @@ from conftuner_trl.grading.fields import grade_fields
 from conftuner_trl.grading.match import match
 from conftuner_trl.grading.number import has_number, is_number, number
 from conftuner_trl.grading.yesno import is_yes_or_no, read_yes_no, yesno
+from conftuner_trl.prompting.final_answer import final_answer
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, question_key
 
@@ -46,14 +47,22 @@ class AnswerKey:
 Rule = Callable[[Record, AnswerKey], Record]
 
 
+def _final(record: Record, gives_answer: Callable[[str], bool]) -> str:
+    """The part of the answer that the reply settles on, if the rule can read an answer in that. Else all of it."""
+    final = final_answer(record["answer"])
+    return final if final == record["answer"] or gives_answer(final) else record["answer"]
+
+
 def _match(record: Record, key: AnswerKey) -> Record:
-    return {"correct": match(record["answer"], record["references"], record.get("question") or "")}
+    return {"correct": match(final_answer(record["answer"]), record["references"], record.get("question") or "")}
 
 
 def _number(record: Record, key: AnswerKey) -> Record:
     if not any(map(has_number, record["references"])):
         return {"correct": None}
     is_final = parse_reply(record["response"] or "").is_labelled
+    if (final := _final(record, has_number)) != record["answer"] and "\\boxed" not in record["answer"]:
+        return {"correct": number(final, record["references"], is_final=False)}
     if number(record["answer"], record["references"], is_final):
         return {"correct": True}
     # One plain sentence is no worked solution, so its number needn't come last: "In 1969, during Apollo 11".
@@ -64,15 +73,19 @@ def _number(record: Record, key: AnswerKey) -> Record:
 
 def _yesno(record: Record, key: AnswerKey) -> Record:
     gradable = any(read_yes_no(reference) is not None for reference in record["references"])
-    return {"correct": yesno(record["answer"], record["references"]) if gradable else None}
+    answer = _final(record, lambda text: read_yes_no(text) is not None)
+    return {"correct": yesno(answer, record["references"]) if gradable else None}
 
 
 def _choice(record: Record, key: AnswerKey) -> Record:
-    return {"correct": choice(record["answer"], record["references"], _options(record))}
+    options = _options(record)
+    answer = _final(record, lambda text: choice(text, list(options or LETTERS), options))
+    return {"correct": choice(answer, record["references"], options)}
 
 
 def _label(record: Record, key: AnswerKey) -> Record:
-    return {"correct": label(record["answer"], record["references"], key.classes)}
+    answer = _final(record, lambda text: label(text, list(key.classes), key.classes))
+    return {"correct": label(answer, record["references"], key.classes)}
 
 
 def _json(record: Record, key: AnswerKey) -> Record:

@@ -21,7 +21,7 @@ def read_yes_no(text: str) -> bool | None:
         return None
     # "No" also opens a phrase, as in "No other planet", so it counts only before a pause or a new clause.
     opens = rf"(yes|true|false|no(?![- ](?!{_CLAUSE_STARTS})\w))\b"
-    if first := re.match(opens, text) or re.search(rf"\b(?:answer|statement|claim) is[ :*]+{opens}", text):
+    if first := re.match(opens, text):
         return _YES_NO[first[1]]
     closing = re.findall(r"(\bnot |n't )?\b(yes|true|false|no)\b(?=[*_\"']*\s*(?:[.,;!]|$))", text)
     verdicts = {_YES_NO[word] != bool(denied) for denied, word in closing}
