@@ -26,9 +26,9 @@ from transformers import AutoTokenizer, set_seed
 from workload import BATCH_SIZE, PROMPT, RANDOM_MODELS, Workload, lora, make_rows, make_tokenizer
 
 from conftuner_trl import ConfTunerTrainer
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.budgets import decoded_rows
 from conftuner_trl.engine.decoding import decode
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.records import Record
 
 Figures = dict[str, Any]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from conftuner_trl.trainer.config import ConfTunerConfig
     from conftuner_trl.trainer.loss import tokenized_brier_score
     from conftuner_trl.trainer.trainer import ConfTunerTrainer
+    from conftuner_trl.workflows.answer_and_grade import answer_and_grade
     from conftuner_trl.workflows.ask import ConfidentModel
     from conftuner_trl.workflows.cascade import ask_cascade
 
@@ -31,6 +32,7 @@ _MODULES = {
     "OwnPrompt": "prompting.prompts",
     "Prompt": "prompting.prompts",
     "Roles": "models.roles",
+    "answer_and_grade": "workflows.answer_and_grade",
     "ask_cascade": "workflows.cascade",
     "calibration_metrics": "metrics.scores",
     "mark_doubtful": "prompting.sentences",
@@ -47,6 +49,7 @@ __all__ = [
     "OwnPrompt",
     "Prompt",
     "Roles",
+    "answer_and_grade",
     "ask_cascade",
     "calibration_metrics",
     "mark_doubtful",

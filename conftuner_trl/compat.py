@@ -49,6 +49,12 @@ class SFTTrainerHooks:
         """Add a value to those that TRL averages into its next log entry."""
         self._metrics["train" if self.model.training else "eval"][name].append(value)
 
+    def take_evaluated_terms(self: Any) -> dict[str, float]:
+        """The means of what `log_term` was given in an evaluation. TRL would log every set's under the same names."""
+        means = {name: sum(values) / len(values) for name, values in self._metrics["eval"].items()}
+        self._metrics["eval"].clear()
+        return means
+
     def to_device(self: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """A batch, with its tensors where the model is."""
         return self._prepare_inputs(inputs)

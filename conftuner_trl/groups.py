@@ -5,7 +5,7 @@ chat, or share a long document.
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from conftuner_trl.records import Record, by_question, whole_question
@@ -15,13 +15,18 @@ from conftuner_trl.storage import fingerprint
 _DOCUMENT_CHARACTERS = 160
 # Text that more than this share of the questions have is the application's own prompt, and no document.
 _PROMPT_SHARE = 1 / 3
+# So is text that fills this share of each file that has it, or that very many questions have in their system message.
+_TASK_SHARE, _FEWEST_OF_A_TASK, _MOST_WITH_A_SYSTEM_DOCUMENT = 0.5, 3, 30
 # An exchange that chats go on from in this many ways is a stock one, such as a greeting, and no one chat's.
 _STOCK_CONTINUATIONS = 3
 Links = Iterator[Sequence[int]]
 
 
-def group_numbers(records: Sequence[Record]) -> list[int]:
-    """Each row's group, numbered from 0 in the order that they first appear."""
+def group_numbers(records: Sequence[Record], files: Sequence[int] | None = None) -> list[int]:
+    """Each row's group, numbered from 0 in the order that they first appear.
+
+    `files` numbers the file of each row, if they come from several. Each file may have a prompt of its own.
+    """
     leader = list(range(len(records)))
 
     def find(row: int) -> int:
@@ -34,7 +39,8 @@ def group_numbers(records: Sequence[Record]) -> list[int]:
     for row, record in enumerate(records):
         named[record.get("row_group")].append(row)
     unnamed = named.pop(None, [])
-    found = ([unnamed[i] for i in rows] for rows in _links([records[row] for row in unnamed]))
+    links = _links([records[row] for row in unnamed], [files[row] if files else 0 for row in unnamed])
+    found = ([unnamed[i] for i in rows] for rows in links)
     for first, *others in (*named.values(), *found):
         for other in others:
             leader[find(other)] = find(first)
@@ -50,12 +56,12 @@ def by_group(records: Iterable[Record]) -> list[list[Record]]:
     return list(groups.values())
 
 
-def with_groups(records: Sequence[Record]) -> list[Record]:
+def with_groups(records: Sequence[Record], files: Sequence[int] | None = None) -> list[Record]:
     """The records, each naming its `row_group`. A few of them may no longer show what the whole file does."""
     names: dict[int, str] = {}
     return [
         record | {"row_group": record.get("row_group") or names.setdefault(number, _name(number, record))}
-        for number, record in zip(group_numbers(records), records, strict=True)
+        for number, record in zip(group_numbers(records, files), records, strict=True)
     ]
 
 
@@ -71,14 +77,16 @@ def one_per_group(records: Iterable[Record]) -> list[Record]:
     return list(map(rng.choice, by_group(records)))
 
 
-def _links(records: list[Record]) -> Links:
+def _links(records: list[Record], files: list[int]) -> Links:
     """Sets of rows that belong together, by their indices."""
     distinct = [record.copy() for record in records]  # a list may hold one record twice
     index = {id(record): i for i, record in enumerate(distinct)}
     questions = [[index[id(record)] for record in rows] for rows in by_question(distinct).values()]
     yield from questions
     yield from _chats(records)
-    yield from ([questions[i][0] for i in rows] for rows in _documents([records[rows[0]] for rows in questions]))
+    firsts = [rows[0] for rows in questions]
+    documents = _documents([records[row] for row in firsts], [files[row] for row in firsts])
+    yield from ([firsts[i] for i in rows] for rows in documents)
 
 
 def _chats(records: list[Record]) -> Links:
@@ -107,19 +115,30 @@ def _chats(records: list[Record]) -> Links:
             yield [earlier[0][0], *(row for row, _ in later)]
 
 
-def _documents(questions: list[Record]) -> Links:
+def _documents(questions: list[Record], files: list[int]) -> Links:
     """Each question is joined to those that share its longest document. Joining by all would chain them."""
     marks = list(map(_document_marks, questions))
     holders = defaultdict(list)
     for i, found in enumerate(marks):
         for mark in found:
             holders[mark].append(i)
-    most = max(2, _PROMPT_SHARE * len(questions))
+    most, sizes = max(2, _PROMPT_SHARE * len(questions)), Counter(files)
+    for mark, rows in holders.items():
+        by_file = Counter(files[i] for i in rows)
+        fills_its_files = all(
+            count >= max(_FEWEST_OF_A_TASK, _TASK_SHARE * sizes[file]) for file, count in by_file.items()
+        )
+        if fills_its_files or sum(_is_instruction(questions[i], mark) for i in rows) > _MOST_WITH_A_SYSTEM_DOCUMENT:
+            rows.clear()
     chosen = defaultdict(list)
     for i, found in enumerate(marks):
         if shared := [mark for mark in found if 1 < len(holders[mark]) <= most < len(questions)]:
             chosen[max(shared, key=found.__getitem__)].append(i)
     yield from chosen.values()
+
+
+def _is_instruction(record: Record, mark: str) -> bool:
+    return any(mark in turn["content"] for turn in record.get("messages") or () if turn["role"] == "system")
 
 
 def _document_marks(record: Record) -> dict[str, int]:

@@ -12,6 +12,8 @@ __getattr__ = moved_names(__name__)
 
 # One turn of a conversation, with a `role` and a `content`.
 Message = dict[str, Any]
+# The failures that may pass by themselves. The others are refusal, cut_off and rejected.
+TRANSIENT = ("rate_limit", "outage")
 
 
 class FieldRating(TypedDict, total=False):
@@ -41,6 +43,7 @@ class Record(TypedDict, total=False):
     # From the data.
     id: Any
     row_group: str
+    asked_as: str
     question: str
     messages: list[Message]
     tools: list[dict[str, Any]]

@@ -20,7 +20,6 @@ lora_target_modules: all-linear
 
 # Training. A reply has many sentences, so a few rows make a batch.
 output_dir: runs/verifier
-learning_rate: 1.0e-2
 warmup_steps: 8
 adam_beta2: 0.99
 num_train_epochs: 1

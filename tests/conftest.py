@@ -27,8 +27,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+from conftuner_trl import grading
 from conftuner_trl.artifacts import figures, report
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.replies import is_cut_short
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # Mistral's quirk: the system message joins the last user turn, and is lost if an assistant turn comes last.
@@ -87,11 +89,17 @@ def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
+# A random model never ends a reply, so the tests grade them as they stand. This does so in a launched process too.
+_GRADE_CUT_REPLIES = "from conftuner_trl import grading\ngrading.is_cut_short = lambda record: False\n"
+
+
 def make_flags(model_dir, tmp_path):
     """The command line of a two-step run on eight questions, evaluated on five."""
     questions = [{"question": row["question"], "answer": str(i % 2)} for i, row in enumerate(rows(13))]
     # A random model is never right, so the grader goes by the reference.
-    (tmp_path / "grader.py").write_text("def odd(question, answer, references): return references == ['1']")
+    (tmp_path / "grader.py").write_text(
+        f"{_GRADE_CUT_REPLIES}def odd(question, answer, references): return references == ['1']"
+    )
     settings = {
         "model_name_or_path": model_dir,
         "train_data": write_jsonl(tmp_path / "train.jsonl", questions[:8]),
@@ -128,6 +136,16 @@ def charts(monkeypatch):
 @pytest.fixture
 def flags(model_dir, tmp_path):
     return make_flags(model_dir, tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def cut_replies_are_graded(monkeypatch):
+    monkeypatch.setattr(grading, "is_cut_short", lambda record: False)
+
+
+@pytest.fixture
+def cut_replies_are_ungraded(cut_replies_are_graded, monkeypatch):
+    monkeypatch.setattr(grading, "is_cut_short", is_cut_short)
 
 
 @pytest.fixture(autouse=True)

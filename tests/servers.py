@@ -71,7 +71,7 @@ class Hub:
     """Keeps each repository's files, and serves them back. Commits fail while `down`."""
 
     def __init__(self, url):
-        self.url, self.repos, self.down = url, {}, False
+        self.url, self.repos, self.down, self.private = url, {}, False, {}
 
     def __call__(self, method, path, headers, body):
         parts = path.strip("/").split("/")
@@ -83,7 +83,8 @@ class Hub:
             return 200 if headers.get("Authorization") == "Bearer hf_writer" else 403, {}
         if parts[:2] == ["api", "models"] and (files := self.repos.get("/".join(parts[2:4]))):
             if "tree" not in parts:
-                return 200, {"id": "/".join(parts[2:4]), "sha": "c" * 40, "siblings": [{"rfilename": n} for n in files]}
+                name, siblings = "/".join(parts[2:4]), [{"rfilename": n} for n in files]
+                return 200, {"id": name, "sha": "c" * 40, "siblings": siblings, "private": self.private.get(name)}
             if len(parts) == 6:
                 return 200, [
                     {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
@@ -96,7 +97,9 @@ class Hub:
     def post(self, parts, body):
         if parts[1:] == ["repos", "create"]:
             request = json.loads(body)
-            return 200, {"url": f"{self.url}/{request.get('organization') or 'me'}/{request['name']}"}
+            name = f"{request.get('organization') or 'me'}/{request['name']}"
+            self.private.setdefault(name, request.get("private") or request.get("visibility") == "private")
+            return 200, {"url": f"{self.url}/{name}"}
         if parts[1:] == ["validate-yaml"]:
             if "base_model: /" in json.loads(body)["content"]:
                 return 400, {"errors": [{"message": "base_model is not a Hub id"}]}
@@ -110,4 +113,6 @@ class Hub:
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 self.repos.setdefault(repo, {})[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del self.repos[repo][line["value"]["path"]]
         return 200, {"commitUrl": f"{self.url}/{repo}/commit/{'c' * 40}", "commitOid": "c" * 40}

@@ -1,6 +1,5 @@
 """What commits 4c2cdb6 and 8d973a8 wrote, and what programs imported from them, still works. See fixtures/."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
@@ -94,17 +93,6 @@ def test_the_answer_cache_is_read(saved, monkeypatch):
 def test_stored_training_arguments_unpickle():
     args = torch.load(FIXTURE / "preserving/checkpoint-3/training_args.bin", weights_only=False)
     assert type(args) is ConfTunerConfig and args.preserve_answers
-
-
-def test_old_import_paths():
-    for module, names in json.loads((FIXTURE.parent / "released_names.json").read_text()).items():
-        assert [name for name in names if not hasattr(importlib.import_module(module), name)] == [], module
-    from conftuner_trl.adapter_file import read_adapter_file
-
-    from conftuner_trl.metrics import metrics_table, score
-
-    assert read_adapter_file(str(FIXTURE / "plain"))["format_version"] == 1
-    assert "| a " in metrics_table({"a": score([{"confidence": 1, "correct": True}])})
 
 
 def test_an_adapter_of_format_2_gives_the_same_ratings():

@@ -1,6 +1,7 @@
 """The model card: what the model is, how well it did, and how to use it without this package."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from transformers.utils import cached_file
 
 from conftuner_trl.artifacts.figures import save_reliability
 from conftuner_trl.artifacts.metadata import read_metadata, spec_of
+from conftuner_trl.artifacts.report import verdicts
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.tasks import TASKS
-from conftuner_trl.metrics.formatting import metrics_table
+from conftuner_trl.metrics.formatting import metrics_table, set_title
 from conftuner_trl.metrics.scores import columns, complete
 from conftuner_trl.prompting.scales import CUE
 from conftuner_trl.storage import read_json, read_own_records, write_text
@@ -26,21 +28,42 @@ _PRIVATE = re.compile(
 )
 
 
+def results_of(run: Path) -> dict[str, Any]:
+    """The `metrics` by set and method, and any `verdicts` and `tasks`, of a run or of a model that carries them."""
+    folder = RunFolder(str(run))
+    if not ((manifest := folder.read()) and (run / "metrics.json").exists()):
+        return read_metadata(str(run)).get("results", {})
+    metrics = read_json(run / "metrics.json")
+    paths = {name: {method: folder.records_path(f"{name}/{method}") for method in metrics[name]} for name in metrics}
+    records = {
+        name: {method: read_own_records(path) for method, path in files.items()}
+        for name, files in paths.items()
+        if all(path.exists() for path in files.values())
+    }
+    return {"metrics": metrics, "verdicts": verdicts(records), "tasks": manifest.get("tasks", {})}
+
+
 def write_card(target: Path, run: Path, name: str) -> None:
     """Write README.md into `target`, which holds the adapter's file, with any results that the folder `run` has."""
     saved, folder = read_metadata(str(target)), RunFolder(str(run))
     manifest = folder.read() or {}
-    results = read_json(run / "metrics.json") if manifest and (run / "metrics.json").exists() else {}
+    found = results_of(run)
+    results = found.get("metrics", {})
     base = saved["base_model"]
-    on_hub = not Path(base["model_name_or_path"]).is_absolute()
+    on_hub = not Path(base["model_name_or_path"]).is_absolute() and not base.get("is_local")
     licence = _licence(base)
+    recipe = {
+        key: _public(key, value) for key, value in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(key)
+    }
+    if recipe and on_hub:
+        recipe["model_name_or_path"] = base["model_name_or_path"]
     metadata = ModelCardData(
         model_name=name.split("/")[-1],
         base_model=base["model_name_or_path"] if on_hub else None,
         library_name="peft" if saved["is_adapter"] else "transformers",
         pipeline_tag="text-generation",
         tags=["conftuner", "trl", "calibration"],
-        eval_results=_eval_results(results, manifest.get("tasks", {})) or None,
+        eval_results=_eval_results(results, found.get("tasks", {})) or None,
         **licence,
     )
     templates = Environment(
@@ -60,11 +83,11 @@ def write_card(target: Path, run: Path, name: str) -> None:
         licence=licence.get("license_name") or licence.get("license"),
         method=manifest.get("recipe", {}).get("method", "ConfTuner"),
         black_box=saved["black_box"],
-        tables={set_name: metrics_table(methods) for set_name, methods in results.items()},
+        tables={set_title(set_name, methods): metrics_table(methods) for set_name, methods in results.items()},
+        verdicts=[found.get("verdicts", {}).get(set_name) for set_name in results],
+        has_rivals=any(len(methods) > 1 for methods in results.values()),
         diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
-        recipe={
-            k: json.dumps(_public(k, v)) for k, v in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(k)
-        },
+        recipe={key: json.dumps(value) for key, value in recipe.items()},
         cue=CUE,
         own_prompt="levels" in saved,
         verifier=spec_of(saved).is_verifier,
@@ -77,6 +100,8 @@ def write_card(target: Path, run: Path, name: str) -> None:
 
 def _licence(base: dict[str, Any]) -> dict[str, Any]:
     """What the base model's own card declares, if that can be read."""
+    if base.get("is_local"):
+        return {}
     try:
         card = cached_file(base["model_name_or_path"], "README.md", revision=base["model_revision"])
         declared = (metadata_load(card) if card else None) or {}
@@ -123,4 +148,5 @@ def _public(key: str, value: Any) -> Any:
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.:@-]+", value) and not re.search(
         r"\.(jsonl?|[ct]sv|xlsx|parquet|py)\b", value
     )
-    return value if is_hub_id or value.startswith("{") else Path(value).name
+    is_local = key == "model_name_or_path" or os.path.exists(value)
+    return value if (is_hub_id and not is_local) or value.startswith("{") else Path(value).name

@@ -22,8 +22,10 @@ FORMAT_VERSION = 3
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-def write_spec(folder: str | Path, model: Any, spec: Spec, levels: LevelTree | None = None) -> None:
-    """Write `conftuner.json` for the model that was saved in the folder."""
+def write_spec(
+    folder: str | Path, model: Any, spec: Spec, levels: LevelTree | None = None, results: dict[str, Any] | None = None
+) -> None:
+    """Write `conftuner.json` for the model that was saved in the folder, with any `results` for its card."""
     prompt = spec.prompt
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
@@ -51,7 +53,7 @@ def write_spec(folder: str | Path, model: Any, spec: Spec, levels: LevelTree | N
     if levels and prompt.is_own:  # all that another program needs in order to ask for a rating
         paths = zip(levels.paths, levels.scale.values, strict=True)
         saved |= {"invocation": spec.invocation(levels), "levels": [{"tokens": p, "value": v} for p, v in paths]}
-    write_json(Path(folder) / FILE_NAME, saved)
+    write_json(Path(folder) / FILE_NAME, saved | ({"results": results} if results else {}))
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -103,10 +105,21 @@ def read_optional(name: str, file_name: str, version: int) -> dict[str, Any] | N
     return saved
 
 
+def check_base_is_known(name: str, saved: dict[str, Any], flag: str) -> None:
+    """An upload keeps only the name of a base model's folder, which must not be taken for a Hub id."""
+    if saved["base_model"].get("is_local"):
+        raise ConfTunerError(
+            f"{name} was trained on a model in a local folder, {saved['base_model']['model_name_or_path']}. Say where "
+            f"that is with {flag}."
+        )
+
+
 def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
     """How to load the model at `name`, whose file is `saved`. `base_model` replaces the saved place of its base."""
     if not saved["is_adapter"]:
         return ModelSource(name)
+    if not base_model:
+        check_base_is_known(name, saved, "--base_model")
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
     return ModelSource(base_model or base["model_name_or_path"], model_init_kwargs={}, adapter=name, **options)

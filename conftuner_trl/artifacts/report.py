@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,18 +56,34 @@ def write_report(
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"figure": figure, "accepted": accepted, "pieces": pieces_of, "best": best_rating}
-    sections = []
-    for name, methods in sets.items():
-        # The methods that rate parts get a section of their own.
-        suffixes = {key: max(filter(key.endswith, _PARTS), key=len) for key in methods}
-        for suffix, (title, unit) in _PARTS.items():
-            if own := {key.removesuffix(suffix): rows for key, rows in methods.items() if suffixes[key] == suffix}:
-                groups = by or (["field"] if unit == "fields" else ())
-                sections.append(_section(", ".join(filter(None, [name, title])), own, groups, unit))
+    sections = [
+        _section(title, methods, by or (["field"] if unit == "fields" else ()), unit)
+        for title, methods, unit in _by_section(sets)
+    ]
     write_text(path, templates.get_template("report.html").render(sections=sections, about=about, doubtful=DOUBTFUL))
 
 
-def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str], unit: str) -> dict[str, Any]:
+def verdicts(sets: dict[str, dict[str, list[Record]]]) -> dict[str, str]:
+    """The report's verdict on each set's whole replies."""
+    return {
+        name: _judge(methods)["headline"]
+        for name, every_method in sets.items()
+        for _, methods, unit in _by_section({name: every_method})
+        if unit == "replies"
+    }
+
+
+def _by_section(sets: dict[str, dict[str, list[Record]]]) -> Iterator[tuple[str, dict[str, list[Record]], str]]:
+    """Each section's title, records by method, and unit. The methods that rate parts get a section of their own."""
+    for name, methods in sets.items():
+        suffixes = {key: max(filter(key.endswith, _PARTS), key=len) for key in methods}
+        for suffix, (title, unit) in _PARTS.items():
+            if own := {key.removesuffix(suffix): rows for key, rows in methods.items() if suffixes[key] == suffix}:
+                form = next((row.get("asked_as") for rows in own.values() for row in rows), None)
+                yield ", ".join(filter(None, [name, form and f"in its {form} form", title])), own, unit
+
+
+def _judge(methods: dict[str, list[Record]]) -> dict[str, Any]:
     deployed = ["calibrated", "tuned"] if "overlap" in methods else ["tuned"]
     judged = next(method for method in (*deployed, *methods) if method in methods)
     records = methods[judged]
@@ -77,21 +93,23 @@ def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str], uni
     metrics = {method: score(rows) for method, rows in methods.items()}
     comparisons = {m: compare(records, rows) for m, rows in methods.items() if m not in (judged, f"{judged}_cued")}
     fit, headline = verdict(metrics[judged], {"constant": {}} | comparisons, chance_ece(records))
+    return {"judged": judged, "fit": fit, "headline": headline, "metrics": metrics, "comparisons": comparisons}
+
+
+def _section(name: str, methods: dict[str, list[Record]], by: Sequence[str], unit: str) -> dict[str, Any]:
+    found = _judge(methods)
+    judged, metrics, comparisons = found["judged"], found["metrics"], found["comparisons"]
+    records = methods[judged]
     pairs = {method: complete(*columns(rows)) for method, rows in methods.items()}
     pairs = {method: pair for method, pair in pairs.items() if len(pair[0]) and method != "constant"}
     wrong = [record for record in records if record["correct"] is False and record["confidence"] is not None]
-    return {
+    return found | {
         "name": name,
-        "judged": judged,
-        "fit": fit,
-        "headline": headline,
         "summary": in_plain_words(judged, complete(*columns(records)), metrics, comparisons, unit),
         "caught": sorted((r for r in wrong if r.get("sentences")), key=lambda r: r["confidence"] or 0)[
             :_GRADED_EXAMPLES
         ],
         "findings": findings(comparisons),
-        "metrics": metrics,
-        "comparisons": comparisons,
         "charts": {method: method_chart(*pair) for method, pair in pairs.items()},
         "risk_chart": risk_chart(pairs) if pairs else None,
         "breakdowns": {column: _breakdown(records, column) for column in by or _grouping_columns(records)},

@@ -125,7 +125,10 @@ class RunFolder:
     def _changes(self, earlier: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
         """The settings and fingerprints that make this another run than the earlier one."""
         then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
-        changed = sorted(key for key in {*then, *now} - _INCIDENTAL if then.get(key) != now.get(key))
+        keys = {*then, *now} - _INCIDENTAL
+        # A key that only one side gives is no change if the other has that value by default.
+        then, now = earlier.get("resolved_recipe", {}) | then, manifest["resolved_recipe"] | now
+        changed = sorted(key for key in keys if then.get(key) != now.get(key))
         # A checkpoint belongs to one way of splitting the batch.
         mid_training = earlier["stage"] == "started" and self.has_training()
         if mid_training and earlier.get("launch", manifest["launch"]) != manifest["launch"]:

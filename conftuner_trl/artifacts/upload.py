@@ -1,24 +1,28 @@
 """Upload an adapter with its card, and never the questions or answers that lie beside it."""
 
-import json
 import logging
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token, snapshot_download
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from conftuner_trl.artifacts.card import DIAGRAM, write_card
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.storage import read_json, write_text
+from conftuner_trl.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
+# These hold only for the weights that they were measured on.
+_OF_THE_WEIGHTS = ("calibration.json", "checks.json", "threshold.json", "reference.json")
 # Only these leave the folder. The records, the report and run.json hold questions or local paths.
 MODEL_FILES = (
     "adapter_config.json",
@@ -36,10 +40,10 @@ MODEL_FILES = (
     "merges.txt",
     "chat_template.jinja",
     FILE_NAME,
-    "calibration.json",
-    "checks.json",
-    "threshold.json",
+    *_OF_THE_WEIGHTS,
 )
+# The keys under which libraries note where a file was loaded from.
+_PLACE = re.compile(r".*(?:_path|_file|_dir)")
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
@@ -49,9 +53,18 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     )
 
 
+def remove_weights_files(folder: str) -> None:
+    """Delete what was measured on the weights that a folder held before."""
+    for name in _OF_THE_WEIGHTS:
+        Path(folder, name).unlink(missing_ok=True)
+
+
 @dataclass(frozen=True)
 class Destination:
-    """`base_model` is the Hub id of a base model that training loaded from a folder."""
+    """The repository is private unless `private` is False.
+
+    `base_model` is the Hub id of a base model that training loaded from a folder.
+    """
 
     repo_id: str
     private: bool | None = None
@@ -69,7 +82,7 @@ class Destination:
         """The same destination, for `conftuner push`."""
         named = {"--hub_model_id": self.repo_id, "--hub_revision": self.revision, "--hub_base_model": self.base_model}
         words = [word for flag, value in named.items() if value for word in (flag, value)]
-        return [*words, "--hub_private_repo"] if self.private else words
+        return words if self.private is None else [*words, "--hub_private_repo", str(self.private).lower()]
 
     def check(self) -> None:
         """Stop a run that could never upload. A Hub that is merely down may be back by the end."""
@@ -91,8 +104,16 @@ class Destination:
             validate_repo_id(self.repo_id)
         except ValueError as error:
             raise ConfTunerError(f"hub_model_id must look like name or org/name. {error}") from error
+        api, is_private = HfApi(token=self.token), self.private is not False
         with self._refusal():
-            return HfApi(token=self.token).create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
+            repo_id = api.create_repo(self.repo_id, private=is_private, exist_ok=True).repo_id
+            with _unless_empty():
+                if is_private and api.model_info(repo_id).private is False:
+                    raise ConfTunerError(
+                        f"{repo_id} exists and is public, and an upload holds your prompt and its examples. Make it "
+                        "private, or publish with --hub_private_repo false."
+                    )
+        return repo_id
 
     @contextmanager
     def _refusal(self) -> Iterator[None]:
@@ -106,8 +127,18 @@ class Destination:
             raise
 
 
+@contextmanager
+def _unless_empty() -> Iterator[None]:
+    """Pass over a repository or a branch that has nothing to show yet."""
+    try:
+        yield
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404:
+            raise
+
+
 def push(folder: Path, destination: Destination) -> str:
-    """Upload in one commit, and return the repository's id. The folder is only read."""
+    """Upload in one commit, which deletes an earlier upload's other files. Returns the repository's id."""
     read_metadata(str(folder.resolve()))
     files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}
     try:
@@ -116,12 +147,16 @@ def push(folder: Path, destination: Destination) -> str:
             staged = Path(scratch)
             _stage_settings(files, staged, destination.base_model)
             write_card(staged, folder, repo_id)
-            files |= {name: staged / name for name in (FILE_NAME, "adapter_config.json", "README.md", DIAGRAM)}
-            additions = [CommitOperationAdd(name, path) for name, path in files.items() if path.exists()]
+            files |= {path.name: path for path in staged.iterdir()}
+            changes: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
             api = HfApi(token=destination.token)
             if destination.revision:
                 api.create_branch(repo_id, branch=destination.revision, exist_ok=True)
-            api.create_commit(repo_id, additions, commit_message="Upload with ConfTuner", revision=destination.revision)
+            with _unless_empty():
+                for name in set(api.list_repo_files(repo_id, revision=destination.revision)) - set(files):
+                    if "/" not in name and any(fnmatch(name, pattern) for pattern in (*MODEL_FILES, DIAGRAM)):
+                        changes.append(CommitOperationDelete(name))
+            api.create_commit(repo_id, changes, commit_message="Upload with ConfTuner", revision=destination.revision)
     except ConfTunerError:
         raise
     except Exception as error:  # the client raises its own errors, its HTTP library's and ValueError
@@ -131,11 +166,24 @@ def push(folder: Path, destination: Destination) -> str:
 
 
 def _stage_settings(files: dict[str, Path], staged: Path, base_model: str | None) -> None:
-    """Copies of the two files that say where the base model is."""
-    for name in {FILE_NAME, "adapter_config.json"}.intersection(files):
-        settings = read_json(files[name])
-        if base_model and name == FILE_NAME:
-            settings["base_model"] |= {"model_name_or_path": base_model, "model_revision": None}
-        elif base_model:
-            settings["base_model_name_or_path"] = base_model
-        write_text(staged / name, json.dumps(settings, indent=2))
+    """Copies of the settings files that name no folder of this machine."""
+    saved = read_json(files[FILE_NAME])
+    base = saved["base_model"]
+    if base_model:
+        base |= {"model_name_or_path": base_model, "model_revision": None, "is_local": False}
+    elif Path(base["model_name_or_path"]).is_absolute():
+        base |= {"model_name_or_path": Path(base["model_name_or_path"]).name, "is_local": True}
+    write_json(staged / FILE_NAME, saved)
+    for name in (name for name in files if name.endswith("config.json")):
+        settings = _without_places(read_json(files[name]))
+        if name == "adapter_config.json":
+            settings["base_model_name_or_path"] = None if base.get("is_local") else base["model_name_or_path"]
+        write_json(staged / name, settings)
+
+
+def _without_places(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_places(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not (_PLACE.fullmatch(key) and isinstance(value, str))
+    }

@@ -19,6 +19,12 @@ def _given_type(key: Field[Any]) -> Any:
     return next(iter(get_args(key.type)), key.type)
 
 
+def _flag(word: str) -> bool:
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("give true or false")
+    return word.lower() == "true"
+
+
 def build_parser() -> argparse.ArgumentParser:
     """Each subcommand sets `command` to the function that carries it out."""
     parser = argparse.ArgumentParser(prog="conftuner", description="Tune a language model to state honest confidence.")
@@ -139,7 +145,7 @@ def build_parser() -> argparse.ArgumentParser:
     push = subcommands.add_parser("push", help="upload a run's adapter and model card to the Hub")
     push.add_argument("folder", help="a run's output_dir, whose recipe gives the defaults")
     push.add_argument("--hub_model_id", help="name or org/name")
-    push.add_argument("--hub_private_repo", action="store_true", default=None, help="create it as private")
+    push.add_argument("--hub_private_repo", type=_flag, nargs="?", const=True, help="false makes it public")
     push.add_argument("--hub_revision", help="the branch")
     push.add_argument("--hub_base_model", help="the Hub id of a base model that was loaded from a folder")
     push.set_defaults(command=commands.push_folder)

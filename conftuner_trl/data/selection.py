@@ -95,8 +95,10 @@ def select_for_evaluation(data: DataConfig, seed: int, trained_on: list[Record])
 def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) -> list[QuestionSet]:
     """Those that `eval_data` names, or else a share of each training set, which is taken out of it."""
     evaluation = [load_questions(source, False, data) for source in data.eval_data or ()]
-    grouped = iter(with_groups([record for questions in (*train, *evaluation) for record in questions.records]))
-    for questions in (*train, *evaluation):
+    sets = [*train, *evaluation]
+    files = [number for number, questions in enumerate(sets) for _ in questions.records]
+    grouped = iter(with_groups([record for questions in sets for record in questions.records], files))
+    for questions in sets:
         questions.records = list(islice(grouped, len(questions.records)))
     if not evaluation:
         for questions in train:
@@ -131,8 +133,7 @@ def _keep_apart(questions: QuestionSet, others: list[Record], drop_overlap: bool
         questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]
     if any(shared := related(questions.records, others)):
         found = f"{sum(shared)} row(s) of {questions.source} share a chat, a document or a group with the other side."
-        if drop_overlap and not all(shared):
-            logger.warning(f"{found} They are left out of that set.")
-            questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]
-        else:
-            logger.warning(f"Warning: {found} That flatters the results. Split the data by group.")
+        if all(shared):
+            raise ConfTunerError(f"{found} Split the data by group, or name the rows' own with --group_column.")
+        logger.warning(f"{found} They are left out of that set.")
+        questions.records = [record for record, drop in zip(questions.records, shared, strict=True) if not drop]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.groups import group_numbers
-from conftuner_trl.records import Record, whole_question
+from conftuner_trl.records import Record, whole_question, without
 
 
 def sample(records: list[Record], count: int | None, seed: int) -> list[Record]:
@@ -42,6 +42,11 @@ def overlap(train: Sequence[Record], evaluation: Sequence[Record]) -> list[bool]
 
 def related(train: Sequence[Record], evaluation: Sequence[Record]) -> list[bool]:
     """For each training record, whether a row of its group is evaluated."""
-    numbers = group_numbers([*train, *evaluation])
-    evaluated = set(numbers[len(train) :])
-    return [number in evaluated for number in numbers[: len(train)]]
+    names = {record.get("row_group") for record in evaluation}
+    if all(record.get("row_group") for record in train) and None not in names:
+        return [record["row_group"] in names for record in train]
+    # Where one side names no groups, only the rows' text can join the two.
+    rows = [without(record, "row_group") for record in (*train, *evaluation)]
+    numbers = group_numbers(rows, [0] * len(train) + [1] * len(evaluation))
+    evaluated, names = set(numbers[len(train) :]), names - {None}
+    return [number in evaluated or row.get("row_group") in names for number, row in zip(numbers, train, strict=False)]

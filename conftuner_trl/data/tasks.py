@@ -15,12 +15,16 @@ class Task:
     eval_split: str | None = None
     prompt: Prompt = field(default_factory=Prompt)
     grader: str = "auto"
-    max_new_tokens: int = 64
+    # Most replies end within this many tokens. The others are given `longest_reply`.
+    usual_reply: int = 64
+    longest_reply: int = 512
     answer_column: str | None = None
     # The Hub's rows carry passages or facts that would give the answer away.
     closed_book: bool = True
     # Right answers vary too much in wording for a rule, so a judge grades them where there is one.
     judged: bool = False
+    # No rule can stand in for that judge, so without one a true answer is set beside a false one.
+    has_two_choice_form: bool = False
 
 
 _HOTPOTQA = Prompt(
@@ -82,7 +86,7 @@ TASKS = {
     "hotpotqa": Task("hotpotqa/hotpot_qa", "distractor", "train", "validation", _HOTPOTQA, "match", 96, judged=True),
     "triviaqa": Task("mandarjoshi/trivia_qa", "rc.web.nocontext", "train", "validation", grader="match"),
     "strategyqa": Task("ChilleD/StrategyQA", None, "train", "test", _STRATEGYQA, "yesno", 96),
-    "gsm8k": Task("openai/gsm8k", "main", "train", "test", _GSM8K, "number", 320),
+    "gsm8k": Task("openai/gsm8k", "main", "train", "test", _GSM8K, "number", 320, 1024),
     "truthfulqa": Task(
         "truthfulqa/truthful_qa",
         "generation",
@@ -92,6 +96,7 @@ TASKS = {
         "match",
         answer_column="correct_answers",
         judged=True,
+        has_two_choice_form=True,
     ),
-    "quickstart": Task(grader="match", max_new_tokens=24),
+    "quickstart": Task(grader="match", usual_reply=24),
 }

@@ -1,7 +1,5 @@
 """An attention implementation that hands each layer's work to the layout of the batch."""
 
-import logging
-from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from conftuner_trl.compat import attention_implementation, takes_custom_attention
-
-logger = logging.getLogger(__name__)
-_NAME = "conftuner"
+NAME = "conftuner"
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # Every batch has a shape of its own, and cuDNN's attention would make a new plan for each.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -49,8 +44,8 @@ def _attention(
     return layout.attend(module.layer_idx, query, key, value, scale, kwargs.get("sliding_window")), None
 
 
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
 def forward(model: Any, layout: Layout, tokens: Tensor, positions: Tensor, keep: Tensor | int, **kwargs: Any) -> Tensor:
@@ -59,35 +54,3 @@ def forward(model: Any, layout: Layout, tokens: Tensor, positions: Tensor, keep:
     no_mask = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": no_mask}
     return model(**inputs, layout=layout, logits_to_keep=keep, use_cache=False, **kwargs).logits
-
-
-def enable_layouts(model: Any) -> bool:
-    """Let the model take layouts, or say once why it can't. Ordinary calls go on to SDPA as before."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if attention_implementation(model.config) != _NAME:
-        if obstacle := _obstacle(model):
-            _say_once(f"Using padded batches, which are slower: {obstacle}.")
-            return False
-        model.set_attn_implementation(_NAME)
-    return attention_implementation(model.config) == _NAME
-
-
-def _obstacle(model: Any) -> str | None:
-    config = model.config.get_text_config()
-    name = type(model).__name__
-    if attention_implementation(config) != "sdpa":
-        return f"sharing the prompt needs attn_implementation sdpa, not {attention_implementation(config)}"
-    other_layers = set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
-    if other_layers or not takes_custom_attention(model) or config is not model.config:
-        return f"{name} is not a plain stack of attention layers"
-    for option in ("attn_logit_softcapping", "num_kv_shared_layers", "attention_dropout", "attention_chunk_size"):
-        if getattr(config, option, None):
-            return f"{name} sets {option}"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return f"{name}'s position encoding depends on the length of the batch"
-    return None
-
-
-@cache
-def _say_once(message: str) -> None:
-    logger.warning(message)

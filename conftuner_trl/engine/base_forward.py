@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.budgets import PASS_TOKENS, pass_tokens
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, joined_states, prefill
@@ -25,6 +24,7 @@ from conftuner_trl.engine.layers import (
     outputs_of,
     skipping,
 )
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches, batches_by_opening, grafted
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse

@@ -1,8 +1,7 @@
 """Answer and grade a set of questions, and derive each method's records from that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.metadata import read_metadata, spec_of
@@ -22,10 +21,10 @@ from conftuner_trl.models.answering import (
     p_true,
     state_confidence,
 )
-from conftuner_trl.models.chat import TRANSIENT, Writer
+from conftuner_trl.models.chat import Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import without_stated_confidence
-from conftuner_trl.records import Record, failures, has_reply, labelled, updated
+from conftuner_trl.records import Record, has_reply, labelled, updated
 
 # A set's records, by the method that gave their confidence.
 RecordsByMethod = dict[str, list[Record]]
@@ -36,20 +35,11 @@ def starting_replies(untuned: RecordsByMethod) -> list[Record]:
     return next(iter(untuned.values()))
 
 
-def check_failures(records: Sequence[Mapping[str, Any]], max_share: float) -> None:
-    """Training fixes its rows for good, so it doesn't start on what an outage has left of them."""
-    failed = sum(count for kind, count in failures(records).items() if kind in TRANSIENT)
-    if failed > max_share * len(records):
-        raise ConfTunerError(
-            f"{failed} of {len(records)} calls met an outage or a rate limit. Run the same command to ask for just "
-            "those again, or raise max_failed_share to train without them."
-        )
-
-
 def graded_answers(model: Writer, split: Split, label: str | None) -> list[Record]:
     """The model's graded reply to each question. `label` names the progress bar."""
     replies = map_across_processes(
-        lambda part: answer(model, split.prompt, part, split.max_new_tokens, label), split.records
+        lambda part: answer(model, split.prompt, part, split.max_new_tokens, label, None, split.first_limit),
+        split.records,
     )
     return _graded(split, replies)
 
@@ -98,7 +88,7 @@ class Evaluator:
         """Each chunk is answered, graded and read by the base model in turn, so that reading starts from its states."""
         rater, done = Rater(self.base, split.spec), []
         for chunk in in_chunks(records, label):
-            replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens)
+            replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens, split.first_limit)
             graded = grade_ungraded(replied, split.grader, split.prompt.scale)
             done += as_logged(graded) if split.spec.is_verifier else rater.untuned(graded)
             self.base.forget()

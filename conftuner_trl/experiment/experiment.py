@@ -15,6 +15,7 @@ from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
 from conftuner_trl.data.sources import QuestionSet
 from conftuner_trl.data.tasks import Task
+from conftuner_trl.data.two_choice import as_two_choices
 from conftuner_trl.distributed import configure_process
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.layers import decoder_layers
@@ -22,7 +23,7 @@ from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.engine.state_files import StateFiles
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import Evaluator
-from conftuner_trl.experiment.recipe import Recipe
+from conftuner_trl.experiment.recipe import APPLICATION_TOKENS, Recipe
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
@@ -32,6 +33,7 @@ from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.prompting.rows import length_check
+from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record, without
 from conftuner_trl.storage import fingerprint
 
@@ -79,8 +81,8 @@ class Experiment:
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.spec.prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
         for questions in chain(*sets):
-            spec = recipe.spec(questions.task if questions.task_name else usual)
-            questions.keep_only(length_check(spec.prompt, self.encoder, spec.max_new_tokens, limit))
+            spec = recipe.spec(task := questions.task if questions.task_name else usual)
+            questions.keep_only(length_check(spec.prompt, self.encoder, recipe.first_limit(task), limit))
             if spec.is_verifier and not run.answerer_model:
                 questions.keep_only(Log().check)
         self.readings = list({id(found.reading): found.reading for found in chain(*sets) if found.reading}.values())
@@ -91,6 +93,9 @@ class Experiment:
         for split in self.unlabelled:  # their replies have the parts that labelled ones do
             split.spec = replace(split.spec, parts=next(filter(None, (s.spec.parts for s in self.train)), None))
         splits = self.train + self.evaluation + self.unlabelled
+        for split in splits:
+            split.spec = replace(split.spec, max_new_tokens=self._longest_reply(split, limit))
+        self.spec = replace(self.spec, max_new_tokens=splits[0].max_new_tokens)
 
         self.base = self.model(None)
         needs_replies = samples or not all(split.answered for split in splits)
@@ -103,6 +108,14 @@ class Experiment:
         )
         tone_judge = Judge(run) if run.implicit_confidence else None
         self.evaluator = Evaluator(self.base, self.answerer, tone_judge)
+
+    def _longest_reply(self, split: Split, limit: int | None) -> int:
+        """As many of the spec's tokens as fit, with the confidence, after the longest prompt that needs a reply."""
+        if not limit or split.answered or split.first_limit >= split.max_new_tokens:
+            return split.max_new_tokens
+        asked = max(len(self.encoder.prompt(split.prompt.messages(record))) for record in split.records)
+        room = limit - asked - split.spec.levels(self.encoder).longest_line
+        return max(split.first_limit, min(split.max_new_tokens, room))
 
     def model(self, adapter: str | None) -> LocalModel:
         """The base model, with the adapter in that folder if one is given."""
@@ -148,9 +161,12 @@ def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[li
         saved = spec_of(read_metadata(run.adapter))
         train: list[QuestionSet] = []
         evaluation = select_for_evaluation(run, seed, trained_on)
-        usual = Task(prompt=saved.prompt, max_new_tokens=saved.max_new_tokens)
+        usual = _saved_task(saved)
     else:
         train, evaluation = select_for_training(run, seed)
+    if run.grader in (None, "auto", "choice") and not (run.judge_model and run.grader is None):
+        train, evaluation = ([as_two_choices(questions) for questions in sets] for sets in (train, evaluation))
+    if train:
         usual = train[0].task
 
     spec = recipe.spec(usual)
@@ -176,10 +192,20 @@ def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[li
     return [train, evaluation, unlabelled], usual
 
 
+def _saved_task(saved: Spec) -> Task:
+    """How an adapter was asked in training, so that the answers cached then are found again."""
+    usual = Task(closed_book=False)
+    if saved.max_new_tokens < usual.longest_reply:
+        return replace(usual, prompt=saved.prompt, usual_reply=saved.max_new_tokens)
+    first = APPLICATION_TOKENS if saved.prompt.is_own else usual.usual_reply
+    return replace(usual, prompt=saved.prompt, usual_reply=first, longest_reply=saved.max_new_tokens)
+
+
 def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[[], Judge]) -> Split:
     """A set that is not a task is asked like `usual`, the way that the adapter is trained."""
     run, task = recipe.run, questions.task
-    spec = recipe.spec(task if questions.task_name else usual, questions.records)
+    asked = task if questions.task_name else usual
+    spec, first_limit = recipe.spec(asked, questions.records), recipe.first_limit(asked)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
     records = questions.records if spec.prompt.is_own else list(map(trimmed, questions.records))
     rows = [without(record, "row_group") for record in records]
@@ -190,7 +216,8 @@ def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[
         questions.answered,
         questions.gradable,
         spec,
+        first_limit,
         judge() if grader == "judge" else get_grader(grader, run, records),
         describe_auto(records) if grader == "auto" else "",
-        fingerprint([rows, spec.prompt.to_dict(), grader_identity(grader, run), spec.max_new_tokens]),
+        fingerprint([rows, spec.prompt.to_dict(), grader_identity(grader, run), first_limit]),
     )

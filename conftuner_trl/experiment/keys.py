@@ -41,7 +41,7 @@ _HELP = _OWN_HELP | {
     "load_in_4bit": "Quantise the base model, for QLoRA.",
     "lora_r": "The adapter's rank.",
     "output_dir": "Where the adapter, the metrics and the report go.",
-    "learning_rate": "The recipes' 1e-3 suits probe_init, which is on by default.",
+    "learning_rate": "By default 1e-3, or 1e-4 for the paper's loss, or 1e-2 for a verifier.",
     "num_train_epochs": "Passes over the training rows.",
     "per_device_train_batch_size": "Rows in each step of each process.",
     "preserve_answers": "Let the adapter act only from the confidence on, so that no answer changes.",

@@ -18,7 +18,9 @@ from conftuner_trl.experiment.baseline_config import BaselineConfig
 from conftuner_trl.experiment.recipe_file import Settings, check_keys, read_settings
 from conftuner_trl.experiment.run_config import RunConfig
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.precision import device, mixed_precision, sharded_storage
 from conftuner_trl.options import nested
+from conftuner_trl.prompting.encoding import end_of_turn
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, ProsePrompt, read_examples
 from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
@@ -27,8 +29,8 @@ from conftuner_trl.trainer.config import ConfTunerConfig
 CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
 # Every linear module of a Llama layer. In a family that has others, a recipe with these names gets those.
 _LLAMA_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
-# The longest reply under an application's own prompt, unless the recipe or a task says.
-_APPLICATION_TOKENS = 256
+# The usual reply under an application's own prompt, unless a task says.
+APPLICATION_TOKENS = 256
 
 
 @dataclass
@@ -53,25 +55,30 @@ class Recipe:
             trust_remote_code=self.training.trust_remote_code,
             model_init_kwargs=dict(self.training.model_init_kwargs or {}),
         )
-        if source.load_in_4bit and self.training.shards_weights and not source.bnb_4bit_quant_storage:
-            # Weights stored as integers are not sharded. With float16, the storage must be float32.
-            storage = "bfloat16" if source.resolved_dtype() == "bfloat16" else "float32"
-            source = replace(source, bnb_4bit_quant_storage=storage)
+        mixed = self.training.compute_dtype
+        if mixed and not source.dtype and device().type == "cuda":
+            source = replace(source, dtype=mixed)
+        if source.load_in_4bit and self.training.shards_weights:
+            source = replace(source, bnb_4bit_quant_storage=sharded_storage(mixed, source.bnb_4bit_quant_storage))
         return source
 
     def spec(self, task: Task, records: Sequence[Record] = ()) -> Spec:
         """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
         spec = self.training.spec(self.prompt(task.prompt, is_task=bool(task.dataset)))
         has_fields = spec.prompt.is_own and any("expected" in record for record in records)
-        is_application = spec.prompt.is_own and task == Task(closed_book=False)
         return replace(
             spec,
             writes=spec.writes and not self.run.black_box,
             parts=spec.parts or ("fields" if has_fields else None),
-            max_new_tokens=self.run.max_new_tokens or (_APPLICATION_TOKENS if is_application else task.max_new_tokens),
+            max_new_tokens=self.run.max_new_tokens or task.longest_reply,
             base_revision=self.model.model_revision,
             columns=self.run.remembered(),
         )
+
+    def first_limit(self, task: Task) -> int:
+        """The tokens that a reply is given at first."""
+        is_application = self.training.own_prompt and task == Task(closed_book=False)
+        return self.run.max_new_tokens or (APPLICATION_TOKENS if is_application else task.usual_reply)
 
     def prompt(self, usual: Prompt, is_task: bool = False) -> Prompt:
         """The `usual` prompt, with what the recipe changes in it."""
@@ -90,7 +97,7 @@ class Recipe:
         return ProsePrompt.like(prompt) if self.run.implicit_confidence else prompt
 
     def tokenizer(self) -> Any:
-        """The adapter's tokenizer, or else the model's with the recipe's chat template, and the recipe's end token."""
+        """The adapter's tokenizer, or else the model's with the recipe's chat template and its end token."""
         tokenizer = replace(self.source(), adapter=self.run.adapter).tokenizer()
         if (template := self.training.chat_template_path) and not self.run.adapter:
             if not Path(template).is_file():
@@ -98,6 +105,8 @@ class Recipe:
                     f"There is no file {template}. In a recipe, chat_template_path names a .jinja file."
                 )
             tokenizer.chat_template = Path(template).read_text(encoding="utf-8-sig")
+        if not self.run.adapter:
+            tokenizer.eos_token = end_of_turn(tokenizer)
         tokenizer.eos_token = self.training.eos_token or tokenizer.eos_token
         return tokenizer
 
@@ -154,6 +163,10 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
     parser = _Parser(CONFIG_CLASSES, allow_abbrev=False)
     parser.set_defaults(dtype=None, use_peft=True, output_dir=f"runs/{Path(name).stem}")
     parser.set_defaults(**_unset(settings))
+    if settings.get("dtype") and not {"bf16", "fp16"}.intersection(settings):  # the trainer doesn't see that key
+        use_cpu = str(settings.get("use_cpu")).lower() == "true"
+        mixed = mixed_precision(None, False, use_cpu, settings["dtype"])
+        parser.set_defaults(bf16=mixed == "bfloat16", fp16=mixed == "float16")
     words = [word for key, value in settings.items() for word in _as_words(key, value)]
     try:
         run, training, model, baseline = parser.parse_args_into_dataclasses(words, look_for_args_file=False)

@@ -1,6 +1,7 @@
 """Read a recipe and its command-line overrides, and check what can be checked before torch is imported."""
 
 import difflib
+import logging
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -11,10 +12,12 @@ import yaml
 from conftuner_trl.bundled import find
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.sources import load_questions, local_file
+from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.keys import KEYS
 from conftuner_trl.models.roles import ROLES
 
+logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
 _RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_ratio": "warmup_steps"}
 
@@ -32,7 +35,23 @@ def overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
     stale = {f"{role}_key_env" for role in ROLES if f"{role}_url" in moved and settings.get(f"{role}_url")}
     if "model_name_or_path" in moved:  # nor does a revision follow to another model
         stale.add("model_revision")
+    # A recipe's caps and evaluation sets were chosen for its named tasks, and don't follow to a user's own rows.
+    for_tasks = set()
+    for key, cap in (("train_data", "max_train_samples"), ("eval_data", "max_eval_samples")):
+        if key in moved and changes[key] and _are_tasks(settings.get(key)) and not _are_tasks(changes[key]):
+            for_tasks.add(cap)
+            if key == "train_data" and _are_tasks(settings.get("eval_data")):
+                for_tasks |= {"eval_data", "max_eval_samples"}
+    if unused := sorted(for_tasks.intersection(settings) - set(changes)):
+        logger.info(f"The recipe's {', '.join(unused)}: not used, since they are for its tasks and not for your rows.")
+    stale |= for_tasks
     return {key: value for key, value in settings.items() if key not in stale} | changes
+
+
+def _are_tasks(sources: Any) -> bool:
+    return all(
+        str(source).partition(":")[0] in TASKS for source in (sources if isinstance(sources, list) else [sources])
+    )
 
 
 def check_keys(settings: Settings, name: str) -> None:

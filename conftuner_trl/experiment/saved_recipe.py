@@ -4,13 +4,17 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.metadata import check_base_is_known, read_metadata, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.recipe import Recipe, parse_recipe
 from conftuner_trl.experiment.recipe_file import overridden
+from conftuner_trl.models.loading import ModelSource
 
-_OF_THAT_RUN = ("output_dir", "overwrite_output_dir", "push_to_hub", "resume_from_checkpoint", "deepspeed", "fsdp")
+_OF_THAT_RUN = (
+    *("output_dir", "overwrite_output_dir", "push_to_hub", "resume_from_checkpoint", "deepspeed", "fsdp"),
+    *("probe_init", "format_weight", "answer_kl_weight", "answer_loss_weight"),
+)
 
 
 def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
@@ -22,8 +26,8 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
     if manifest:
         settings = {key: value for key, value in manifest["recipe"].items() if key not in _OF_THAT_RUN}
     else:
-        source = vars(source_of(adapter, saved))
-        settings = {key: source[key] for key in saved["base_model"] if key in source}
+        source = saved["base_model"]
+        settings = {key: source[key] for key in source if key in ModelSource.__dataclass_fields__}
         settings["chat_template_kwargs"] = json.dumps(saved["prompt"]["chat_template_kwargs"])
     settings |= {
         "adapter": adapter,
@@ -42,6 +46,8 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
             "p_true": settings.get("p_true", False),
         }
     changed = overridden(settings, overrides)
+    if "model_name_or_path" not in overridden({}, overrides):
+        check_base_is_known(adapter, saved, "--model_name_or_path")
     if changed.get("eval_data") != settings.get("eval_data") and "labels" not in overridden({}, overrides):
         # The run's file of labels was for its own rows.
         stale = ("labels", "join", "only_labels", "correct_column") if settings.get("labels") else ()

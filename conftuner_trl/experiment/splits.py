@@ -19,6 +19,7 @@ class Split:
         answered: whether the records came with replies.
         gradable: whether a new reply to each question could be graded.
         spec: how the questions are asked, and their replies rated.
+        first_limit: the tokens that a reply is given at first. See `answer`.
         grader: how the replies are graded.
         auto_rules: which rules that means, if it is `auto`.
         fingerprint: a digest of all that, by which a rerun notices a change.
@@ -30,6 +31,7 @@ class Split:
     answered: bool
     gradable: bool
     spec: Spec
+    first_limit: int
     grader: Grader
     auto_rules: str
     fingerprint: str

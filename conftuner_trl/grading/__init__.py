@@ -11,7 +11,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.grading.rules import RULES, AnswerKey, pick_rule
 from conftuner_trl.models.roles import Roles
-from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.prompting.replies import is_cut_short, parse_reply
 from conftuner_trl.records import Record, accepted, has_reply, is_gradable, without
 
 RULE_NAMES = ("auto", *RULES)
@@ -93,15 +93,20 @@ def grader_identity(name: str, roles: Roles) -> str:
 def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
     """The records with `answer`, `confidence` and `correct`.
 
-    A confidence that they already have is kept, and so is the grade of a row that has nothing to grade by.
+    A confidence that they already have is kept. So is the grade, if any, of a row that has nothing to grade by, or
+    whose reply was cut short of its answer.
     """
     graded = [without(read_response(record, scale), "judge_failure") for record in records]
     for record in graded:
-        record["correct"] = None if is_gradable(record) else record.get("correct")
-    gradable = [record for record in graded if has_reply(record) and is_gradable(record)]
+        record["correct"] = None if _can_grade(record) else record.get("correct")
+    gradable = [record for record in graded if has_reply(record) and _can_grade(record)]
     for record, verdict in zip(gradable, grader(gradable), strict=True):
         record |= without(verdict, *(key for key, value in verdict.items() if value is None))
     return graded
+
+
+def _can_grade(record: Record) -> bool:
+    return is_gradable(record) and not is_cut_short(record)
 
 
 def grade_ungraded(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:

@@ -11,7 +11,7 @@ from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
-from conftuner_trl.models.loading import device
+from conftuner_trl.models.precision import device
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.records import Record, has_reply, is_gradable, labelled
 from conftuner_trl.trainer.checkpoints import fit, saving
@@ -33,9 +33,7 @@ class ConfTuner(Method):
         # A GPU gets a whole batch, to try its memory. On a CPU that would take long, and memory is seldom short.
         count = _TRIAL_ROWS if device().type == "cpu" else max(_TRIAL_ROWS, args.per_device_train_batch_size)
         records = heapq.nlargest(count, split.records, key=lambda record: len(str(split.prompt.messages(record))))
-        collator = CorrectnessCollator(
-            experiment.encoder.tokenizer, split.prompt, max_length=None, rated_parts=args.rated_parts
-        )
+        collator = _collator(experiment, split)
         assert experiment.peft_config
         try:
             if experiment.answerer is experiment.base:
@@ -62,13 +60,21 @@ class ConfTuner(Method):
         args.push_to_hub, args.hub_token = False, None  # the run uploads at its end, and checkpoints store these
 
         def encoded(split: Split, records: list[Record]) -> list[dict[str, Any]]:
-            collator = CorrectnessCollator(tokenizer, split.prompt, max_length=None, rated_parts=args.rated_parts)
-            return collator.encode_all(labelled(records), args.dataset_num_proc)
+            return _collator(experiment, split).encode_all(labelled(records), args.dataset_num_proc)
 
-        unlabelled = [record for records in answers.unlabelled for record in records if has_reply(record)]
+        train = [row for rows in map(encoded, experiment.train, answers.train) for row in rows]
+        ungraded = list(zip(experiment.unlabelled, answers.unlabelled, strict=True))
         if args.teacher_weight:  # a log's rows that nobody labelled
-            logged = (record for records in answers.train for record in records if not is_gradable(record))
-            unlabelled += [record for record in logged if record["correct"] is None and has_reply(record)]
+            for split, records in zip(experiment.train, answers.train, strict=True):
+                ungraded.append((split, [r for r in records if r["correct"] is None and not is_gradable(r)]))
+        has_fields = any(row["fields"] for row in train)
+        unlabelled = [
+            row
+            for split, records in ungraded
+            for row in _collator(experiment, split).encode_unlabelled(
+                [r for r in records if has_reply(r)], has_fields, args.dataset_num_proc
+            )
+        ]
         eval_sets = None
         if args.eval_strategy != "no":
             pairs = zip(experiment.evaluation, answers.evaluation, strict=True)
@@ -76,10 +82,8 @@ class ConfTuner(Method):
         trainer = ConfTunerTrainer(
             model=experiment.base.model,
             args=args,
-            data_collator=CorrectnessCollator(
-                tokenizer, experiment.train[0].prompt, max_length=None, rated_parts=args.rated_parts
-            ),
-            train_dataset=[row for rows in map(encoded, experiment.train, answers.train) for row in rows],
+            data_collator=_collator(experiment, experiment.train[0]),
+            train_dataset=train,
             eval_dataset=next(iter(eval_sets.values())) if eval_sets and len(eval_sets) == 1 else eval_sets,
             processing_class=tokenizer,
             peft_config=experiment.peft_config,
@@ -98,7 +102,6 @@ class ConfTuner(Method):
         fit(trainer)
         with saving(folder.path):
             trainer.save_model()
-            trainer.create_model_card(str(folder.path))
         if (fitted := trainer.calibration) and not (
             (experiment.spec.is_verifier and fitted.field) or fitted.reply
         ).uses_level:
@@ -110,3 +113,9 @@ class ConfTuner(Method):
     def cost(self, num_samples: int) -> tuple[int, int]:
         """One reply, in training and afterwards."""
         return 1, 1
+
+
+def _collator(experiment: Experiment, split: Split) -> CorrectnessCollator:
+    """For the split's own prompt. The rows' lengths have been checked."""
+    parts = experiment.recipe.training.rated_parts
+    return CorrectnessCollator(experiment.encoder, split.prompt, max_length=None, rated_parts=parts)

@@ -19,12 +19,12 @@ from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.compat import TakesTokenizedDataset
 from conftuner_trl.distributed import map_across_processes, print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.evaluation import check_failures
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.methods.samples import sampled_answers
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
+from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import ProsePrompt
@@ -74,7 +74,7 @@ def _examples(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]
         limit = baseline.sample_max_new_tokens or split.max_new_tokens
         split = replace(split, spec=replace(split.spec, prompt=ProsePrompt.like(split.prompt), max_new_tokens=limit))
         sampled = sampled_answers(experiment.answerer, split, baseline.sampling(seed))
-        check_failures([record for group in sampled for record in group], experiment.recipe.run.max_failed_share)
+        check_enough_graded([record for group in sampled for record in group], experiment.recipe.run.max_failed_share)
         for record, group in zip(split.records, sampled, strict=True):
             prompt_ids = encoder.prompt(split.prompt.messages(record))
             groups.append([{**reply, "prompt_ids": prompt_ids} for reply in group if reply["correct"] is not None])

@@ -19,7 +19,9 @@ def sampled_answers(model: Writer, split: Split, sampling: Sampling) -> list[lis
     """For each question, the model's graded samples."""
 
     def sample(part: Sequence[Record]) -> list[list[Record]]:
-        replies = answer(model, split.prompt, part, split.max_new_tokens, f"{split.name}, sampling", sampling)
+        replies = answer(
+            model, split.prompt, part, split.max_new_tokens, f"{split.name}, sampling", sampling, split.first_limit
+        )
         return by_question(grade(replies, split.grader, split.prompt.scale), sampling)
 
     return map_across_processes(sample, split.records)

@@ -17,11 +17,12 @@ from conftuner_trl.compat import TakesTokenizedPrompts
 from conftuner_trl.data.splits import sample
 from conftuner_trl.distributed import map_across_processes, print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.evaluation import check_failures, graded_answers
+from conftuner_trl.experiment.evaluation import graded_answers
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.methods.sayself_targets import load_embedder, reflect, sampled_targets
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
+from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.models.answering import reply_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.replies import parse_reply
@@ -84,7 +85,7 @@ class SaySelf(Method):
                 experiment.answerer, split, sampling, self.embedder, recipe.baseline.cluster_threshold, max_failed_share
             )
             reflected = map_across_processes(lambda part: reflect(self.strong, part), targets)
-            check_failures(reflected, max_failed_share)
+            check_enough_graded(reflected, max_failed_share)
             for target in filter(has_reply, reflected):
                 line = get_scale(split.prompt.scale).write(target["confidence"])
                 text = f"{target['chain']}\nReflection: {target['reflection']}\n{line}"
@@ -124,7 +125,7 @@ def _cued_replies(experiment: Experiment, supervised: str, cue: list[int]) -> li
         count = math.ceil(recipe.baseline.rl_questions / len(experiment.train))
         split = replace(split, records=sample(split.records, count, recipe.training.seed))
         records = graded_answers(model, split, f"{split.name}, answers for RL")
-        check_failures(records, recipe.run.max_failed_share)
+        check_enough_graded(records, recipe.run.max_failed_share)
         for record in labelled(records):
             asked, body = reply_tokens(model, split.prompt, record)
             rows.append({"prompt": " ".join(map(str, asked + body + cue)), "correct": record["correct"]})

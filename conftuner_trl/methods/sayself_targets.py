@@ -8,11 +8,11 @@ from accelerate import PartialState
 
 from conftuner_trl.distributed import gather_from_each
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.evaluation import check_failures
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import grade
 from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.samples import by_question
+from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.metrics.scores import Array
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Sampling, Writer
@@ -75,8 +75,8 @@ def sampled_targets(
     def own_share() -> list[Chain]:
         questions = split.records[state.process_index :: state.num_processes]
         marked: list[Record] = []
-        replies = answer(model, split.prompt, questions, split.max_new_tokens, "Sampling", sampling)
-        check_failures(replies, max_failed_share)
+        replies = answer(model, split.prompt, questions, split.max_new_tokens, "Sampling", sampling, split.first_limit)
+        check_enough_graded(replies, max_failed_share)
         samples = [
             [{**r, "chain": parse_reply(r["response"] or "").body} for r in group if has_reply(r)]
             for group in by_question(replies, sampling)
@@ -90,7 +90,7 @@ def sampled_targets(
             return cast(list[Chain], graded)
 
         found = targets(samples, groups, mark)
-        check_failures(marked, max_failed_share)
+        check_enough_graded(marked, max_failed_share)
         return found
 
     return [record for part in gather_from_each(own_share) for record in part]

@@ -20,7 +20,9 @@ def arguments(kind: Any, training: TrainingArguments, given: dict[str, Any], **o
     """A config of that `kind`, with the keys that the recipe has `given` and that all trainers share."""
     shared = {option.name for option in fields(TrainingArguments)}.intersection(given)
     settings = {key: given[key] for key in shared} | {"push_to_hub": False, "eval_strategy": "no"}
-    settings |= {key: getattr(training, key) for key in ("output_dir", "use_cpu", "bf16", "dataloader_pin_memory")}
+    settings |= {
+        key: getattr(training, key) for key in ("output_dir", "use_cpu", "bf16", "fp16", "dataloader_pin_memory")
+    }
     args = kind(**settings | own)
     one_gpu_per_process(args)
     return args

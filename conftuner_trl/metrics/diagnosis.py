@@ -1,10 +1,12 @@
 """Plain-language warnings about a run whose confidence is of little use."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.scores import Metrics
-from conftuner_trl.records import Record, accepted
+from conftuner_trl.prompting.replies import is_cut_short
+from conftuner_trl.records import TRANSIENT, Record, accepted, failures, is_gradable
 
 _LOPSIDED = 0.05
 _NEAR_CHANCE = 0.55
@@ -18,9 +20,25 @@ def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
     if share <= _MANY_UNFINISHED:
         return []
     return [
-        f"{share:.0%} of {whose} replies reached max_new_tokens, and were graded as they stood. "
-        "Raise it if they stop before the answer."
+        f"{share:.0%} of {whose} replies reached max_new_tokens. Those that it cut short are not graded, so the "
+        "figures leave out the longest replies. Raise it."
     ]
+
+
+def check_enough_graded(records: Sequence[Any], max_share: float) -> None:
+    """Training fixes its rows for good, so it doesn't start on what an outage or a token limit has left of them."""
+    cut = sum(record.get("correct") is None and is_gradable(record) and is_cut_short(record) for record in records)
+    if cut > max_share * len(records):
+        raise ConfTunerError(
+            f"{cut} of {len(records)} replies were cut short by the token limit, and so are ungraded. Raise "
+            "max_new_tokens, or raise max_failed_share to train on the shorter replies alone."
+        )
+    failed = sum(count for kind, count in failures(records).items() if kind in TRANSIENT)
+    if failed > max_share * len(records):
+        raise ConfTunerError(
+            f"{failed} of {len(records)} calls met an outage or a rate limit. Run the same command to ask for just "
+            "those again, or raise max_failed_share to train without them."
+        )
 
 
 def training_warnings(accuracy: float, rows: int, own_prompt: bool = False) -> list[str]:

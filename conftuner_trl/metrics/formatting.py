@@ -11,6 +11,12 @@ def figure(value: float | None) -> str:
     return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
 
 
+def set_title(name: str, methods: dict[str, Metrics]) -> str:
+    """A set's name, with the form that its questions were put in if that isn't their own."""
+    form = next(iter(methods.values())).get("asked_as")
+    return f"{name}, in its {form} form" if form else name
+
+
 def metrics_table(methods: dict[str, Metrics]) -> str:
     """One row for each method."""
     keys = {"n": "n", "accuracy": "accuracy", "ECE": "ece", "AUROC": "auroc", "Brier": "brier", "levels": "levels"}

@@ -10,7 +10,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.prompting.replies import is_cut_short, parse_reply
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import FieldRating, Message, Record, has_reply, shown_question, updated, without
 
@@ -30,14 +30,27 @@ def answer(
     max_new_tokens: int,
     label: str | None = None,
     sampling: Sampling | None = None,
+    first_limit: int | None = None,
 ) -> list[Record]:
-    """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each."""
-    completions = model.chat([prompt.messages(record) for record in records], max_new_tokens, label, sampling)
-    repeated = [record for record in records for _ in range(sampling.count if sampling else 1)]
+    """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each.
+
+    A batch's memory goes by its limit. So a lower `first_limit` is tried first, and only the replies that it cuts short
+    are written again at full length.
+    """
+    limit, count = min(first_limit or max_new_tokens, max_new_tokens), sampling.count if sampling else 1
+    completions = model.chat([prompt.messages(record) for record in records], limit, label, sampling)
+    repeated = [record for record in records for _ in range(count)]
     if len(completions) != len(repeated) or not all(isinstance(found, Completion) for found in completions):
         raise ConfTunerError(f"{type(model).__name__}.chat must return a list of {len(repeated)} Completion objects.")
     encoder = getattr(model, "encoder", None)
-    return [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
+    replies = [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
+    cut = sorted({i // count for i, reply in enumerate(replies) if is_cut_short(reply)})
+    if cut and limit < max_new_tokens:
+        again = [records[i] for i in cut]
+        longer = answer(model, prompt, again, max_new_tokens, label and f"{label}, longer replies", sampling)
+        for place, reply in zip((i * count + draw for i in cut for draw in range(count)), longer, strict=True):
+            replies[place] = reply if is_cut_short(replies[place]) else replies[place]
+    return replies
 
 
 def as_logged(records: Sequence[Record]) -> list[Record]:
@@ -66,9 +79,12 @@ def with_completion(record: Record, completion: Completion, prompt: Prompt, enco
     return updated(record, {**logprob_summary(logprobs), "response_ids": completion.tokens, "token_logprobs": logprobs})
 
 
-def answer_missing(model: Writer, prompt: Prompt, records: Sequence[Record], max_new_tokens: int) -> list[Record]:
+def answer_missing(
+    model: Writer, prompt: Prompt, records: Sequence[Record], max_new_tokens: int, first_limit: int | None = None
+) -> list[Record]:
     """The records, each with a reply: the one that it came with, or else the model's."""
-    new = iter(answer(model, prompt, [record for record in records if record.get("response") is None], max_new_tokens))
+    unanswered = [record for record in records if record.get("response") is None]
+    new = iter(answer(model, prompt, unanswered, max_new_tokens, first_limit=first_limit))
     return [
         next(new)
         if record.get("response") is None

@@ -8,9 +8,6 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import is_thinking
 from conftuner_trl.records import Message
 
-# The failures that may pass by themselves. The others are refusal, cut_off and rejected.
-TRANSIENT = ("rate_limit", "outage")
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -27,7 +24,7 @@ class Completion:
     """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`.
 
     `tool_calls` are given where the text has them as bare JSON, and not as the model wrote them. A reply that
-    `hit_token_limit` stands as it is.
+    `hit_token_limit` can be rated, though it may stop short of its answer.
     """
 
     text: str | None

@@ -16,9 +16,9 @@ import openai
 from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.cache import cached
-from conftuner_trl.models.chat import TRANSIENT, Completion, Role, Sampling
+from conftuner_trl.models.chat import Completion, Role, Sampling
 from conftuner_trl.prompting.json_replies import with_calls
-from conftuner_trl.records import Message, counted
+from conftuner_trl.records import TRANSIENT, Message, counted
 from conftuner_trl.storage import well_formed
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate import PartialState
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +16,7 @@ from transformers.utils import cached_file
 from trl import ModelConfig, get_quantization_config
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.precision import default_dtype, device
 from conftuner_trl.storage import default_cache_dir, digest, fingerprint, read_json, write_text
 
 _HASHED_BYTES = 2**28
@@ -70,9 +70,7 @@ class ModelSource:
         """The name of the dtype to load in. By default, half precision on a GPU and float32 elsewhere."""
         if self.dtype == "auto":
             return str(self.config().dtype or torch.float32).removeprefix("torch.")
-        if self.dtype or device().type != "cuda":
-            return self.dtype or ("bfloat16" if device().type == "mps" else "float32")
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+        return self.dtype or default_dtype()
 
     def skeleton(self) -> Any:
         """The architecture, without weights."""
@@ -185,12 +183,6 @@ def _stamp(folder: Path, pattern: str) -> list[Any]:
                 digest(path) if small else (stat.st_size, stat.st_mtime_ns),
             ]
     return stamps
-
-
-def device() -> torch.device:
-    """This process's device."""
-    found = PartialState().device
-    return torch.device("cpu") if found.type == "cpu" else found
 
 
 def keep_trainable(model: Any) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from accelerate.utils.memory import clear_device_cache
 
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.budgets import decoded_rows
 from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import TokenTree, batches, shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.engine.sampling import Sampler
@@ -89,7 +89,7 @@ class LocalModel:
         label: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
-        """A reply that reaches the limit stands as it is, unless it is still thinking and so holds no answer."""
+        """See `Writer.chat`."""
         prompts = [self.encoder.prompt(messages) for messages in conversations]
         completions, special = [], set(self.encoder.tokenizer.all_special_ids)
         for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):

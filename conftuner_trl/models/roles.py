@@ -80,12 +80,14 @@ class Roles:
 
         from conftuner_trl.models.loading import ModelSource
         from conftuner_trl.models.local import LocalModel
-        from conftuner_trl.prompting.encoding import ChatEncoder
+        from conftuner_trl.prompting.encoding import ChatEncoder, end_of_turn
 
         if unknown := set(role.options) - set(_LOCAL_OPTIONS):
             raise ConfTunerError(f"{name}_options has {min(unknown)}. A local model takes {', '.join(_LOCAL_OPTIONS)}.")
         template_options = role.options.pop("chat_template_kwargs", None)
         source = ModelSource(role.model, **role.options)
         source.check_memory()
-        encoder = ChatEncoder(source.tokenizer(), template_options)
+        tokenizer = source.tokenizer()
+        tokenizer.eos_token = end_of_turn(tokenizer)
+        encoder = ChatEncoder(tokenizer, template_options)
         return LocalModel(source, encoder, self.cache(), self.generation_batch_size, resident=resident)

@@ -47,17 +47,17 @@ class ChatEncoder:
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
-        opened = self._render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
+        opened = self.render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
         self.opening = _THINKING if opened else ""
         self._takes_system = True
         try:
-            self._render([{"role": "system", "content": "?"}, {"role": "user", "content": "?"}])
+            self.render([{"role": "system", "content": "?"}, {"role": "user", "content": "?"}])
         except ConfTunerError:
             self._takes_system = as_given
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
-        return ToolSupport.of(self._render)
+        return ToolSupport.of(self.render)
 
     @classmethod
     def for_prompt(cls, tokenizer: Any, prompt: Prompt) -> "ChatEncoder":
@@ -73,7 +73,8 @@ class ChatEncoder:
         system, first, *rest = messages
         return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
-    def _render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
+    def render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
+        """The chat template's text for the messages, which ends where the reply starts if they are `to_answer`."""
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages),
@@ -93,7 +94,7 @@ class ChatEncoder:
         turns, tools = self.fitted(messages), getattr(messages, "tools", None)
         if tools and not self._tool_support.definitions:
             turns, tools = with_definitions(turns, tools), None
-        return self._encode(self._render(*self._defused([turns, tools])))
+        return self._encode(self.render(*self._defused([turns, tools])))
 
     def _defused(self, value: Any) -> Any:
         """The value with a break inside each special token that it spells: in a role, a content or a tool call."""
@@ -141,7 +142,7 @@ class ChatEncoder:
             return list(generated[:-1] if generated[-1] in self._special else generated)
         if tool_calls and self._tool_support.fitted([turn := turn_with_calls(text, tool_calls)]) == [turn]:
             before, turn, tools = self._defused([self.fitted(messages), turn, getattr(messages, "tools", None)])
-            asked, answered = self._render(before, tools), self._render([*before, turn], tools, to_answer=False)
+            asked, answered = self.render(before, tools), self.render([*before, turn], tools, to_answer=False)
             written = answered.removeprefix(asked)
             if written != answered and tool_calls[0]["function"]["name"] in written:
                 tokens = self._encode(written.rstrip())
@@ -206,6 +207,14 @@ def with_fixed_date(template: str) -> str:
     """The chat template with a fixed date wherever it would write today's, which would change the prompt daily."""
     today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(today, lambda found: found[1] + _FIXED_DATE.strftime(found[2]) + found[1], template)
+
+
+def end_of_turn(tokenizer: Any) -> str:
+    """The special token with which the chat template closes a reply. If it writes none, the tokenizer's own."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _BREAK}]
+    closing = ChatEncoder(tokenizer).render(turns, to_answer=False).rpartition(_BREAK)[2].lstrip()
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    return max(filter(closing.startswith, special), key=len, default=tokenizer.eos_token)
 
 
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:

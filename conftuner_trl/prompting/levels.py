@@ -30,6 +30,7 @@ class LevelTree:
         if len(set(self.paths)) < len(lines) or not self.cue:
             raise ConfTunerError(f"This tokenizer can't spell the {scale.name} scale. Try confidence_scale 0-9.")
         self.cue = self.cue if cued else []
+        self.longest_line = len(self.cue) + max(map(len, self.paths))
         self.children: dict[Node, list[int]] = {}
         for path in self.paths:
             for depth, token in enumerate(path):

@@ -1,8 +1,11 @@
 """Take the answer and the stated confidence out of a model's reply."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from conftuner_trl.prompting.final_answer import corrected_answer
 from conftuner_trl.prompting.json_replies import Structure, json_object, json_values
 from conftuner_trl.prompting.scales import SCALES
 
@@ -10,6 +13,7 @@ _MARKUP = r"[*_`]{0,4}"
 _CUE = re.compile(rf"[*_`(\[]{{0,4}}(?<![^\W_])confidence(?: level| score)?{_MARKUP}[ \t]*[:=：]{_MARKUP}", re.I)
 _THINKING_ENDS = ("</think>", "</thinking>", "[/THINK]")
 _THINKING_STARTS = ("<think>", "<thinking>", "[THINK]")
+_LOOP_CHARACTERS, _LOOP_REPEATS = 60, 3
 # Maths that is set off on lines of its own.
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.S)
 _NUMBER = r"\d{1,3}(?:[.,]\d+)?|\.\d+"
@@ -30,7 +34,7 @@ class Reply:
 
     Attributes:
         body: the reply up to its confidence line, thinking included: the text that the confidence is about.
-        answer: what follows the last `Answer:`, or else the body after any thinking.
+        answer: what follows the last `Answer:`, or any later correction of it. Else the body after any thinking.
         confidence: from 0 to 1, if a valid one was stated.
         is_labelled: whether the answer had such a label.
     """
@@ -58,13 +62,22 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     end = next((cue.start() for cue in cues if cue.start() >= start), len(text))
     answer = text[start:end].strip()
     if labels:
-        answer = display[0] if (display := _DISPLAY.match(answer)) else answer.partition("\n")[0]
+        line, _, afterwards = answer.partition("\n")
+        correction = corrected_answer(afterwards.partition("Reflection:")[0])
+        answer = correction or (display[0] if (display := _DISPLAY.match(answer)) else line)
     elif cues and not answer:  # the confidence came first, and the answer has no label
         answer, end = text[cues[-1].end() :].partition("\n")[2], len(text)
     # The word may come up again, as in "Reason for my confidence: ...".
     values = (found for cue in reversed(cues) if (found := _VALUE.match(text, cue.end())))
     confidence = _read_value(next(values, None), scale)
     return Reply((thought + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence, bool(labels))
+
+
+def is_cut_short(record: Mapping[str, Any]) -> bool:
+    """Whether a token limit ended the reply before it had its say. One that was repeating itself had no more to say."""
+    text = record.get("response") or ""
+    is_looping = len(text) >= _LOOP_CHARACTERS and text.count(text[-_LOOP_CHARACTERS:]) >= _LOOP_REPEATS
+    return record.get("reply_failure") == "cut_off" or (record.get("hit_token_limit") is True and not is_looping)
 
 
 def after_thinking(text: str) -> str:

@@ -120,7 +120,7 @@ def encode_sentences(record: Mapping[str, Any], prompt: Prompt, encoder: ChatEnc
 
 def check_length(record: Mapping[str, Any], tokens: int, levels: LevelTree, max_length: int | None) -> None:
     """Refuse a row whose prompt and answer, `tokens` long, leave no room for the confidence."""
-    tokens += len(levels.cue) + max(map(len, levels.paths))
+    tokens += levels.longest_line
     if max_length and tokens > max_length:
         row = f"The row with id {record['id']}, which asks" if "id" in record else "The row that asks"
         raise ConfTunerError(

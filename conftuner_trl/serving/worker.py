@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import Continuation, LiveBatch, decode_padded
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.sampling import RowSamplers, Sampler
 from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.chat import Completion

@@ -15,7 +15,7 @@ from conftuner_trl.data.objects import plain
 from conftuner_trl.data.reading import BadRowError, to_records
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
-from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.encoding import ChatEncoder, end_of_turn
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.rows import LabelledRow, Part, check_length
 from conftuner_trl.prompting.spec import Spec
@@ -42,7 +42,7 @@ class CorrectnessCollator:
     `encode` or `__call__`, and the trainer uses what they return.
 
     Args:
-        tokenizer: a tokenizer with a chat template.
+        tokenizer: a tokenizer with a chat template. Its `eos_token` is set to the one that closes the template's turns.
         prompt: the prompt that the responses were written for, and the scale.
         grader: labels rows that have no `correct`. A rule's name, or a function of (question, answer, references).
         max_length: the most tokens in a row. A longer one is refused, never cut.
@@ -58,7 +58,10 @@ class CorrectnessCollator:
         rated_parts: str | None = None,
     ) -> None:
         self.prompt, self.rated_parts = prompt or (OwnPrompt() if rated_parts else Prompt()), rated_parts
-        self.encoder = ChatEncoder.for_prompt(tokenizer, self.prompt)
+        if not isinstance(tokenizer, ChatEncoder):  # a run gives its encoder, whose end token is settled
+            tokenizer.eos_token = end_of_turn(tokenizer)
+            tokenizer = ChatEncoder.for_prompt(tokenizer, self.prompt)
+        self.encoder = tokenizer
         self.levels = Spec(self.prompt, parts=rated_parts).levels(self.encoder)
         self.max_length = max_length
         self._grade = get_grader(grader)
@@ -115,6 +118,16 @@ class CorrectnessCollator:
         indices = Dataset.from_dict({"index": range(len(rows))})
         options = {"input_columns": "index", "remove_columns": "index", "new_fingerprint": "encoded"}
         return indices.map(lambda index: self.encode(rows[index]), num_proc=processes, **options).to_list()
+
+    def encode_unlabelled(
+        self, rows: Sequence[Mapping[str, Any]], has_fields: bool, processes: int | None = None
+    ) -> list[dict[str, Any]]:
+        """Encode the rows without any grade. Their replies get a slot for each field if the labelled ones do."""
+        unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None}
+        unknown |= {"fields": {}} if has_fields else {}
+        return self.encode_all(
+            [row if "prompt_ids" in row else {**row, **unknown} for row in self.read(rows)], processes
+        )
 
     def check_length(self, row: Mapping[str, Any], tokens: int) -> None:
         """Refuse a row whose prompt and answer, `tokens` long, leave no room for the confidence line."""

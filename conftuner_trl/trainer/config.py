@@ -1,15 +1,16 @@
 """The settings of `ConfTunerTrainer`."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers.utils import is_torch_bf16_gpu_available
 from trl import SFTConfig
 
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.precision import mixed_precision
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.prompting.spec import Spec
@@ -31,6 +32,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+# Our metrics and loss terms of which less is better, under any set's name.
+_LOWER_IS_BETTER = re.compile(r"(?:^|_)(?:ece|brier|format|teacher|answer_kl)$")
+
+
+def _decided(description: str) -> Any:
+    """A key whose default follows from the others."""
+    return field(default=None, metadata={"help": description})
+
+
 @dataclass
 class ConfTunerConfig(SFTConfig):
     """`SFTConfig`, plus the scale and the terms that go with the tokenized Brier score.
@@ -38,6 +48,7 @@ class ConfTunerConfig(SFTConfig):
     With `teacher_weight`, `format_weight` and `answer_kl_weight` all 0, the loss is the paper's.
     """
 
+    learning_rate: float = _decided("By default, what suits the loss and the adapter: see `usual_learning_rate`.")
     max_length: int | None = field(
         default=4096, metadata={"help": "The most tokens in a prompt and reply. A longer row is refused, never cut."}
     )
@@ -47,21 +58,15 @@ class ConfTunerConfig(SFTConfig):
     teacher_weight: float = field(
         default=1.0, metadata={"help": "Weight of the pull towards a probe's estimate that each answer is right."}
     )
-    probe_init: bool = field(
-        default=True, metadata={"help": "With a teacher, start LoRA's A matrices as probes for it, and freeze them."}
+    probe_init: bool | None = _decided(
+        "With a teacher, start LoRA's A matrices as probes for it, and freeze them. By default, for any fresh LoRA."
     )
-    format_weight: float = field(
-        default=1.0, metadata={"help": "Weight of writing a valid confidence line after the answer, then stopping."}
-    )
-    answer_kl_weight: float = field(
-        default=3.0, metadata={"help": "Weight of the KL divergence from the starting model on the answer's tokens."}
-    )
+    format_weight: float = _decided("Weight of writing a valid confidence line after the answer, then stopping: 1.")
+    answer_kl_weight: float = _decided("Weight of the KL divergence from the starting model on the answer: 3.")
     answer_loss_weight: float = field(
         default=0.0, metadata={"help": "Weight of the paper's cross-entropy on the answer, a mean over its tokens."}
     )
-    preserve_answers: bool = field(
-        default=False, metadata={"help": "Let the adapter act only from the confidence cue on (activated LoRA)."}
-    )
+    preserve_answers: bool = _decided("Let the adapter act only from the confidence cue on (activated LoRA).")
     own_prompt: bool = field(
         default=False, metadata={"help": "Send each row's messages as they are, and rate the reply afterwards."}
     )
@@ -102,8 +107,49 @@ class ConfTunerConfig(SFTConfig):
         fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"
         return bool(fsdp or (self.deepspeed_plugin and self.deepspeed_plugin.zero_stage == 3))
 
+    @property
+    def compute_dtype(self) -> str | None:
+        """That of mixed precision, if it is on."""
+        return "bfloat16" if self.bf16 else "float16" if self.fp16 else None
+
+    def usual_learning_rate(self, has_adapter: bool = True, has_relay: bool = True) -> float:
+        """The rate for this loss. It is high only where nothing can damage the replies, or terms hold them in place."""
+        if not has_adapter:
+            return 2e-5
+        if self.rated_parts:  # with a relay, only the top layer is trained
+            return 1e-2 if has_relay and self.teacher_weight and self.probe_init is not False else 1e-3
+        return 1e-3 if self.preserve_answers or (self.answer_kl_weight and self.format_weight) else 1e-4
+
+    def _decide_kind(self) -> None:
+        """Fill in the keys that depend on what is trained, and refuse any that the user set against it."""
+        fixed: dict[str, Any] = {}
+        if self.rated_parts:
+            reason = "A verifier writes nothing, and its adapter acts over the whole reply"
+            fixed = {
+                "preserve_answers": False,
+                "format_weight": 0.0,
+                "answer_kl_weight": 0.0,
+                "answer_loss_weight": 0.0,
+            }
+            self.own_prompt = True
+        elif self.own_prompt or self.preserve_answers:
+            reason = f"With {'own_prompt' if self.own_prompt else 'preserve_answers'}, the answer is left untrained"
+            fixed = {"preserve_answers": True, "answer_loss_weight": 0.0}
+        for name, value in ({"preserve_answers": False, "format_weight": 1.0, "answer_kl_weight": 3.0} | fixed).items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+            elif name in fixed and getattr(self, name) != value:
+                raise ConfTunerError(f"{reason}, so {name} can't be {getattr(self, name)}. Remove it.")
+        if self.probe_init and not self.teacher_weight:
+            raise ConfTunerError("probe_init fits probes for the teacher, so teacher_weight must be above 0.")
+
     def __post_init__(self) -> None:
         get_scale(self.confidence_scale)
+        if self.rated_parts not in (None, "sentences"):
+            raise ConfTunerError(
+                f"rated_parts is {self.rated_parts!r}. Give sentences, or remove it: fields need no key."
+            )
+        self._decide_kind()
         for name in ("teacher_weight", "format_weight", "answer_kl_weight", "answer_loss_weight", "frozen_cache_gb"):
             if not getattr(self, name) >= 0:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 0 or more.")
@@ -113,28 +159,24 @@ class ConfTunerConfig(SFTConfig):
                     f"{name} doesn't apply: ConfTuner has its own loss, rows and batches. Remove the setting."
                 )
         self.pad_to_multiple_of = None  # TRL would turn "auto" into a number on some GPUs
-        if self.rated_parts not in (None, "sentences"):
-            raise ConfTunerError(
-                f"rated_parts is {self.rated_parts!r}. Give sentences, or remove it: fields need no key."
-            )
-        if self.rated_parts:  # a verifier writes nothing, so it has no reply to keep and no line to learn
-            if self.preserve_answers:
-                raise ConfTunerError("A verifier's adapter acts over the reply. Remove preserve_answers.")
-            self.own_prompt, self.format_weight, self.answer_kl_weight, self.answer_loss_weight = True, 0.0, 0.0, 0.0
-        elif self.own_prompt:  # the replies are the base model's, so there is no answer to train on
-            self.preserve_answers, self.answer_loss_weight = True, 0.0
         if self.preserve_answers:
-            if self.answer_loss_weight:
-                raise ConfTunerError("preserve_answers leaves the answer untrained. Set answer_loss_weight to 0.")
             # Only the few tokens from the cue on hold activations, so there is nothing to save by recomputing.
             self.activation_checkpointing = False
+
+        # The trainer decides this again once it knows the adapter, unless the rate has been changed by then.
+        self.decided_learning_rate = self.usual_learning_rate() if self.learning_rate is None else None
+        self.learning_rate = self.decided_learning_rate or self.learning_rate
+        if self.greater_is_better is None and _LOWER_IS_BETTER.search(self.metric_for_best_model or ""):  # type: ignore[has-type]
+            self.greater_is_better = False
 
         if not torch.accelerator.is_available():
             # `use_cpu` would silently bypass DeepSpeed.
             self.use_cpu = not (self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true")
             self.dataloader_pin_memory = False
-        if self.bf16 is None:  # type: ignore[has-type]
-            self.bf16 = not (self.fp16 or self.use_cpu) and torch.cuda.is_available() and is_torch_bf16_gpu_available()
+        if not (self.bf16 and self.fp16):  # type: ignore[has-type]
+            dtype = self.model_init_kwargs.get("dtype") if isinstance(self.model_init_kwargs, dict) else None
+            mixed = mixed_precision(self.bf16, self.fp16, self.use_cpu, dtype)  # type: ignore[has-type]
+            self.bf16, self.fp16 = mixed == "bfloat16", mixed == "float16"
         super().__post_init__()
         one_gpu_per_process(self)
         state = self.distributed_state

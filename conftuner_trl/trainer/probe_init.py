@@ -34,14 +34,29 @@ _GRAM_BYTES = 2**32  # per pass over the rows; a large model takes several passe
 
 
 def fresh_layers(model: Any) -> dict[str, Any]:
-    """The linear LoRA layers that have not been trained or initialised in some other way, by the name of their `A`."""
+    """The linear LoRA layers that can start as probes, by the name of their `A`."""
+    return {} if probe_obstacle(model) else _linear_lora_layers(model)
+
+
+def probe_obstacle(model: Any) -> str | None:
+    """Why the model's adapter can't start as probes, if it can't."""
+    layers, config = _linear_lora_layers(model).values(), getattr(model, "active_peft_config", None)
+    if not layers:
+        return "the model has no LoRA adapter on linear modules"
+    if any(list(layer.lora_B) != ["default"] for layer in layers):
+        return "the model has an adapter that isn't named `default`"
+    if (start := getattr(config, "init_lora_weights", True)) not in (True, "gaussian"):
+        return f"init_lora_weights is {start!r}, which starts the adapter in another way"
+    if any(layer.lora_B["default"].weight.any() for layer in layers):
+        return "the adapter has been trained already"
+    return None
+
+
+def _linear_lora_layers(model: Any) -> dict[str, Any]:
     return {
         f"{name}.lora_A.default.weight": layer
         for name, layer in model.named_modules()
-        if isinstance(layer, LoraLayer)
-        and isinstance(layer.get_base_layer(), torch.nn.Linear)
-        and list(layer.lora_B) == ["default"]
-        and not layer.lora_B["default"].weight.any()
+        if isinstance(layer, LoraLayer) and isinstance(layer.get_base_layer(), torch.nn.Linear)
     }
 
 

@@ -22,7 +22,8 @@ from conftuner_trl.engine.layers import depths, frozen_depth
 from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.models.base_pass import probed_layers
 
-_VALUES = ("v_proj",)
+# A fused projection gives the queries, the keys and then the values.
+_VALUES, _FUSED = ("v_proj", "qkv_proj"), "qkv_proj"
 _WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear", "dense", "fc2")
 # How much a probe's score moves each output of its module, beside how much that output varies by itself.
 _VALUE_SIZE, _CARRIER_SIZE = 1.0, 0.2
@@ -53,16 +54,15 @@ def build_relay(
         rows: the training rows.
         label: for a progress bar.
     """
-    depth_of = depths(forward.layers[:-1])
-    below, probed = {n: layer for n, layer in layers.items() if layer in depth_of}, probed_layers(len(forward.layers))
-    middle = {name: layer for name, layer in below.items() if probed[0] <= depth_of[layer] <= probed[-1]}
-    values, writers = ({n: m for n, m in middle.items() if n.split(".")[-4] in kinds} for kinds in (_VALUES, _WRITERS))
+    below, values, writers = _parts(forward.layers, layers)
     weights = {}
-    if writers and len(below) < len(layers):
+    if has_relay(forward.layers, layers):
         for layer in below.values():
             layer.lora_dropout["default"] = torch.nn.Identity()
         for name, probes in fit(values, True).items():
             _write(values[name], probes, _PROBE_ROWS[:1], _VALUE_SIZE)
+            if name.split(".")[-4] == _FUSED:
+                values[name].lora_B["default"].weight[: -_value_size(forward.model.config.get_text_config())] = 0
         for name, probes in fit(writers, False).items():
             _write(writers[name], probes, _PROBE_ROWS[:forks], _CARRIER_SIZE)
         weights = {
@@ -72,6 +72,35 @@ def build_relay(
         }
     forward.freeze_below(frozen_depth(forward.model, lambda _, parameter: parameter.requires_grad), rows, label)
     return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+
+
+def has_relay(stack: Sequence[Any], layers: Layers) -> bool:
+    """Whether an adapter with these untrained layers has a module to write the score, and one to read it."""
+    below, _, writers = _parts(stack, layers)
+    return bool(writers) and len(below) < len(layers)
+
+
+def missing_step(stack: Sequence[Any], layers: Layers) -> str | None:
+    """What the adapter lacks for a whole relay, in words for the user."""
+    if not has_relay(stack, layers):
+        return "It has no relay, which needs an adapter on the output modules of the middle layers and on the top layer"
+    if not _parts(stack, layers)[1]:
+        return f"Its relay lacks the first step, which needs an adapter on {' or '.join(_VALUES)} in the middle layers"
+    return None
+
+
+def _parts(stack: Sequence[Any], layers: Layers) -> tuple[Layers, Layers, Layers]:
+    """The layers below the top of the decoder's `stack`, and of those the middle's value projections and writers."""
+    depth_of, probed = depths(stack[:-1]), probed_layers(len(stack))
+    below = {name: layer for name, layer in layers.items() if layer in depth_of}
+    middle = {name: layer for name, layer in below.items() if probed[0] <= depth_of[layer] <= probed[-1]}
+    values, writers = ({n: m for n, m in middle.items() if n.split(".")[-4] in kinds} for kinds in (_VALUES, _WRITERS))
+    return below, values, writers
+
+
+def _value_size(config: Any) -> int:
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) * head_size
 
 
 def _write(layer: Any, probes: Tensor, rows: Sequence[int], size: float) -> None:

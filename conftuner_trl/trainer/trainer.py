@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import is_peft_model
 from datasets import Dataset
 from peft import LoraConfig, PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
@@ -21,17 +23,19 @@ from conftuner_trl.artifacts.calibration import SavedCalibration, write_calibrat
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, write_spec
-from conftuner_trl.artifacts.upload import Destination, push
+from conftuner_trl.artifacts.upload import Destination, push, remove_weights_files
 from conftuner_trl.compat import SFTTrainerHooks
 from conftuner_trl.data.objects import as_table
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.layers import decoder_layers
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.groups import with_groups
-from conftuner_trl.metrics.scores import calibration_metrics
 from conftuner_trl.models.loading import keep_trainable
+from conftuner_trl.models.precision import sharded_storage
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
@@ -40,17 +44,19 @@ from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.trainer.calibration import fit_calibration, fit_sentence_calibration
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
+from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
-from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
-from conftuner_trl.trainer.relay import build_relay
+from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers, probe_obstacle
+from conftuner_trl.trainer.relay import build_relay, has_relay, missing_step
 from conftuner_trl.trainer.targets import RowTargets, compute_targets
 from conftuner_trl.trainer.targets_cache import cached_tensors
 
 logger = logging.getLogger(__name__)
-_LOWEST_RATE_FOR_PROBES, _HIGHEST_RATE_WITHOUT_RELAY = 1e-4, 3e-3
+# A learning rate that is this many times the usual one, or as many times less, gets a warning.
+_UNUSUAL_RATE = 4
 
 
-class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
+class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
     """Teaches a model to state how likely its answer is to be right.
 
     Args:
@@ -61,7 +67,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             and a label or what to grade it by.
         eval_dataset: the same, or a mapping of names to such datasets.
         processing_class: the tokenizer. By default, the collator's or the model's.
-        compute_metrics: by default, the ECE, AUROC and Brier score of the stated confidences.
+        compute_metrics: given the stated confidences and the labels. Its metrics are logged beside ours.
         peft_config: the adapter. Without one, the whole model is trained.
         study_cache: a folder, for this starting model alone, that keeps the teacher's targets and the probes.
         unlabelled_dataset: more rows with a reply and no grade, which are trained on the teacher's estimate alone.
@@ -105,45 +111,74 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         self.calibration: SavedCalibration | None = None
         self.checks: list[Check] = []
         self.reuse: Reuse | None = None
+        self.evaluated = defaultdict(dict)
         if unlabelled_dataset and not args.teacher_weight:
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         super().__init__(
             model=model,
             args=args,
             data_collator=data_collator,
-            train_dataset=self.encode_dataset(train_dataset, unlabelled_dataset or ()),
+            train_dataset=None if train_dataset is None else self._training_set(train_dataset, unlabelled_dataset),
             eval_dataset=self.encode_dataset(eval_dataset) if eval_dataset is not None else None,
             processing_class=tokenizer,
-            compute_metrics=compute_metrics or _calibration,
+            compute_metrics=compute_metrics,
             peft_config=peft_config,
             **kwargs,
         )
         _check_adapter(getattr(self.model, "active_peft_config", None), self.spec)
         keep_trainable(self.model)
-        if peft_config and not self.args.shards_weights:
-            # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
-            for parameter in self.model.parameters():
-                if parameter.requires_grad:
-                    parameter.data = parameter.data.float()
+        self._settle_precision()
+        self._settle_start()
+        if self.args.fast_paths:  # its trial runs the model, which can't be done once the weights are sharded
+            enable_layouts(self.model)
 
-    def encode_dataset(self, rows: Any, unlabelled: Any = ()) -> Any:
+    def _settle_precision(self) -> None:
+        for parameter in self.model.parameters():
+            if self.args.shards_weights and hasattr(parameter, "quant_storage"):
+                sharded_storage(self.args.compute_dtype, parameter.dtype)
+            # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
+            if parameter.requires_grad and is_peft_model(self.model):
+                parameter.data = parameter.data.float()
+
+    def _settle_start(self) -> None:
+        """Decide whether the adapter starts as probes, and then the learning rate unless the user gave one."""
+        args, stack, obstacle = self.args, list(decoder_layers(self.model)), probe_obstacle(self.model)
+        if obstacle and args.probe_init:
+            raise ConfTunerError(f"probe_init can't be done: {obstacle}. Change that, or remove probe_init.")
+        if obstacle and args.probe_init is None and args.teacher_weight:
+            logger.warning(f"Training starts without probes, and so learns more slowly: {obstacle}.")
+        self.starts_from_probes = bool(args.teacher_weight) and args.probe_init is not False and not obstacle
+        layers = fresh_layers(self.model) if self.starts_from_probes else {}
+        if self.spec.is_verifier and layers and (missing := missing_step(stack, layers)):
+            logger.warning(f"Warning: this verifier will learn less well. {missing}.")
+        usual = args.usual_learning_rate(is_peft_model(self.model), has_relay(stack, layers))
+        if args.learning_rate == args.decided_learning_rate:
+            args.learning_rate = args.decided_learning_rate = usual
+        elif args.learning_rate > _UNUSUAL_RATE * usual or (layers and args.learning_rate < usual / _UNUSUAL_RATE**2):
+            logger.warning(f"Warning: learning_rate is {args.learning_rate:g}. This loss and adapter want {usual:g}.")
+
+    def encode_every_row(self, rows: Any) -> Dataset:
         """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
+        records: list[Any] = self.data_collator.read([row for _, row in as_table(rows)])
+        records = records if any("prompt_ids" in record for record in records) else with_groups(records)
+        return Dataset.from_list(self.data_collator.encode_all(records, self.args.dataset_num_proc))
+
+    def encode_dataset(self, rows: Any) -> Any:
+        """The same for the rows that have a label, in one dataset or in a mapping of several."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
-        records: list[Any] = self.data_collator.read([row for _, row in as_table(() if rows is None else rows)])
-        records = records if any("prompt_ids" in record for record in records) else with_groups(records)
-        encoded = self.data_collator.encode_all(records, self.args.dataset_num_proc)
+        encoded = self.encode_every_row(rows).to_list()
         labelled = [row for row in encoded if row["correct"] is not None]
         if not labelled:
             raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
         if len(labelled) < len(encoded):
             logger.warning(f"Leaving out {len(encoded) - len(labelled)} of {len(encoded)} rows that have no grade.")
-        # Unlabelled replies get a confidence for each field if labelled ones do.
-        unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None}
-        unknown |= {"fields": {}} if any(row.get("fields") for row in labelled) else {}
-        extra = self.data_collator.encode_all(
-            [{**row, **unknown} for row in self.data_collator.read(list(unlabelled))], self.args.dataset_num_proc
-        )
+        return Dataset.from_list(labelled)
+
+    def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
+        labelled = self.encode_dataset(rows).to_list()
+        has_fields = any(row.get("fields") for row in labelled)
+        extra = self.data_collator.encode_unlabelled(list(unlabelled or ()), has_fields, self.args.dataset_num_proc)
         encoded = [row | {"index": i} for i, row in enumerate(labelled + extra)]
         dataset = Dataset.from_list(encoded)
         if not self.args.shuffle_dataset:
@@ -157,7 +192,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
     @cached_property
     def rows(self) -> list[LabelledRow]:
         """The training rows as the collator hands them to the loss, by their `index`."""
-        encoded = sorted(self.train_dataset, key=itemgetter("index"))
+        encoded = sorted(self.train_dataset or (), key=itemgetter("index"))
         return [
             replace(self.data_collator.unpad(self.data_collator([row]))[0], group=row.get("group")) for row in encoded
         ]
@@ -181,12 +216,6 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         # Before any checkpoint is loaded, so that a resumed run has the same targets.
         if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
             self._prepare_targets()
-        has_relay = any(".lora_B." in name for name in self.probes)
-        if self.spec.is_verifier and not has_relay and self.args.learning_rate > _HIGHEST_RATE_WITHOUT_RELAY:
-            logger.warning(
-                f"learning_rate {self.args.learning_rate:g} suits a verifier that trains only its top layer. That "
-                "needs probe_init, and an adapter on all linear modules of the top half. Restore those, or try 1e-3."
-            )
         if self.reuse and self.reuse.store:
             self.reuse.store.clear()
             if not self.spec.activated:  # a plain LoRA is about to change the states that the store is for
@@ -196,7 +225,10 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         )
         self.args.num_train_epochs = max(self.args.num_train_epochs, self.args.min_train_steps / math.ceil(steps))
         self.calibration, self.checks = None, []
+        self.evaluated.clear()
         output = super().train(*args, **kwargs)
+        if self.args.load_best_model_at_end:
+            self.evaluated[self.state.global_step] = self.evaluated[self.state.best_global_step]
         # Every process reads the same rows, since sharded weights are gathered in step.
         model, collator = self.model_wrapped if self.args.shards_weights else self.model, self.data_collator
         model.eval()
@@ -225,7 +257,7 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         depends_on = [list(map(astuple, rows)), bool(args.format_weight), stop, levels.paths]
         stored = cached_tensors(self.study_cache, depends_on, compute)
         self.targets = [RowTargets(**fields) for fields in stored]
-        if args.teacher_weight and args.probe_init:
+        if self.starts_from_probes:
             self._start_from_probes([found.probabilities for found in self.targets], depends_on)
 
     def _start_from_probes(self, estimates: list[list[float]], depends_on: list[Any]) -> None:
@@ -249,8 +281,6 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
         for name, probes in fitted.items():
             self.model.get_parameter(name).requires_grad_(False).copy_(probes)
         self.probes |= fitted
-        if self.probes and self.args.learning_rate < _LOWEST_RATE_FOR_PROBES:
-            logger.warning(f"learning_rate {self.args.learning_rate:g} is low for probe_init. Use 1e-3 or more.")
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -274,34 +304,27 @@ class ConfTunerTrainer(SFTTrainerHooks, SFTTrainer):
             self.log_term(name, value)
         return (output.loss, {"confidence": output.confidence}) if return_outputs else output.loss
 
-    def prediction_step(
-        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[Any, Any, Any]:
-        """Predictions are the confidences written after the cue, choosing greedily among valid tokens."""
-        inputs = self.to_device(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
-        return (loss, None, None) if prediction_loss_only else (loss, outputs["confidence"], inputs["correct"])
-
     def complete_state_dict(self, state_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Add the frozen probes, which ZeRO-3 leaves out because it gathers only trainable weights."""
         return self.probes | state_dict
 
     def save_metadata(self, folder: str) -> None:
-        """Write `conftuner.json` beside the weights, and after training `calibration.json` and `checks.json`."""
+        """Write our files and the model card beside the weights, and delete those of any earlier weights."""
         parts = self.spec.parts or ("fields" if any(row.parts for row in self.rows) else None)
-        write_spec(folder, self.model, replace(self.spec, parts=parts), self.data_collator.levels)
+        remove_weights_files(folder)
+        write_spec(folder, self.model, replace(self.spec, parts=parts), self.data_collator.levels, self.results())
         if self.calibration:
             saved = source_of(folder, read_metadata(folder))
             write_calibration(folder, replace(self.calibration, weights=saved.digests()))
         if self.checks:
             write_checks(folder, self.checks)
+        write_card(Path(folder), Path(folder), self.args.hub_model_id or folder)
 
     def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
-        """Write a card that shows how to use the saved model."""
+        """Write the card of the model that is saved in `output_dir`. `save_model` does that too."""
         folder = Path(self.args.output_dir)
         if self.args.should_save and (folder / FILE_NAME).exists():
-            write_card(folder, folder, self.args.hub_model_id or model_name or folder.name)
+            write_card(folder, folder, self.args.hub_model_id or model_name or str(folder))
 
     def push_to_hub(
         self, *_: Any, token: str | None = None, revision: str | None = None, private: bool | None = None, **__: Any
@@ -373,8 +396,3 @@ def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objec
         answer_kl=0.0 if spec.activated else args.answer_kl_weight,  # that adapter can't change the answer
     )
     return Objective(levels, weights, spec)
-
-
-def _calibration(prediction: EvalPrediction) -> dict[str, float]:
-    metrics = calibration_metrics(prediction.predictions, prediction.label_ids)
-    return {key: metrics[key] for key in ("ece", "auroc", "brier", "levels") if metrics[key] is not None}

@@ -32,7 +32,7 @@ def try_training(
     forward = CachedForward(model, prefix, len(spec.invocation(levels)), 2**30, args.fast_paths)
 
     targets = compute_targets(forward, rows, positions, levels, (), spec, progress=False)
-    if args.teacher_weight and args.probe_init:
+    if args.teacher_weight and args.probe_init is not False:
         layers = fresh_layers(model)
         if spec.is_verifier:  # with no probes, but frozen as it will be, since that sets the memory of a step
             frozen = build_relay(forward, layers, lambda *_: {}, len(levels.forks), [row.tree for row in positions])

@@ -22,8 +22,9 @@ from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
 from conftuner_trl.models.answering import answer_missing, in_chunks
 from conftuner_trl.models.chat import Log, Writer
-from conftuner_trl.models.loading import context_length, device
+from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.models.precision import device
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.rows import check_lengths, length_check

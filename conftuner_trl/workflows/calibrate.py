@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from conftuner_trl.artifacts.calibration import SavedCalibration, SentenceCalibration, write_calibration
+from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import write_checks
+from conftuner_trl.artifacts.metadata import FILE_NAME
 from conftuner_trl.artifacts.reference import reference_of, write_reference
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
@@ -24,6 +26,7 @@ from conftuner_trl.metrics.scores import Array, Metrics, calibration_metrics
 from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.records import Record, updated
+from conftuner_trl.storage import read_json, write_json
 from conftuner_trl.workflows.ask import ConfidentModel
 from conftuner_trl.workflows.upstream_checks import check_setup
 
@@ -60,6 +63,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         correct, folds = np.array([record["correct"] for record in rated], dtype=float), groups % _FOLDS
         calibration, after = (_fit_sentences if model.spec.is_verifier else _fit_replies)(model, pairs, correct, folds)
         _copy_model(model.name, folder)
+        write_card(folder, folder, str(output))
         write_reference(folder, reference_of([r | {"calibrated": new} for r, new in zip(rated, after, strict=True)]))
         if checks:
             write_checks(folder, checks)
@@ -124,3 +128,7 @@ def _copy_model(name: str, target: Path) -> None:
     for path in {path for pattern in MODEL_FILES for path in source.glob(pattern)}:
         if path.name != "threshold.json":
             shutil.copyfile(path, target / path.name)
+    # The results were measured with the calibration that is being replaced.
+    write_json(
+        target / FILE_NAME, {key: value for key, value in read_json(source / FILE_NAME).items() if key != "results"}
+    )

@@ -9,9 +9,13 @@ import torch
 from peft import PeftModel
 
 from conftuner_trl.artifacts.calibration import read_calibration, write_calibration
+from conftuner_trl.artifacts.card import results_of, write_card
 from conftuner_trl.artifacts.checks import make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.reference import read_reference, write_reference
 from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.artifacts.saved_threshold import read_threshold, save_threshold
+from conftuner_trl.artifacts.upload import model_folder
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
@@ -46,7 +50,7 @@ def export(
         )
     if max_samples < 1:
         raise ConfTunerError(f"max_samples is {max_samples}. It must be 1 or more.")
-    folder = RunFolder(adapter)
+    folder, stored = RunFolder(adapter), model_folder(adapter)
     questions = sample(
         read_records(data, ["question", "response"] if spec.is_verifier else ["question"])
         if data
@@ -74,7 +78,7 @@ def export(
         original.unload()
         dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)
-        write_json(scratch / FILE_NAME, saved | {"is_adapter": False})
+        write_json(scratch / FILE_NAME, saved | {"is_adapter": False, "results": results_of(stored)})
         if calibration := read_calibration(adapter):
             write_calibration(scratch, replace(calibration, weights=ModelSource(str(scratch)).digests()))
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
@@ -82,6 +86,11 @@ def export(
         write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels))))
         found = {"dtype": dtype} | shift(before, rated_by(merged, before), replies_of(merged, "Merged"))
         write_json(scratch / "export.json", found)
+        if reference := read_reference(stored):
+            write_reference(scratch, reference)
+        if threshold := read_threshold(adapter):
+            save_threshold(str(scratch), threshold)
+        write_card(scratch, scratch, str(output))
     return found
 
 

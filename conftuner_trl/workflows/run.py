@@ -9,6 +9,7 @@ from typing import Any
 
 from accelerate import PartialState
 
+from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.reference import reference_of, write_reference
 from conftuner_trl.artifacts.report import write_report
 from conftuner_trl.artifacts.run_folder import RunFolder
@@ -16,16 +17,15 @@ from conftuner_trl.artifacts.upload import Destination, push
 from conftuner_trl.data.summary import summarise
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.evaluation import RecordsByMethod, check_failures, starting_replies
+from conftuner_trl.experiment.evaluation import RecordsByMethod, starting_replies
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.methods import get_method
 from conftuner_trl.methods.base import Answers, Method
-from conftuner_trl.metrics.diagnosis import check_labels_differ, limit_warnings, result_warnings, training_warnings
-from conftuner_trl.metrics.formatting import metrics_table
+from conftuner_trl.metrics.diagnosis import check_enough_graded, check_labels_differ, result_warnings, training_warnings
+from conftuner_trl.metrics.formatting import metrics_table, set_title
 from conftuner_trl.metrics.scores import Metrics, score
-from conftuner_trl.models.chat import TRANSIENT
-from conftuner_trl.records import Record, counted, failures, labelled
+from conftuner_trl.records import TRANSIENT, Record, counted, failures, labelled
 from conftuner_trl.storage import read_json, read_own_records, write_json, write_records
 
 Results = dict[str, dict[str, Metrics]]
@@ -59,7 +59,7 @@ def run(recipe: Recipe) -> Results:
 
     results: Results = run_on_main(lambda: read_json(folder.path / "metrics.json"))
     for name, methods in results.items():
-        print_main(f"\n{name}\n{metrics_table(methods)}")
+        print_main(f"\n{set_title(name, methods)}\n{metrics_table(methods)}")
         for warning in result_warnings(methods):
             print_main(f"Warning: {warning}")
     print_main(f"\n{'The adapter, ' if trains else ''}metrics.json and report.html are in {folder.path}.")
@@ -114,7 +114,7 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
                 folder.path, reference_of(rated, graded if experiment.spec.keeps_replies and experiment.train else ())
             )
         )
-    run_on_main(lambda: _save_results(folder, results, _about(experiment, graded)))
+    run_on_main(lambda: _save_results(folder, results, _about(experiment, graded), bool(experiment.peft_config)))
 
 
 def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Record]]:
@@ -131,17 +131,19 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
     everything = [record for records in answers for record in records]
     run_on_main(lambda: write_records(path, everything))
     train, failed = labelled(everything), failures(everything)
+    if train or not set(failed) & set(TRANSIENT):
+        check_enough_graded(everything, experiment.recipe.run.max_failed_share)
     if not train:
         fix = f"The calls failed: {counted(failed)}." if failed else "Check that the grader suits the accepted answers."
         raise ConfTunerError(f"No training answer could be graded. {fix}")
-    check_failures(everything, experiment.recipe.run.max_failed_share)
     accuracy = sum(bool(record["correct"]) for record in train) / len(train)
     print_main(f"{accuracy:.1%} of {len(train)} graded training answers are right.")
-    if failed:
-        print_main(f"Warning: these are left out of training: {counted(failed)}.")
-    for warning in limit_warnings(score(everything), "the training") + training_warnings(
-        accuracy, len(train), experiment.spec.prompt.is_own
-    ):
+    cut = Counter(
+        "cut short by max_new_tokens" for r in everything if r["correct"] is None and r.get("hit_token_limit")
+    )
+    if failed or cut:
+        print_main(f"Warning: these are left out of training: {counted(failed + cut)}.")
+    for warning in training_warnings(accuracy, len(train), experiment.spec.prompt.is_own):
         print_main(f"Warning: {warning}")
     return answers
 
@@ -163,13 +165,16 @@ def _about(experiment: Experiment, graded: list[Record]) -> str:
     return about
 
 
-def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod], about: str) -> None:
+def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod], about: str, has_adapter: bool) -> None:
     for name, by_method in methods.items():
         for method, records in by_method.items():
             write_records(folder.records_path(f"{name}/{method}"), ({**r, "scored_by": method} for r in records))
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
     write_report(folder.path / "report.html", methods, about=about)
+    if has_adapter:
+        write_card(folder.path, folder.path, str(folder.path))
+        folder.reach("trained")
     everything = (record for by_method in methods.values() for records in by_method.values() for record in records)
     if set(failures(everything)) & set(TRANSIENT):
         print_main(

@@ -81,6 +81,8 @@ def _add_datasets(datasets: Row, folder: Path, tasks: dict[str, str | None], met
     for name, methods in read_json(folder / "metrics.json").items():
         task = tasks.get(name)
         dataset = task if task and [*tasks.values()].count(task) == 1 else name
+        if form := next(iter(methods.values())).get("asked_as"):  # the paper's figures are for another form
+            dataset = f"{dataset} ({form})"
         # A method that trains an adapter is reported as `tuned`.
         found = {metric: (methods.get(method) or methods["tuned"]).get(metric) for metric in _KEPT}
         if datasets.setdefault(dataset, found) != found:  # another sample, or another file of that name

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard, constants
 from peft import LoraConfig
 from servers import Hub, serving
 
-from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerTrainer
+from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError, ConfTunerTrainer
 from conftuner_trl.cli import main
 
 
@@ -25,35 +25,49 @@ def hub(monkeypatch, tmp_path):
         yield hub
 
 
-def run_snippet(card, question):
+def run_snippet(card, question, base):
     (code,) = re.findall(r"^```python\n(.*?)^```", card, re.S | re.M)
     assert set(re.findall(r"^(?:from|import) (\w+)", code, re.M)) == {"peft", "transformers"}
     names = {}
-    exec(code.replace("What is the capital of Spain?", question), names)
+    exec(re.sub("(?m)^base = .*", f"base = {base!r}", code).replace("What is the capital of Spain?", question), names)
     return names["reply"]
 
 
 @pytest.mark.parametrize("options", [[], ["--preserve_answers", "--load_in_4bit"]], ids=["plain", "preserving"])
-def test_an_upload_has_a_card_whose_snippet_works_and_no_questions(hub, flags, options, tmp_path):
+def test_an_upload_has_a_card_whose_snippet_works_and_no_questions(hub, flags, options, model_dir, tmp_path):
     awkward = 'Be brief.\n```\n{{ 7 * 7 }} """'
     command = ["run", "smollm2", *flags, "--push_to_hub", "--hub_model_id", "org/tuned", "--system_prompt", awkward]
     assert main([*command, *options, "--model_init_kwargs", '{"token": "hf_writer"}']) == 0
     files = hub.repos["org/tuned"]
     assert {"adapter_model.safetensors", "conftuner.json", "README.md", "reliability.png"} <= set(files)
     assert not any(b"+ 1?" in content or b"hf_writer" in content for content in files.values())
+    assert hub.private["org/tuned"] and "reference.json" in files
+    assert not any(str(tmp_path.parent).encode() in content for content in files.values())
     card = ModelCard(files["README.md"].decode())
+    assert all("Not fit to ship" in text for text in (card.text, (tmp_path / "run/README.md").read_text()))
     assert card.data.base_model is None and str(tmp_path) not in card.content
     assert "| base " in card.text and "| tuned " in card.text and "lora_r: 20" in card.text
     declared = {result.metric_type: result.metric_value for result in card.data.eval_results}
     assert declared["accuracy"] == metrics(tmp_path / "run")["test"]["tuned"]["accuracy"]
 
     record = read_jsonl(tmp_path / "run/_records/test/tuned.jsonl")[0]
-    reply = run_snippet(card.text, record["question"])
+    reply = run_snippet(card.text, record["question"], model_dir)
     assert reply.startswith(record["response"].partition("Confidence:")[0]) and ("Confidence: " in reply) == bool(
         options
     )
-    here, there = (ConfidentModel(name, max_new_tokens=4).ask("Why?") for name in (tmp_path / "run", "org/tuned"))
+    with pytest.raises(ConfTunerError, match="--base_model"):
+        ConfidentModel("org/tuned")
+    here, there = (ConfidentModel(name, base_model=model_dir).ask("Why?") for name in (tmp_path / "run", "org/tuned"))
     assert here == there
+
+
+def test_a_second_push_leaves_nothing_stale_and_none_is_public_unasked(hub, flags, tmp_path, capsys):
+    assert main(["run", "smollm2", *flags]) == 0
+    hub.repos["me/run"], hub.private["me/run"] = {"threshold.json": b"{}", "LICENSE": b"mine"}, False
+    assert main(["push", str(tmp_path / "run")]) == 1 and "is public" in capsys.readouterr().err
+    assert set(hub.repos["me/run"]) == {"threshold.json", "LICENSE"}
+    assert main(["push", str(tmp_path / "run"), "--hub_private_repo", "false"]) == 0
+    assert "threshold.json" not in hub.repos["me/run"] and {"LICENSE", "conftuner.json"} <= set(hub.repos["me/run"])
 
 
 def test_a_failed_upload_loses_nothing_and_is_retried_alone(hub, flags, model_dir, tmp_path, capsys):

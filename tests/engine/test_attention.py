@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from conftuner_trl.engine import blocks, budgets, layers
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.frozen import prefill
+from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.slots import SlotCache

@@ -9,10 +9,10 @@ from peft import LoraConfig, get_peft_model
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
 from conftuner_trl.engine import attention, budgets
-from conftuner_trl.engine.attention import enable_layouts
 from conftuner_trl.engine.decoding import decode, decode_padded
 from conftuner_trl.engine.frozen import FrozenStates
 from conftuner_trl.engine.key_value_store import KeyValueStore
+from conftuner_trl.engine.layout_trial import enable_layouts
 
 STOP = list(range(0, 420, 9))
 
@@ -98,8 +98,19 @@ def test_an_unsuitable_model_takes_the_plain_path_and_says_so_once(tokenizer, ca
     model.set_attn_implementation("eager")
     assert not enable_layouts(model) and not enable_layouts(model)
     assert caplog.text.count("Using padded batches") == 1 and "not eager" in caplog.text
-    model.config._attn_implementation = "sdpa"
+    model = tiny_model(tokenizer, "gemma2", attn_implementation="sdpa")
     assert not enable_layouts(model) and "softcapping" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_attention_option_that_packing_would_ignore_is_found_by_trial(tokenizer, dtype, caplog):
+    model, tokens = tiny_model(tokenizer).to(dtype).train(), torch.arange(9)[None]
+    for layer in model.model.layers:  # SDPA obeys this, and a layout doesn't
+        layer.self_attn.register_forward_pre_hook(lambda _, a, k: (a, k | {"is_causal": False}), with_kwargs=True)
+    before = model(tokens).logits
+    assert not enable_layouts(model) and "other logits" in caplog.text
+    assert model.training and torch.equal(model(tokens).logits, before)
+    assert enable_layouts(tiny_model(tokenizer).to(dtype))
 
 
 @pytest.mark.parametrize(("drops_oldest", "known"), [(True, [1, 1, 3, 3]), (False, [3, 3, 1, 1])])

@@ -24,10 +24,10 @@ def log():
     return rows
 
 
-def trained(tokenizer, folder, lora=(), resume=None, **settings):
+def trained(tokenizer, folder, lora=(), resume=None, family="llama", **settings):
     args = ConfTunerConfig(folder, rated_parts="sentences", max_steps=2, save_steps=1, **settings)
     adapter = LoraConfig(**{"target_modules": ["v_proj", "o_proj", "down_proj"], "lora_dropout": 0.0} | dict(lora))
-    model = tiny_model(tokenizer, num_hidden_layers=6)  # the teacher probes layers 2 and 3
+    model = tiny_model(tokenizer, family, num_hidden_layers=6, pad_token_id=None)  # the teacher probes layers 2 and 3
     trainer = ConfTunerTrainer(model, args, train_dataset=log(), processing_class=tokenizer, peft_config=adapter)
     trainer.train(resume)
     return trainer
@@ -78,7 +78,7 @@ def test_the_carrier_tells_of_a_word_before_the_sentences_end(tokenizer, tmp_pat
 )
 def test_what_is_left_to_train_is_not_frozen(tokenizer, lora, depth, learning, tmp_path, caplog):
     trainer = trained(tokenizer, tmp_path, lora, learning_rate=1e-2)
-    assert ("trains only its top layer" in caplog.text) == (4 in learning)
+    assert ("It has no relay" in caplog.text) == (4 in learning)
     assert trainer.cached_forward.depth == depth
     assert layers_of(name for name, weight in trainer.model.named_parameters() if weight.requires_grad) == learning
 
@@ -100,6 +100,15 @@ def test_a_resumed_verifier_ends_the_same(tokenizer, tmp_path):
     whole = trained(tokenizer, tmp_path, lora, learning_rate=1e-2)
     resumed = trained(tokenizer, tmp_path / "again", lora, str(tmp_path / "checkpoint-1"), learning_rate=1e-2)
     assert not (tmp_path / "again/checkpoint-1").exists() and means(resumed) == pytest.approx(means(whole), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_fused_projection_gets_the_first_step_in_its_values_alone(tokenizer, tmp_path, caplog):
+    trainer = trained(tokenizer, tmp_path, {"target_modules": "all-linear"}, family="phi3")
+    written = trainer.probes["base_model.model.model.layers.2.self_attn.qkv_proj.lora_B.default.weight"][:, 0]
+    assert written[-16:].all() and not written[:-16].any() and "Warning" not in caplog.text
+    trained(tokenizer, tmp_path, {"target_modules": ["o_proj"]}, family="phi3")
+    assert "lacks the first step" in caplog.text
 
 
 def test_batches_keep_an_opening_together_within_bounds():

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conftuner_trl import ConfidentModel
+from conftuner_trl.artifacts.saved_threshold import SavedThreshold, save_threshold
 from conftuner_trl.cli import main
 from conftuner_trl.workflows.export import shift
 
@@ -13,7 +14,10 @@ from conftuner_trl.workflows.export import shift
 def test_the_merged_model_computes_what_the_adapter_does(flags, options, tmp_path, capsys):
     assert main(["run", "smollm2", *flags, "--learning_rate", "0.05", *options]) == 0
     command = ["export", str(tmp_path / "run"), "--output", str(tmp_path / "merged")]
+    save_threshold(str(tmp_path / "run"), SavedThreshold(0.01, "confidence", 0.1, 0.95, 0.5, 100))
     assert main(command) == 0
+    assert ConfidentModel(tmp_path / "merged").threshold == 0.01 and (tmp_path / "merged/reference.json").exists()
+    assert all(text in (tmp_path / "merged/README.md").read_text() for text in ("| tuned ", "fit to ship"))
     measured = json.loads((tmp_path / "merged/export.json").read_text())
     assert (measured["n"], measured["answers_changed"], measured["confidences_changed"]) == (5, 0, 0)
     merged, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(30)[None]
