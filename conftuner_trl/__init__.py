@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from conftuner_trl import old_paths
-
 if TYPE_CHECKING:
     from conftuner_trl.errors import ConfTunerError
     from conftuner_trl.metrics.evaluate_metric import Calibration
@@ -55,8 +53,6 @@ __all__ = [
     "mark_doubtful",
     "tokenized_brier_score",
 ]
-
-old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

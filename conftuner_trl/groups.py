@@ -4,7 +4,6 @@ A row that names its `row_group` is in that one. The others are joined if they a
 chat, or share a long document.
 """
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -69,12 +68,6 @@ def _name(number: int, first: Record) -> str:
     """From its first question if it has one, so that other files' groups get other names."""
     question = whole_question(first)
     return f"g{fingerprint(question if question[0] else number)[:12]}"
-
-
-def one_per_group(records: Iterable[Record]) -> list[Record]:
-    """One row of each group, drawn at random."""
-    rng = random.Random(0)
-    return list(map(rng.choice, by_group(records)))
 
 
 def _links(records: list[Record], files: list[int]) -> Links:

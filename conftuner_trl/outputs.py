@@ -1,4 +1,4 @@
-"""The rule for every command: it never replaces an input, or a file that it didn't write.
+"""The rules for every command: it never replaces an input or a file that it didn't write, or makes an input public.
 
 What a command wrote is known by its path and content, from a note in the cache. So a file that the user has since
 edited is the user's.
@@ -6,6 +6,7 @@ edited is the user's.
 
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -31,13 +32,32 @@ def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[
 
 
 @contextmanager
+def as_private_as(inputs: Iterable[str | Path]) -> Iterator[int]:
+    """Whoever may not read an input may not read what the block writes. Yields the mode bits that it clears."""
+    closed = 0
+    for found in (path.stat() for path in map(Path, inputs) if path.is_file()):
+        if not found.st_mode & stat.S_IROTH:
+            is_for_our_group = found.st_mode & stat.S_IRGRP and found.st_gid == os.getegid()
+            closed |= stat.S_IRWXO | (0 if is_for_our_group else stat.S_IRWXG)
+    usual = os.umask(0o077)
+    os.umask(usual | closed)
+    try:
+        yield closed
+    finally:
+        os.umask(usual)
+
+
+@contextmanager
 def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | Path] = ()) -> Iterator[None]:
     """Check the outputs, let the block write them, and note that `command` may replace them next time.
 
     The block should do nothing else, since an edit that is made while it runs would be lost.
     """
-    check_outputs(command, outputs, inputs)
-    yield
+    check_outputs(command, outputs, inputs := list(inputs))
+    with as_private_as(inputs) as closed:
+        for path in filter(Path.exists, map(resolved, outputs)):  # a file that is replaced keeps its mode
+            path.chmod(stat.S_IMODE(path.stat().st_mode) & ~closed)
+        yield
     for note in (_note(command, resolved(path)) for path in outputs):
         with suppress(OSError):  # without its note, a file is only refused next time
             note.parent.mkdir(parents=True, exist_ok=True)

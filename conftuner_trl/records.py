@@ -6,10 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, cast
 
-from conftuner_trl.old_paths import moved_names
-
-__getattr__ = moved_names(__name__)
-
 # One turn of a conversation, with a `role` and a `content`.
 Message = dict[str, Any]
 # The failures that may pass by themselves. The others are refusal, cut_off and rejected.
@@ -54,6 +50,7 @@ class Record(TypedDict, total=False):
     wrong_spans: list[list[int]] | None
     tool_calls: list[dict[str, Any]]
     audit: bool | None
+    volunteered: bool
     # From answering.
     response: str | None
     response_ids: list[int] | None
@@ -68,6 +65,8 @@ class Record(TypedDict, total=False):
     confidence: float | None
     calibrated: float | None
     abstained: bool
+    out_of_range: bool
+    rated_by: str
     cue_added: bool
     # From grading.
     graded_by: str
@@ -98,11 +97,6 @@ def has_reply(record: Mapping[str, Any]) -> bool:
 def labelled(records: Iterable[Record]) -> list[Record]:
     """The records that can be trained on."""
     return [record for record in records if record["correct"] is not None and has_reply(record)]
-
-
-def audited(records: Iterable[Record]) -> list[Record]:
-    """The graded records that were drawn at random for labelling, as `conftuner sample` marks them."""
-    return [record for record in records if record.get("audit") is True and record.get("correct") is not None]
 
 
 def counted(kinds: Counter[str]) -> str:

@@ -1,4 +1,4 @@
-"""What commits 4c2cdb6 and 8d973a8 wrote, and what programs imported from them, still works. See fixtures/."""
+"""What commits 4c2cdb6 and 8d973a8 wrote still opens. See fixtures/."""
 
 import json
 import shutil
@@ -11,7 +11,6 @@ from conftest import metrics, read_jsonl, weights
 from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
 from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.serving.reply_log import ReplyLog
@@ -126,13 +125,6 @@ def test_what_8d973a8_stored_opens_and_its_log_is_labelled_and_calibrated_on(tmp
     flags = "--model_name_or_path model --train_data log.jsonl --output_dir rater --lora_r 8 --max_steps 30"
     assert main(["run", "rater", *flags.split(), "--learning_rate", "0.01"]) == 0
     assert "already holds this run" in capsys.readouterr().out
-
-
-def test_a_rater_is_still_built_from_a_prompt():
-    model = ConfidentModel(FIXTURE.with_name("format_v2") / "rater", base_model=str(FIXTURE / "model"))
-    record = {"question": "Where?", "response": '{"city": "Ghent"}', "correct": True}
-    assert [field.name for field in Rater(model.local, model.prompt, None, True).encode(record).fields] == ["city"]
-    assert Rater(model.local, model.prompt).encode(record).fields == ()
 
 
 def test_a_writer_of_one_s_own_is_rated_and_its_failure_is_told_and_can_be_retried():

@@ -30,6 +30,8 @@ FORMAT_VERSION, _WITHOUT_WORDING = 4, 3
 # A file is unlike the training data if a trait's mean has moved by this many of its standard deviations there, beyond
 # three standard errors. The floor is for a trait that never varied.
 _DRIFT, _LEAST_DEVIATION = 0.8, 0.05
+# One row is out of range if a trait is this many standard deviations from its mean, with a floor of its own.
+_FAR, _LEAST_RANGE_DEVIATION = 4, 0.25
 
 
 def slot_features(row: LabelledRow, means: Sequence[float], logprobs: Sequence[float] | None) -> list[list[float]]:
@@ -79,6 +81,11 @@ class SavedCalibration:
     def is_short(self, row: LabelledRow) -> bool:
         """Whether the reply is shorter than the training rows' usually were."""
         return np.log(len(row.answer_ids)) < self.profile_mean[1] - 1e-6
+
+    def is_out_of_range(self, profile: Sequence[float]) -> bool:
+        """Whether one row with that profile is far from any that this was fitted on."""
+        spread = np.maximum(self.profile_deviation, _LEAST_RANGE_DEVIATION)
+        return bool((np.abs(np.array(profile) - self.profile_mean) > _FAR * spread).any())
 
     def other_weights(self, digests: dict[str, str]) -> list[str]:
         """Which of a model's parts are not those that this was fitted for."""
@@ -181,6 +188,3 @@ def read_calibration(name: str) -> SavedCalibration | None:
         saved.get("least_ending"),
         **({"wording": saved["wording"]} if "wording" in saved else {}),
     )
-
-
-Calibration = SavedCalibration  # its name in earlier releases

@@ -1,6 +1,5 @@
 """The file saved beside an adapter, which holds what is needed to ask it questions."""
 
-from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +79,11 @@ def read_metadata(name: str) -> dict[str, Any]:
     } | saved
 
 
+def local_folder(name: str) -> Path:
+    """Where the files that have been read of a model lie: its own folder, or for a Hub id the cache's."""
+    return Path(cached_file(name, FILE_NAME) or "").parent
+
+
 def spec_of(saved: dict[str, Any]) -> Spec:
     """The spec in what `read_metadata` gave."""
     return Spec(
@@ -123,24 +127,3 @@ def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
     return ModelSource(base_model or base["model_name_or_path"], model_init_kwargs={}, adapter=name, **options)
-
-
-@dataclass(frozen=True)
-class Usage:
-    """A spec without its prompt, as programs written for earlier releases give it to `write_metadata`."""
-
-    base_revision: str | None = None
-    preserve_answers: bool = False
-    black_box: bool = False
-    max_new_tokens: int = 512
-    rates_fields: bool = False
-
-
-def write_metadata(
-    folder: str | Path, model: Any, prompt: Prompt, usage: Usage, levels: LevelTree | None = None
-) -> None:
-    """`write_spec`, with the arguments of earlier releases."""
-    revision, activated, only_rates, limit, fields = astuple(usage)
-    write_spec(
-        folder, model, Spec(prompt, activated, not only_rates, "fields" if fields else None, limit, revision), levels
-    )

@@ -35,6 +35,8 @@ _OWN_KEYS = {
     "cue_added",
     "row_group",
     "scored_by",
+    "rated_by",
+    "volunteered",
     "hit_token_limit",
 }
 

@@ -6,19 +6,23 @@ from pathlib import Path
 
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.metadata import read_metadata, read_optional
+from conftuner_trl.artifacts.provenance import rater_name
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.records import Record
 from conftuner_trl.storage import digest, read_json, resolved, write_json
 
 FILE_NAME = "threshold.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COLUMNS = ("confidence", "calibrated")
 
 
 @dataclass(frozen=True)
 class SavedThreshold:
-    """With `probability`, at most `max_error` of the replies whose `column` reaches `threshold` are wrong."""
+    """With `probability`, at most `max_error` of the replies whose `column` reaches `threshold` are wrong.
+
+    That holds for the ratings of the rater that `rated_by` names. A file of version 1 names none.
+    """
 
     threshold: float
     column: str
@@ -26,6 +30,15 @@ class SavedThreshold:
     probability: float
     coverage: float
     questions: int
+    rated_by: str | None = None
+
+    def check_is_for(self, folder: Path, have_weights_changed: bool = False) -> None:
+        """Refuse a threshold that was chosen on other ratings than the model in that folder now gives."""
+        if have_weights_changed or self.rated_by not in (None, rater_name(folder)):
+            raise ConfTunerError(
+                f"The weights or the calibration in {folder} have changed since its threshold was chosen, so that "
+                "promises nothing. Run `conftuner calibrate` and choose another, or give one with --threshold."
+            )
 
 
 def score_in(file: str, records: Sequence[Record], column_read: str) -> str:
@@ -67,9 +80,11 @@ def save_threshold(folder: str, saved: SavedThreshold) -> None:
     if saved.column == "calibrated" and not read_calibration(folder):
         raise ConfTunerError(f"{folder} gives no `calibrated`, so these ratings are not its own.")
     earlier = read_json(path) if path.exists() else None
-    if earlier is not None and not (isinstance(earlier, dict) and set(earlier) == {"format_version", *asdict(saved)}):
+    if earlier is not None and not (
+        isinstance(earlier, dict) and {*earlier, "rated_by"} == {"format_version", *asdict(saved)}
+    ):
         raise ConfTunerError(f"{path} exists, and is not as `conftuner threshold` left it. Move it, or delete it.")
-    write_json(path, {"format_version": FORMAT_VERSION} | asdict(saved))
+    write_json(path, {"format_version": FORMAT_VERSION} | asdict(saved) | {"rated_by": rater_name(Path(folder))})
     if manifest and "files" in manifest:  # it goes when the adapter is replaced
         run.record(files=manifest["files"] | {FILE_NAME: digest(path)})
 
@@ -77,4 +92,4 @@ def save_threshold(folder: str, saved: SavedThreshold) -> None:
 def read_threshold(name: str) -> SavedThreshold | None:
     """The threshold stored with the model in a folder or on the Hub, if it has one."""
     saved = read_optional(name, FILE_NAME, FORMAT_VERSION)
-    return SavedThreshold(**{key: saved[key] for key in SavedThreshold.__dataclass_fields__}) if saved else None
+    return SavedThreshold(**{key: value for key, value in saved.items() if key != "format_version"}) if saved else None

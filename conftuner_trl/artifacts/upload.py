@@ -17,6 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from conftuner_trl.artifacts.card import DIAGRAM, write_card
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata
+from conftuner_trl.artifacts.saved_threshold import read_threshold
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import read_json, write_json
 
@@ -140,6 +141,8 @@ def _unless_empty() -> Iterator[None]:
 def push(folder: Path, destination: Destination) -> str:
     """Upload in one commit, which deletes an earlier upload's other files. Returns the repository's id."""
     read_metadata(str(folder.resolve()))
+    if threshold := read_threshold(str(folder.resolve())):
+        threshold.check_is_for(folder)
     files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}
     try:
         repo_id = destination.create()

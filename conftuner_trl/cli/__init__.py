@@ -4,10 +4,12 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from conftuner_trl.cli.parser import build_parser
 from conftuner_trl.errors import ConfTunerError, is_out_of_memory
+from conftuner_trl.outputs import as_private_as
 
 _OUT_OF_MEMORY = (
     "Error: Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
@@ -34,15 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     # On some CPUs, importing bitsandbytes warns of a missing kernel for repacked weights, which we never use.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        status = args.command(args) or 0
+        named = [getattr(args, key, None) for key in ("file", "labels", "data")]
+        with as_private_as(filter(None, [*named, *getattr(args, "files", ())])):
+            status = args.command(args) or 0
     except (ConfTunerError, OSError) as error:
         print("Error:", *str(error).split(), file=sys.stderr)
-        return 1
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+        return args.error_status
+    except Exception as error:
+        if isinstance(error, MemoryError | RuntimeError) and is_out_of_memory(error):
+            print(_OUT_OF_MEMORY, file=sys.stderr)
+        elif args.error_status == 1:
             raise
-        print(_OUT_OF_MEMORY, file=sys.stderr)
-        return 1
+        else:  # Python would exit with 1, which for this command means something else
+            traceback.print_exc()
+        return args.error_status
     if "WORLD_SIZE" in os.environ:  # set by launchers; other commands needn't import torch
         from conftuner_trl.distributed import close_group_at_exit
 

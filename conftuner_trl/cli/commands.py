@@ -18,7 +18,7 @@ from conftuner_trl.data.summary import summarise
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import Roles
-from conftuner_trl.outputs import check_outputs, writing
+from conftuner_trl.outputs import as_private_as, check_outputs, writing
 from conftuner_trl.records import Record, counted, failures, has_reply, is_gradable
 from conftuner_trl.serving.reply_log import ReplyLog
 from conftuner_trl.serving.settings import ServerSettings
@@ -55,7 +55,9 @@ def revise_answers(args: argparse.Namespace) -> None:
     from conftuner_trl.experiment.saved_recipe import load_saved
     from conftuner_trl.workflows.self_correction import self_correct
 
-    self_correct(load_saved(args.model, args.overrides, "self-correction"), args.threshold)
+    recipe = load_saved(args.model, args.overrides, "self-correction")
+    with as_private_as(recipe.run.files()):
+        self_correct(recipe, args.threshold)
 
 
 def route_answers(args: argparse.Namespace) -> None:
@@ -72,7 +74,8 @@ def route_answers(args: argparse.Namespace) -> None:
 
     recipe = load_saved(args.model, args.overrides, "cascade")
     if args.question is None:
-        cascade(recipe, args.budget, args.threshold, args.route_by)
+        with as_private_as(recipe.run.files()):
+            cascade(recipe, args.budget, args.threshold, args.route_by)
         return
     small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens)
     print(json.dumps(asdict(ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold))))
@@ -114,6 +117,7 @@ def serve_model(args: argparse.Namespace) -> None:
     settings = ServerSettings.of(**{option.name: getattr(args, option.name) for option in fields(ServerSettings)})
     if not (all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))):
         raise ConfTunerError("The server needs an extra. In your clone, run: pip install '.[serve]'")
+    settings.check_access()
     log = ReplyLog(Path(args.log)) if args.log else None
 
     from conftuner_trl.serving.app import serve
@@ -125,16 +129,16 @@ def serve_model(args: argparse.Namespace) -> None:
 def sample_log(args: argparse.Namespace) -> None:
     from conftuner_trl.workflows.sample import sample_file
 
-    picked = sample_file(args.file, args.output, args.size, _columns(args), args.last, args.seed)
+    picked = sample_file(args.file, args.output, args.size, _columns(args), args.last, args.seed, args.exclude)
     print(f"{picked} replies, drawn uniformly at random, are in {args.output}. Fill in `correct` for every one.")
 
 
 def monitor_log(args: argparse.Namespace) -> int:
-    from conftuner_trl.workflows.monitor import monitor
+    from conftuner_trl.workflows.monitor import EXIT_STATUS, monitor
 
-    found = monitor(args.model, args.file, _columns(args), args.last)
+    found = monitor(args.model, args.file, _columns(args), args.last, args.base_model)
     print(json.dumps(found) if args.json else found["explanation"])
-    return int(not found["holds"])
+    return EXIT_STATUS[found["status"]]
 
 
 def push_folder(args: argparse.Namespace) -> None:
@@ -226,19 +230,21 @@ def print_threshold(args: argparse.Namespace) -> None:
 
     args.confidence_column = args.confidence_column or (None if args.column == "confidence" else args.column)
     records = _read(args, args.file, "confidence", "correct")
-    result = find_threshold(records, args.max_error, args.probability)
-    print(json.dumps(asdict(result)) if args.json else result.explanation)
     if args.save:
-        from conftuner_trl.artifacts.saved_threshold import COLUMNS, SavedThreshold, save_threshold, score_in
+        from conftuner_trl.artifacts.saved_threshold import COLUMNS, score_in
+        from conftuner_trl.workflows.threshold import choose_and_save
 
         named = column_key(args.confidence_column or "confidence")
         column = score_in(args.file, records, named if named in COLUMNS else args.column or named)
         if args.column not in (None, column):
             raise ConfTunerError(f"The threshold was computed on {column}, so it can't be saved for {args.column}.")
-        if result.threshold is None:
-            raise ConfTunerError(f"There is no threshold to save, so {args.save} is as it was.")
-        guarantee = args.max_error, args.probability, result.coverage, result.n
-        save_threshold(args.save, SavedThreshold(result.threshold, column, *guarantee))
+        result = choose_and_save(records, args.save, column, args.max_error, args.probability, args.base_model)
+    else:
+        result = find_threshold(records, args.max_error, args.probability)
+    print(json.dumps(asdict(result)) if args.json else result.explanation)
+    if args.save and result.threshold is None:
+        raise ConfTunerError(f"There is no threshold to save, so {args.save} is as it was.")
+    if args.save:
         print(f"Saved with {args.save}: ask, predict and serve now apply it to `{column}`.", file=sys.stderr)
 
 

@@ -11,6 +11,7 @@ from conftuner_trl.grading import RULE_NAMES
 from conftuner_trl.prompting.scales import SCALES
 from conftuner_trl.serving.settings import KEY_VARIABLE, ServerSettings
 
+_MONITOR_EXITS = "It exits with 0 if the promise holds, 1 for an alarm, 2 for bad input, and 3 if it can't tell."
 _MODEL = "a run's output_dir, or its Hub id"
 
 
@@ -28,6 +29,7 @@ def _flag(word: str) -> bool:
 def build_parser() -> argparse.ArgumentParser:
     """Each subcommand sets `command` to the function that carries it out."""
     parser = argparse.ArgumentParser(prog="conftuner", description="Tune a language model to state honest confidence.")
+    parser.set_defaults(error_status=1)
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = subcommands.add_parser(
@@ -84,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate = subcommands.add_parser("calibrate", help="refit `calibrated` on about 100 new labels, without training")
     calibrate.add_argument("model", help=_MODEL)
     calibrate.add_argument("--output", required=True, help="the new folder to write")
-    calibrate.set_defaults(command=commands.calibrate_model, threshold=None, column=None)
+    calibrate.set_defaults(command=commands.calibrate_model, threshold=0.0, column=None)
 
     serve = subcommands.add_parser(
         "serve",
@@ -92,23 +94,27 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=f"If {KEY_VARIABLE} is set, clients must send it as their API key.",
     )
     serve.add_argument("model", help=_MODEL)
-    serve.add_argument(
-        "--log", metavar="FILE", help="append each rated reply to this .jsonl file, to label and train on"
-    )
+    serve.add_argument("--log", metavar="FILE", help="append each reply to this .jsonl file, to label and train on")
     for setting in fields(ServerSettings):
         described = setting.metadata["help"] + f" (default: {setting.default})" * bool(setting.default)
-        serve.add_argument(f"--{setting.name}", type=type(setting.default), help=described)
+        reads: Any = {"action": "store_true"} if setting.type is bool else {"type": type(setting.default)}
+        serve.add_argument(f"--{setting.name}", help=described, **reads)
     serve.set_defaults(command=commands.serve_model)
 
     sample = subcommands.add_parser("sample", help="pick replies of a log to label, as a spreadsheet")
     sample.add_argument("--size", type=int, required=True, help="how many")
     sample.add_argument("--output", required=True, help="the file to write: .xlsx, .csv, .tsv, .jsonl or .json")
     sample.add_argument("--seed", type=int, default=0)
+    sample.add_argument(
+        "--exclude", nargs="+", default=[], metavar="FILE", help="earlier samples, to draw none of again"
+    )
     sample.set_defaults(command=commands.sample_log)
 
-    monitor = subcommands.add_parser("monitor", help="say whether the rater still holds on a log; exits with 1 if not")
+    monitor = subcommands.add_parser(
+        "monitor", help="say whether the rater still holds on a log", epilog=_MONITOR_EXITS
+    )
     monitor.add_argument("model", help="a run's output_dir")
-    monitor.set_defaults(command=commands.monitor_log)
+    monitor.set_defaults(command=commands.monitor_log, error_status=2)
     for command in (sample, monitor):
         command.add_argument("--last", type=int, metavar="N", help="look only at the log's last N rows")
 
@@ -166,7 +172,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--upstream", metavar="URL", help="a llama.cpp or vLLM server that runs the model")
         command.add_argument("--upstream_model", help="the tuned model's name there, if it has several")
         command.add_argument("--max_new_tokens", type=int, help="the longest reply; by default, as in training")
-    for command in (ask, predict, serve, calibrate, export):
+    for command in (ask, predict, serve, calibrate, export, threshold, monitor):
         command.add_argument("--base_model", help="where the base model is, if not where it was in training")
     for command in (score, threshold, ask, monitor):
         command.add_argument("--json", action="store_true", help="print one JSON object")

@@ -23,6 +23,8 @@ _MISSING = {"null", "none", "na", "n/a", "nan"}
 _ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
 _ANSWER_KEYS = ("value", "text", "aliases")
 _DOCUMENT_KEYS = ("page_content", "pageContent", "text", "content")
+_DOCUMENT_MARKS = (("type", "Document"), ("type", "text"))
+_YES_OR_NO = {*"true t yes y false f no n".split()}
 _GRADE_KEYS = ("correct", "value", "score", "rating", "label", "thumbs")
 
 
@@ -124,7 +126,11 @@ def read_passages(value: Any) -> list[str]:
         return [read_text(value)]
     inside = inside["kwargs"] if "lc" in inside and isinstance(inside.get("kwargs"), dict) else inside
     if key := next((key for key in _DOCUMENT_KEYS if isinstance(inside.get(key), str)), None):
-        others = {name: item for name, item in inside.items() if name not in (key, "type", "id", "score") and item}
+        others = {
+            name: item
+            for name, item in inside.items()
+            if name != key and item not in (None, "", [], {}) and (name, item) not in _DOCUMENT_MARKS
+        }
         return [
             "\n".join([read_text(inside[key]), *([json.dumps(others, ensure_ascii=False, default=str)] * bool(others))])
         ]
@@ -156,6 +162,12 @@ def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
     return text in _RIGHT
 
 
+def read_inverted_grade(value: Any, wrong_from: float | None = None) -> bool | None:
+    """The same for a column that says whether a reply is wrong. A word such as `correct` still means what it says."""
+    grade, word = read_grade(value, wrong_from), str(value).strip().casefold()
+    return grade if grade is None or word in (_RIGHT | _WRONG) - _YES_OR_NO else not grade
+
+
 def read_confidence(value: Any) -> tuple[float, bool] | None:
     """The number, and whether it was written as a percentage."""
     text = read_text(value).casefold()
@@ -168,21 +180,40 @@ def read_confidence(value: Any) -> tuple[float, bool] | None:
     return 1.0 if 1 < number < 1 + _ROUNDING else number, bool(found[2])
 
 
-def read_spans(value: Any) -> list[list[int]] | None:
-    """`[start, end]` pairs of character offsets, which may also be objects with those keys. None for an empty cell."""
+def read_spans(value: Any, reply: str) -> list[list[int]] | None:
+    """`[start, end]` pairs of the reply's character offsets, or objects with those keys. None for an empty cell."""
     if value != [] and is_blank(value):
         return None
+    found = None
     with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
         spans = json.loads(value) if isinstance(value, str) else value
-        pairs = [(span["start"], span["end"]) if isinstance(span, dict) else span for span in spans]
-        if isinstance(spans, list) and all(0 <= start == int(start) < end == int(end) for start, end in pairs):
-            return [[int(start), int(end)] for start, end in pairs]
-    raise ConfTunerError(f"{value!r:.60} is not a list of [start, end] character offsets, such as [[12, 40]]")
-
-
-def check_spans(spans: list[list[int]], reply: str, correct: bool | None) -> None:
-    """Refuse wrong spans that can't be those of that reply."""
-    if max(end for _, end in spans) > len(reply):
+        given: list[Any] = [(s["start"], s["end"], s.get("text")) if isinstance(s, dict) else (*s, None) for s in spans]
+        if isinstance(spans, list) and all(0 <= start == int(start) < end == int(end) for start, end, _ in given):
+            found = [(int(start), int(end), text) for start, end, text in given]
+    if found is None:
+        raise ConfTunerError(f"{value!r:.60} is not a list of [start, end] character offsets, such as [[12, 40]]")
+    pairs = [_span_of(text, start, end, reply) if isinstance(text, str) else [start, end] for start, end, text in found]
+    if any(end > len(reply) for _, end in pairs):
         raise ConfTunerError(f"wrong_spans reach past the reply's {len(reply)} characters")
-    if correct:
+    return pairs
+
+
+def _span_of(text: str, start: int, end: int, reply: str) -> list[int]:
+    """Where a span's own text is. JavaScript counts offsets in UTF-16, and some tools count bytes."""
+    if reply[start:end].strip() == text.strip():
+        return [start, end]
+    for encoding, width in (("utf-16-le", 2), ("utf-8", 1)):
+        first = len(reply.encode(encoding)[: start * width].decode(encoding, "ignore"))
+        if reply.startswith(text, first):
+            return [first, first + len(text)]
+    if reply.count(text) != 1:
+        raise ConfTunerError(
+            f"the wrong span {text!r:.60} is not at {start} to {end} in the reply. Correct its offsets"
+        )
+    return [reply.index(text), reply.index(text) + len(text)]
+
+
+def check_spans(spans: list[list[int]] | None, correct: bool | None) -> None:
+    """Refuse wrong spans in a reply that is labelled right."""
+    if spans and correct:
         raise ConfTunerError("the reply is labelled right, and has wrong_spans. Correct one of them")

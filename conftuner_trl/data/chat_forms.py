@@ -1,18 +1,28 @@
 """Turn any common form of a conversation or a reply into OpenAI's chat form.
 
 The forms are OpenAI's chat completions and Responses, Anthropic's and Bedrock's blocks, Gemini's parts, LangChain's
-messages and generations, ShareGPT, and the requests and responses around them. They are told by their shapes.
+messages and generations, ShareGPT, OpenInference, OpenTelemetry, Vercel's AI SDK, and the requests and responses
+around them. They are told by their shapes. `message_parts` reads what is inside a message.
 """
 
-import json
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from conftuner_trl.data.cells import read_context, read_object, read_verbatim, unpacked
+from conftuner_trl.data.cells import read_context, read_object, unpacked
 from conftuner_trl.data.files import is_blank
+from conftuner_trl.data.message_parts import (
+    TEXTS,
+    THOUGHTS,
+    has_results,
+    read_call,
+    read_part,
+    read_tools,
+    result_text,
+    under,
+)
+from conftuner_trl.data.paths import unflattened
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.prompting.json_replies import json_object
 from conftuner_trl.records import Message
 
 ROLES = {
@@ -22,7 +32,17 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
-_CONTENT_KEYS = ("content", "value", "parts", "text", "tool_calls", "function_call", "refusal")
+_CONTENT_KEYS = (
+    "content",
+    "value",
+    "parts",
+    "text",
+    "tool_calls",
+    "function_call",
+    "function_call_name",
+    "refusal",
+    "contents",
+)
 _WRAPPED_KEYS = (
     "messages",
     "contents",
@@ -34,8 +54,6 @@ _WRAPPED_KEYS = (
     "inputBodyJson",
     "outputBodyJson",
 )
-_THOUGHTS = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
-_TEXTS = ("text", "input_text", "output_text", "refusal")
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens")
 
 
@@ -72,7 +90,7 @@ def is_chat(value: Any) -> bool:
         return bool(value) and (_is_pair(value) or all(map(is_chat, value)))
     if not isinstance(value, dict):
         return False
-    is_part = value.get("type") in _TEXTS and set(value) <= {"type", "text", "refusal", "annotations", "citations"}
+    is_part = value.get("type") in TEXTS and set(value) <= {"type", "text", "refusal", "annotations", "citations"}
     is_turn = _speaker(value) in ROLES or _is_unnamed_turn(value)
     return is_turn or _is_item(value) or is_part or _inside(value) is not None or _is_api_response(value)
 
@@ -110,7 +128,7 @@ def _is_item(value: dict[str, Any]) -> bool:
     """Whether it is a call, a result or a thought that stands by itself, as in a Responses list."""
     kind = str(value.get("type"))
     is_tools = kind.endswith(("_call", "_call_output", "tool_use")) and {"id", "call_id"}.intersection(value)
-    return bool(is_tools or (kind in _THOUGHTS and {"summary", "signature", "data"}.intersection(value)))
+    return bool(is_tools or (kind in THOUGHTS and {"summary", "signature", "data"}.intersection(value)))
 
 
 def _unwrapped(message: dict[str, Any]) -> dict[str, Any]:
@@ -118,7 +136,7 @@ def _unwrapped(message: dict[str, Any]) -> dict[str, Any]:
     if isinstance(message.get("kwargs"), dict) and isinstance(message.get("id"), list) and message["id"]:
         return {"type": str(message["id"][-1])} | message["kwargs"]
     if "message.role" in message:  # as OpenInference flattens it
-        return {key.removeprefix("message."): item for key, item in message.items()}
+        return under(unflattened(message), "message")
     return {"type": message.get("type")} | message["data"] if isinstance(message.get("data"), dict) else message
 
 
@@ -165,8 +183,11 @@ def _add(chat: Chat, value: Any, role: str) -> None:
     elif isinstance(value, list):
         if sum(isinstance(item, list) and not _is_pair(item) for item in value) > 1:
             raise ConfTunerError("the cell holds several conversations. Name one by its path, which may end in [0]")
-        for item in value:
-            _add(chat, item, role)
+        for index, item in enumerate(value):
+            try:
+                _add(chat, item, role)
+            except ConfTunerError as error:
+                raise ConfTunerError(f"at [{index}], {error}") from error
     elif not isinstance(value, dict):
         _add_content(chat, role, value)
     else:
@@ -175,7 +196,7 @@ def _add(chat: Chat, value: Any, role: str) -> None:
             _add_message(chat, speaker, _unwrapped(value))
         elif _is_unnamed_turn(value):
             _add_content(chat, role, value["parts"])
-        elif _is_item(value) or value.get("type") in _TEXTS:
+        elif _is_item(value) or value.get("type") in TEXTS:
             _add_content(chat, "assistant" if _is_item(value) else role, [value], goes_on=True)
         else:
             _add_envelope(chat, value, role)
@@ -203,8 +224,7 @@ def _add_envelope(chat: Chat, envelope: dict[str, Any], role: str) -> None:
     else:
         for system in systems:
             _add_content(chat, "system", system)
-        functions = ({"type": "function", "function": function} for function in read_tools(settings.get("functions")))
-        chat.tools += [*read_tools(settings.get("tools")), *functions]
+        chat.tools += [*read_tools(settings.get("tools")), *read_tools(settings.get("functions"))]
     _add(chat, inside, role)
 
 
@@ -212,22 +232,26 @@ def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
     role, extra = ROLES.get(speaker, speaker), read_object(message.get("additional_kwargs")) or {}
     if message.get("audio") or extra.get("audio"):
         raise ConfTunerError("a message has audio, and only text can be read. Remove it")
-    given = [*map(message.get, ("content", "value", "parts", "text", "refusal")), extra.get("refusal")]
-    content: Any = next((item for item in given if item not in (None, "")), "")
+    keys = ("parts", "content", "contents", "value", "text", "refusal")
+    content: Any = next(
+        (item for item in [*map(message.get, keys), extra.get("refusal")] if item not in (None, "", [])), ""
+    )
     calls = [*_listed(unpacked(message.get("tool_calls"))), *_listed(message.get("invalid_tool_calls"))]
     calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))
+    if name := message.get("function_call_name"):
+        calls = [{"name": name, "arguments": message.get("function_call_arguments_json")}]
     if speaker == "function_call":  # ShareGPT writes the call as the turn's text
         calls, content = _listed(unpacked(content)), ""
     chat.left_out["hidden reasoning"] += bool(message.get("reasoning_content"))
-    if role == "tool":
+    if role == "tool" and not has_results(content):
         identity = {key: message[key] for key in ("tool_call_id", "name") if message.get(key)}
-        chat.turns.append({"role": "tool", "content": _result(content)} | identity)
+        chat.turns.append({"role": "tool", "content": result_text(content)} | identity)
         return
     before = len(chat.turns)
     _add_content(chat, role, content)
     # LangChain gives a call both as a block of the content and under `tool_calls`.
     if calls and not any("tool_calls" in turn for turn in chat.turns[before:]):
-        chat.turns[-1]["tool_calls"] = list(map(_read_call, calls))
+        chat.turns[-1]["tool_calls"] = list(map(read_call, calls))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -243,103 +267,31 @@ def _add_content(chat: Chat, role: str, content: Any, goes_on: bool = False) -> 
             chat.turns.append({"role": role, "content": ""})
         return chat.turns[-1]
 
-    has_text = False
-    for part in content if isinstance(content, list) else [content]:
-        kind, block = _kind(part)
-        if kind in _THOUGHTS:
-            chat.left_out["hidden reasoning"] += any(
-                block.get(key) for key in ("summary", "content", "thinking", "text", "reasoningText")
-            )
-        elif kind.endswith(("_call", "Call", "tool_use", "toolUse")):
-            turn().setdefault("tool_calls", []).append(_read_call(block))
-            found = block.get("results") or block.get("outputs") or block.get("output") or ""
-            if found or kind.endswith("_search_call"):  # the API ran this tool itself
-                chat.turns.append({"role": "tool", "content": _result(found)})
-        elif kind.endswith(("_output", "tool_result", "toolResult", "functionResponse", "function_response")):
-            given = next((block[key] for key in ("content", "output", "response") if key in block), "")
-            called = block.get("tool_use_id") or block.get("call_id") or block.get("toolUseId")
-            chat.turns.append(
-                {"role": "tool", "content": _result(given)} | ({"tool_call_id": called} if called else {})
-            )
+    has_text, parts = False, content if isinstance(content, list) else [content]
+    for kind, piece in (found for part in parts for found in read_part(part)):
+        if kind == "thought":
+            chat.left_out["hidden reasoning"] += piece
+        elif kind == "call":
+            turn().setdefault("tool_calls", []).append(piece)
+        elif kind == "result":
+            chat.turns.append(piece)
         else:
             own = turn()
             # A reply's blocks are pieces of one text, which a citation may cut in mid-sentence.
-            own["content"] += "\n" * bool(role != "assistant" and (own["content"] or has_text)) + _text(part)
+            own["content"] += "\n" * bool(role != "assistant" and (own["content"] or has_text)) + piece
             has_text = True
     if len(chat.turns) == before and not goes_on:
         turn()
-
-
-def _kind(part: Any) -> tuple[str, dict[str, Any]]:
-    """A part's type and its fields. Gemini and Bedrock put the fields under the type's name."""
-    if not isinstance(part, dict):
-        return "text", {}
-    if "type" in part or part.get("thought") is True:
-        return str(part.get("type", "thinking")), part
-    return next(((key, item) for key, item in part.items() if isinstance(item, dict)), ("text", part))
-
-
-def _text(part: Any) -> str:
-    if not isinstance(part, dict):
-        return read_verbatim(part) or ""
-    if isinstance(text := part.get("text", part.get("refusal")), str):
-        return read_verbatim(text) or ""
-    if part.get("type") == "text" and isinstance(part.get("content"), str):  # as OpenTelemetry writes it
-        return part["content"]
-    source = part["source"] if isinstance(part.get("source"), dict) else part
-    inner = source.get("data") if source.get("type") == "text" else source.get("content")
-    if part.get("type") in ("document", "search_result") and inner:
-        return "\n".join(map(_text, [*filter(None, [part.get("title"), part.get("context")]), *_listed(inner)]))
-    raise ConfTunerError(f"a message has a part of type {_kind(part)[0]!r:.40}, and only text can be read. Remove it")
-
-
-def _result(content: Any) -> str:
-    """A tool's result, which may be any JSON."""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict)
-        and (set(part) == {"text"} or part.get("type") in (*_TEXTS, "document", "search_result", "image"))
-        for part in content
-    )
-    if is_parts:
-        return "\n".join(map(_text, content))
-    return json.dumps(content, ensure_ascii=False) if isinstance(content, dict | list) else _text(content)
-
-
-def _read_call(call: Any) -> dict[str, Any]:
-    """OpenAI gives the arguments as JSON text, and chat templates take them as a mapping."""
-    function = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
-    is_hosted = isinstance(function, dict) and str(function.get("type")).endswith("_search_call")
-    if not isinstance(function, dict) or not (isinstance(function.get("name"), str) or is_hosted):
-        raise ConfTunerError("a tool call needs a function with a name")
-    given = (function.get(key) for key in ("arguments", "args", "input", "parameters", "action", "queries"))
-    arguments: Any = next(filter(None, given), {})
-    if isinstance(arguments, str) and (parsed := json_object(arguments)) is not None:
-        arguments = parsed
-    identity = {"id": found} if (found := call.get("call_id") or call.get("id") or call.get("toolUseId")) else {}
-    name = function.get("name") or function["type"].removesuffix("_call")
-    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def read_system(value: Any) -> str:
     """A system prompt that stands beside the messages, as text or as blocks."""
     blocks = unpacked(value)
     blocks = blocks.get("parts") if isinstance(blocks, dict) else blocks
-    if isinstance(blocks, list) and all(isinstance(block, dict) and "text" in block for block in blocks):
-        return "\n".join(map(_text, blocks))
+    if isinstance(blocks, list) and any(
+        isinstance(b, dict) and ("text" in b or b.get("type") == "text") for b in blocks
+    ):
+        return "\n".join(piece for block in blocks for kind, piece in read_part(block) if kind == "text")
     if is_chat(blocks):
         return "\n\n".join(turn["content"] for turn in to_chat(blocks, "system").turns)
     return value if isinstance(value, str) else read_context(value)
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The definitions of the tools that the model may call, in the form of OpenAI's chat completions."""
-    value = [] if is_blank(value) else unpacked(value)
-    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
-        raise ConfTunerError("expected a list of tools, each a JSON object")
-
-    def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-        fields = {"parameters" if key == "input_schema" else key: item for key, item in tool.items() if key != "type"}
-        return {"type": "function", "function": fields}
-
-    is_flat = ("input_schema" in tool or (tool.get("type") == "function" and "name" in tool) for tool in value)
-    return [wrapped(tool) if flat else tool for tool, flat in zip(value, is_flat, strict=True)]

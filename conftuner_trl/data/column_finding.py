@@ -1,5 +1,6 @@
 """Find what each column of a table means."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from string import ascii_lowercase
@@ -8,31 +9,35 @@ from typing import Any
 from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
 from conftuner_trl.data.chat_forms import is_chat
 from conftuner_trl.data.choices import read_choices
-from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path
-from conftuner_trl.data.conversations import read_messages, read_tools
+from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path, is_own
+from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
-from conftuner_trl.data.paths import MISSING, at_path, opened
+from conftuner_trl.data.message_parts import read_tools
+from conftuner_trl.data.paths import MISSING, at_path, opened, unflattened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import parse_reply
 
 # These names often mean other things, so such a column is taken only if its cells can be read that way.
 _IF_READABLE: dict[str, Callable[[Any], Any]] = {
-    "tools": read_tools,
+    **dict.fromkeys(USUAL_NAMES["tools"].split(), read_tools),
     "choices": read_choices,
     "options": read_choices,
     **dict.fromkeys(("contents", "chat_history", "history"), read_messages),
     **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating", "audit"), read_grade),
 }
 # A tracing tool puts a call's arguments in one of these columns. Unless they are messages, their keys count as columns.
-_ENVELOPES = ("inputs", "input", "request", "body", "outputs")
+_ENVELOPES = ("inputs", "input", "request", "body", "outputs", "attributes")
 # Words that can be grades, and that a `label` column more likely has as classes.
 _CLASSES = {"yes", "no", "positive", "negative"}
+# The only columns that have a meaning in our own log and audit sheets, unless a flag names another.
+_OWN_COLUMNS = {*USUAL_NAMES, "expected"} - {"system", "history", "context", "choices"}
 # What a chain calls the one text that it returns.
 _OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
 
 
 def with_nested_columns(table: Table, columns: Columns) -> Table:
     """The table with a column for each path that is named, and for each key of an envelope."""
+    table = [(place, unflattened(row)) for place, row in table]
     names, named = {name for _, row in table for name in row}, set(columns.named().values())
     spelled = set(map(column_key, names))
     paths = [path for path in named if column_key(path) not in spelled and has_path(table, path)]
@@ -42,7 +47,7 @@ def with_nested_columns(table: Table, columns: Columns) -> Table:
         added = {path: found for path in paths if (found := at_path(row, path)) is not MISSING}
         for name in envelopes:
             if isinstance(inside := opened(row.get(name)), dict) and _is_envelope(name, inside):
-                added |= {f"{name}.{key}": item for key, item in inside.items()}
+                added |= {f"{name}.{key}": item for key, item in unflattened(inside).items()}
                 row = {key: item for key, item in row.items() if key != name}
         widened.append((place, row | added if added else row))
     return widened
@@ -51,6 +56,8 @@ def with_nested_columns(table: Table, columns: Columns) -> Table:
 def _is_envelope(name: str, inside: dict[str, Any]) -> bool:
     if column_key(name) == "outputs":
         return not is_chat(inside) and bool(set(_OUTPUT_KEYS).intersection(inside))
+    if column_key(name) == "attributes":  # a span's
+        return any(str(key).startswith(("llm", "gen_ai")) for key in inside)
     return not is_chat(inside) or "messages" in inside or "input" in inside
 
 
@@ -73,16 +80,28 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
     found = {}
     for key, name in columns.named().items():
         if column_key(name) not in free:
-            raise ConfTunerError(f"{source} has no column {name!r}, which {FLAG_OF[key]} names. {listing}")
+            raise ConfTunerError(
+                f"{source} has no column {name!r}, which {FLAG_OF[key.partition(':')[0]]} names. {listing}"
+            )
         found[key] = [name] if name in names else free[column_key(name)]
     for name in columns.named().values():
         free.pop(column_key(name), None)
 
+    if is_own(table):
+        free = {name: spellings for name, spellings in free.items() if name in _OWN_COLUMNS}
+    # What holds a named path is a wrapper, and no column of answers.
+    wrappers = {column_key(re.split(r"[.\[]", name)[0]) for name in columns.named().values() if name not in free}
+    barred = {*(wrappers & set(USUAL_NAMES["references"].split())), *map(column_key, ignored(columns))}
+    barred |= set(USUAL_NAMES["correct"].split()) if columns.correct_column == "none" else set()
+    free = {name: spellings for name, spellings in free.items() if name not in barred}
+
     found |= _option_columns(free)
     _take_usual(found, free, table, required, is_log, columns.correct_from)
+    if "context" in found and not columns.context_column:
+        found |= {f"context:{name}": free.pop(name) for name in USUAL_NAMES["context"].split() if name in free}
     if columns.user_template and "messages" not in found:  # the template and system_prompt make the conversation
         found.pop("system", None)
-    if "response" in found and "response" not in columns.named():
+    if "response" in found and "response" not in columns.named() and not is_own(table):
         _check_replies_are_plain(table, source, found["response"])
     if "references" in found and _holds_objects(table, found["references"]):
         found["expected"] = found.pop("references")
@@ -99,6 +118,11 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
         if not {key, *stand_ins.get(key, ())}.intersection(found):
             raise ConfTunerError(f"{source} has no {key} column. {listing} Name it with --{FLAG_OF[key]}.")
     return found
+
+
+def ignored(columns: Columns) -> list[str]:
+    """The columns that the user has said mean nothing here."""
+    return [name.strip() for name in (columns.ignore_columns or "").split(",") if name.strip()]
 
 
 def _option_columns(free: Found) -> Found:

@@ -7,10 +7,7 @@ from typing import Any
 from conftuner_trl.data.chat_forms import SYSTEM_KEYS
 from conftuner_trl.data.files import FileFormat, Table, column_key
 from conftuner_trl.data.paths import MISSING, at_path
-from conftuner_trl.old_paths import moved_names
 from conftuner_trl.options import option
-
-__getattr__ = moved_names(__name__)
 
 # For each key of a record, the column names that usually hold it, best first.
 USUAL_NAMES = {
@@ -18,22 +15,23 @@ USUAL_NAMES = {
     "row_group": "row_group conversation_id session_id thread_id chat_id",
     "question": "question questions prompt query problem input q instruction "
     "user_input user_message user_query inputs request text sentence",
-    "messages": "messages conversation conversations contents input_messages",
-    "system": " ".join(SYSTEM_KEYS),
+    "messages": "messages conversation conversations contents input_messages llm_input_messages gen_ai_input_messages",
+    "system": " ".join([*SYSTEM_KEYS, "gen_ai_system_instructions"]),
     "history": "chat_history history",
-    "tools": "tools",
+    "tools": "tools functions toolconfig tool_config tool_definitions llm_tools gen_ai_tool_definitions",
     "choices": "choices options",
     "references": "references reference reference_answer correct_answers correct_answer accepted_answers "
     "expected_answer expected expected_output gold_answer gold ground_truth answers answer answerkey answer_key key "
     "target solution a output label",
     "context": "context contexts passage passages "
     "retrieved_contexts retrieved_context retrieval_context documents "
-    "retrieved_documents retrieved_docs source_documents docs chunks",
+    "retrieved_documents retrieved_docs source_documents docs chunks document",
     "response": "response model_response model_answer model_output prediction completion actual_output reply "
-    "generation assistant_response outputs output_messages",
+    "generation assistant_response outputs output_messages llm_output_messages gen_ai_output_messages",
     "correct": "correct is_correct correctness grade label feedback user_feedback thumbs vote rating user_rating",
     "wrong_spans": "wrong_spans",
     "audit": "audit",
+    "volunteered": "volunteered",
     "confidence": "confidence conf probability",
 }
 FLAG_OF = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column", "row_group": "group_column"}
@@ -48,9 +46,9 @@ class Columns:
     question_column: str | None = option(None, "The column of questions.")
     answer_column: str | None = option(None, "The column of accepted answers.")
     answer_separator: str | None = option(None, "What separates answers within one cell.")
-    context_column: str | None = option(None, "Text shown before the question.")
+    context_column: str | None = option(None, "Text shown before the question. Separate several with commas.")
     response_column: str | None = option(None, "The replies, in a log already answered.")
-    correct_column: str | None = option(None, "The grades, in a log already graded.")
+    correct_column: str | None = option(None, "The grades, in a log already graded, or `none`.")
     confidence_column: str | None = option(None, "The confidences, in a log that has them.")
     choices_column: str | None = option(None, "The lists of options, for multiple choice.")
     answer_format: str | None = option(None, "How an answer names its option: label, text, index0 or index1.")
@@ -63,6 +61,9 @@ class Columns:
     system_column: str | None = option(None, "System prompts that stand beside the conversations.")
     id_column: str | None = option(None, "The rows' ids.")
     correct_from: float | None = option(None, "For grades on a scale, the lowest that is right, such as 4 of 5 stars.")
+    label_means: str | None = option(None, "What a label of 1, yes or a high score says of the reply: right or wrong.")
+    ignore_columns: str | None = option(None, "Columns of text that the writer didn't see, separated by commas.")
+    replies_are_answers: bool = option(False, "The file's replies are accepted answers, as in one for fine-tuning.")
     labels: str | None = option(None, "A second file, which holds the grades.")
     join: str | None = option(None, "The column that links the labels to the rows, or ROWS_COLUMN=LABELS_COLUMN.")
     only_rows: str | None = option(None, "COLUMN=VALUE: read only those rows, such as type=GENERATION.")
@@ -72,15 +73,28 @@ class Columns:
     def remembered(self) -> dict[str, Any]:
         """The flags that hold for any file of the same shape."""
         names = [key.name for key in fields(Columns) if key.name.endswith("_column")]
-        kept = (*names, "answer_separator", "answer_format", "correct_from", "only_rows")
+        kept = (
+            *names,
+            "answer_separator",
+            "answer_format",
+            "correct_from",
+            "only_rows",
+            "label_means",
+            "ignore_columns",
+        )
         return {name: value for name in kept if (value := getattr(self, name)) is not None}
 
     def with_remembered(self, remembered: Mapping[str, Any], table: Table) -> "Columns":
         """These flags, and a run's that they leave open. One that names a column the table lacks is passed over."""
 
         def applies(name: str, value: Any) -> bool:
-            path = str(value).partition("=")[0] if name == "only_rows" else str(value)
-            is_path = name.endswith("_column") or name == "only_rows"
+            path, is_path = str(value), name.endswith("_column")
+            if name == "label_means":  # it is about the run's own column of labels
+                return has_path(table, str(remembered.get("correct_column")))
+            if name == "only_rows":
+                return any(meets(row, str(value)) for _, row in table)
+            is_path = is_path and value != "none"
+            path = path.partition(",")[0] if name == "context_column" else path
             return not is_path or bool(self.labels and name == "correct_column") or has_path(table, path)
 
         known = {name: value for name, value in remembered.items() if name in _FLAGS and getattr(self, name) is None}
@@ -88,7 +102,11 @@ class Columns:
 
     def named(self) -> dict[str, str]:
         """The columns that the user has named, by the record's key."""
-        return {key: name for key, setting in FLAG_OF.items() if (name := getattr(self, setting, None))}
+        named = {key: name for key, setting in FLAG_OF.items() if (name := getattr(self, setting, None))}
+        if "context" in named:  # each further column of documents gets a key of its own
+            first, *others = map(str.strip, named["context"].split(","))
+            named |= {"context": first} | {f"context:{name}": name for name in others}
+        return {key: name for key, name in named.items() if (key, name) != ("correct", "none")}
 
     def headings(self) -> set[str]:
         """Every name by which a header row can be recognised."""
@@ -105,3 +123,15 @@ _FLAGS = {key.name for key in fields(Columns)}
 def has_path(table: Table, path: str) -> bool:
     """Whether any row has that column, or something at that path."""
     return any(at_path(row, path) is not MISSING for _, row in table)
+
+
+def meets(row: Mapping[str, Any], condition: str) -> bool:
+    """Whether the row meets the condition `COLUMN=VALUE`, where the value `*` is any."""
+    path, _, wanted = condition.partition("=")
+    return wanted == "*" or str(at_path(row, path)).strip().casefold() == wanted.casefold()
+
+
+def is_own(table: Table) -> bool:
+    """Whether the table is our server's log or an audit sheet, whose columns are known."""
+    marks = ({"served_at", "messages"}, {"audit", "messages", "response", "correct"})
+    return bool(table) and any(mark <= set(table[0][1]) for mark in marks)

@@ -8,13 +8,13 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
 from conftuner_trl.data.chat_forms import Chat, is_chat, to_chat
-from conftuner_trl.data.chat_forms import read_tools as read_tools
-from conftuner_trl.data.paths import opened
+from conftuner_trl.data.paths import MISSING, at_path, opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.records import Message, Record, shown_question
 
+_MESSAGE_IDS = ("message_id", "messageId", "meta.message_id")
 _MESSAGES_OPENING = re.compile(
     r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
 )
@@ -31,6 +31,18 @@ def read_conversation(value: Any) -> Chat:
             return Chat()
         raise ConfTunerError("expected a list of messages, each with a role and a content")
     return to_chat(value)
+
+
+def up_to_rated_message(cell: Any, row: dict[str, Any]) -> Any:
+    """The messages up to the one that the row's `message_id` names, where they have ids. Its label is for that one."""
+    named = next((found for path in _MESSAGE_IDS if (found := at_path(row, path)) not in (MISSING, None, "")), None)
+    turns = opened(cell) if named else None
+    ids = [turn.get("id") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
+    if not (ids and all(ids) and isinstance(turns, list)):
+        return cell
+    if named not in ids:
+        raise ConfTunerError(f"the row's message_id, {named!r:.60}, is that of none of its messages")
+    return turns[: ids.index(named) + 1]
 
 
 def read_messages(value: Any) -> list[Message]:

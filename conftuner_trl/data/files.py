@@ -6,18 +6,19 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.served_log import is_served_line, replies_with_labels
 from conftuner_trl.data.workbooks import read_sheets
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
 logger = logging.getLogger(__name__)
-_OF_A_LABEL = ("correct", "wrong_spans", "audit", "labelled_at")
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -28,6 +29,8 @@ _LONGEST_INTEGER = 400
 _EXAMPLE_ROWS = 3
 # Text that a spreadsheet would run, apart from a signed number. Apostrophes that guard such text count too.
 FORMULA = re.compile(r"'*(?![-+][\d.,]+%?$)[\t\r ]*[=+@-]")
+
+CONTINUED = re.compile(r"(.*) \(continued \d+\)", re.S)
 
 # Each row comes with its place in the file, for error messages.
 Table = list[tuple[str, dict[str, Any]]]
@@ -87,6 +90,27 @@ def read_table(path: Path, form: FileFormat) -> Table:
     return table
 
 
+def with_strings_decoded(table: Table) -> Table:
+    """Some exports write every cell of a column as a JSON string, with its quotes and escapes. Those are decoded."""
+
+    def decoded(cell: Any) -> str | None:
+        with suppress(ValueError):
+            return well_formed(json.loads(cell)) if isinstance(cell, str) and cell[0] == cell[-1] == '"' else None
+        return None
+
+    quoted: dict[str, bool] = {}
+    for _, row in table:
+        for name, cell in row.items():
+            if quoted.get(name, True) and not is_blank(cell):
+                quoted[name] = decoded(cell) is not None or bool(name in quoted and str(cell)[0] in "[{")
+    names = [name for name in quoted if quoted[name]]
+    texts = ({name: decoded(row[name]) for name in names if not is_blank(row.get(name))} for _, row in table)
+    return [
+        (place, row | {name: text for name, text in found.items() if text is not None} if found else row)
+        for (place, row), found in zip(table, texts, strict=True)
+    ]
+
+
 def _text(path: Path, encoding: str | None) -> str:
     try:
         return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
@@ -125,30 +149,24 @@ def _parse_line(line: str) -> dict[str, Any]:
         return BadRow(line, _TOO_DEEP)
 
 
-def _with_posted_labels(path: Path, table: Table) -> Table:
-    """In our server's log, a line that labels an earlier row is folded into that row. The last label wins."""
-    if not any("served_at" in row for _, row in table[:2]):
-        return table
-    rows, latest = [], dict[tuple[str, str], dict[str, Any]]()
-    for place, row in table:
-        key = str(row.get("id")), str(row.get("choice") or 0)
-        if isinstance(row, BadRow) and '{"id": "'.startswith(row["unread"][:8]):
-            logger.warning(f"{path}, {place}, was cut short when the server was stopped, and is passed over.")
-        elif "labelled_at" in row and "served_at" not in row and key in latest:
-            # A later thumb doesn't replace an audit's label, or the audit would no longer be a random sample.
-            if row.get("audit") or not latest[key].get("audit"):
-                own = {name: value for name, value in row.items() if name not in latest[key] or name in _OF_A_LABEL}
-                latest[key] |= ({"wrong_spans": None} if "wrong_spans" in latest[key] else {}) | own
+def _read_served_log(path: Path, lines: list[tuple[int, str]]) -> Table:
+    """A kill can cut the end off any line, and rotating the log can cut the start off the first."""
+    table = []
+    for number, line in lines:
+        row = _parse_line(line)
+        if isinstance(row, BadRow) and (number == lines[0][0] or '{"id": "'.startswith(line[:8])):
+            logger.warning(f"{path}, line {number}, was cut short, and is passed over.")
         else:
-            rows.append((place, row))
-            latest[key] = row
-    return rows
+            table.append((f"line {number}", row))
+    return replies_with_labels(table)
 
 
 def _read_json(path: Path, form: FileFormat) -> Table:
     """JSON Lines, a list of objects, or an object around one such list. Both suffixes are used for all three."""
     text = _text(path, form.encoding)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if any(is_served_line(line) or "served_at" in _parse_line(line) for _, line in lines[:3] if "_at" in line):
+        return _read_served_log(path, lines)
     openings = [line.strip() for _, line in lines[:2]]  # the first line may be the bad one
     if not lines or (
         len(lines) > 1
@@ -156,7 +174,7 @@ def _read_json(path: Path, form: FileFormat) -> Table:
         and openings[0][0] != "["
         and not openings[0].endswith("[")
     ):
-        return _with_posted_labels(path, [(f"line {number}", _parse_line(line)) for number, line in lines])
+        return [(f"line {number}", _parse_line(line)) for number, line in lines]
     try:
         document = _parse_json(text)
     except json.JSONDecodeError as error:
@@ -236,7 +254,12 @@ def _read_xlsx(path: Path, form: FileFormat) -> Table:
     # Cells beside the table, under no heading, are notes.
     header = max(rows[:_TITLE_ROWS], key=lambda cells: _header_score(cells, form.headings), default=[])
     width = max((i for i, cell in enumerate(header, 1) if not is_blank(cell)), default=0)
-    return _under_header(path, enumerate((cells[:width] for cells in rows), 1), form.headings)
+    table = _under_header(path, enumerate((cells[:width] for cells in rows), 1), form.headings)
+    for _, row in table:  # text that is too long for a cell goes on in the next columns
+        for name in list(row):
+            if (found := CONTINUED.fullmatch(name)) and found[1] in row and (rest := row.pop(name)):
+                row[found[1]] = f"{row[found[1]]}{rest}"
+    return table
 
 
 def _data_sheet(path: Path, sheets: dict[str, list[list[Any]]], headings: Collection[str]) -> str:

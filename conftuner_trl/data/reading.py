@@ -9,21 +9,47 @@ from typing import Any, cast
 
 from conftuner_trl.data import cells
 from conftuner_trl.data.cells import ScaleError
-from conftuner_trl.data.chat_forms import read_system, read_tools
+from conftuner_trl.data.chat_forms import read_system
 from conftuner_trl.data.choices import read_choices, resolve_answers
 from conftuner_trl.data.column_finding import find_columns, is_scale, with_nested_columns
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found
-from conftuner_trl.data.conversations import join_conversation, read_conversation, read_prompt, read_reply, take_reply
-from conftuner_trl.data.files import MAX_DEPTH, SKIP_HINT, BadRow, Table, column_key, is_blank, read_table
-from conftuner_trl.data.labels import join_labels, selected, zero_warning
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, is_own
+from conftuner_trl.data.conversations import (
+    join_conversation,
+    read_conversation,
+    read_prompt,
+    read_reply,
+    take_reply,
+    up_to_rated_message,
+)
+from conftuner_trl.data.files import (
+    MAX_DEPTH,
+    SKIP_HINT,
+    BadRow,
+    Table,
+    column_key,
+    is_blank,
+    read_table,
+    with_strings_decoded,
+)
+from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, no_vote_note
+from conftuner_trl.data.labels import join_labels, selected
+from conftuner_trl.data.leftovers import check_no_label_is_left, check_no_text_is_left
+from conftuner_trl.data.message_parts import read_tools
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, failures, is_gradable
 from conftuner_trl.storage import depth, well_formed
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
-_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {"system", "history", "audit"}
+_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {
+    "system",
+    "history",
+    "audit",
+    "volunteered",
+}
+# Where fewer of a log's replies than this have a label, someone has chosen which.
+_WHOLLY_LABELLED = 0.9
 _READERS: dict[str, Callable[[Any], Any]] = {
     "id": lambda value: value,
     "question": read_prompt,
@@ -35,8 +61,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "expected": cells.read_expected,
     "context": cells.read_passages,
     "response": read_reply,
-    "wrong_spans": cells.read_spans,
+    "wrong_spans": lambda value: value,  # they are read once the reply is known
     "audit": cells.read_grade,
+    "volunteered": cells.read_grade,
     "confidence": cells.read_confidence,
 }
 
@@ -79,6 +106,12 @@ class Reading:
                 check(record)
             except ConfTunerError as error:
                 self.reject(index, f"{self.table[index][0]}: {error}")
+
+    def without_unratable(self) -> None:
+        """Set aside the replies that our server logged but could not read or fit, which no model can rate."""
+        for index, record in list(self.records.items()):
+            if cells.read_grade(record.get("unratable")):
+                self.bad[index] = f"{self.table[index][0]}: {self.records.pop(index).get('rating_failure')}"
 
     def skipped(self) -> list[dict[str, Any]]:
         """The rows that were set aside, each with its `skip_reason`."""
@@ -127,9 +160,12 @@ def read_rows(
     `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by. Unless
     it `needs_labels`, a column that was only guessed to hold grades is left alone if they are on a scale.
     """
-    reading, rows = Reading(source, table, columns), {}
+    reading, rows, is_strict = Reading(source, table, columns), {}, is_own(table)
+    # The replies in a file that we wrote are text, whatever they look like.
+    has_our_replies = is_strict or any("scored_by" in row or "rated_by" in row for _, row in table[:1])
+    decoded = with_strings_decoded(table) if Path(source).suffix and not has_our_replies else table
     for index, ((place, row), is_wanted) in enumerate(
-        zip(table, selected(table, columns.only_rows, source), strict=True)
+        zip(decoded, selected(decoded, columns.only_rows, source), strict=True)
     ):
         if isinstance(row, BadRow) or depth(row) > MAX_DEPTH:
             reading.reject(
@@ -143,7 +179,7 @@ def read_rows(
     if columns.labels or columns.join:
         labels, said, reading.bad_labels = join_labels(list(rows.values()), source, columns)
         reading.notes += said
-        columns = replace(columns, correct_column=None, wrong_spans_column=None)
+        columns = replace(columns, correct_column=None, wrong_spans_column=None, label_means=None)
         required, is_log = [key for key in required if key != "correct"], True
 
     widened = with_nested_columns(list(rows.values()), columns)
@@ -152,10 +188,23 @@ def read_rows(
     may_ignore_scale = reading.columns.labels or not (needs_labels or columns.correct_column)
     if may_ignore_scale and is_scale(widened, found.get("correct", []), columns):
         reading.notes.append(f"{found.pop('correct')[0]!r} is on a scale. To read it as labels, add --correct_from.")
-    reading.notes += zero_warning([row.get(name) for _, row in widened for name in found.get("correct", ())], columns)
+    graded = found.get("correct", [])
+    grades = [row.get(name) for _, row in widened for name in graded]
+    reading.notes += no_vote_note(columns, grades)
+    readers = _READERS | {
+        "references": lambda value: cells.read_references(value, columns.answer_separator),
+        "correct": grade_reader(columns, graded, grades),
+    }
+    readers |= {"response": cells.read_response} if has_our_replies and found.get("response") == ["response"] else {}
+    readers |= {"question": cells.read_text} if is_strict else {}
     # A sheet has only one way to leave a cell empty. Elsewhere a log's "" is a reply, and null is the lack of one.
     has_nulls = is_log and Path(source).suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx")
-    is_log = is_log or "response" in required or bool({"references", "expected", "correct", "wrong_spans"} & set(found))
+    is_log = (
+        is_log
+        or is_strict
+        or "response" in required
+        or bool({"references", "expected", "correct", "wrong_spans"} & set(found))
+    )
     # A column of classes keeps its name too, which tells `auto` what they are.
     used = {name for key, names in found.items() if key not in ("id", "row_group") for name in names}
     used -= {name for name in found.get("references", ()) if column_key(name) == "label"}
@@ -167,7 +216,8 @@ def read_rows(
             for key, spellings in found.items():
                 name = next((name for name in spellings if name in row), spellings[0])
                 where = f"{place}, column {name!r}"
-                record[key] = _reader(key, columns)(row.get(name))
+                cell = up_to_rated_message(row.get(name), row) if key == "messages" else row.get(name)
+                record[key] = readers.get(key.partition(":")[0], cells.read_text)(cell)
             where, record = place, {"id": index} | record
             if reading.columns.labels:
                 _add_label(record, label, left_out)
@@ -187,18 +237,29 @@ def read_rows(
         raise ConfTunerError(f"No row of {source} can be read. The first: {next(iter(reading.bad.values()))}")
     records: list[Any] = list(reading.records.values())
     places = [table[index][0] for index in reading.records]
+    _mark_volunteered(records, are_thumbs(graded, grades))
+    if "question" in required and not is_strict and not has_our_replies:
+        pairs = [(row, reading.records[i]) for i, (_, row) in zip(rows, widened, strict=True) if i in reading.records]
+        taken = [name for names in found.values() for name in names]
+        check_no_text_is_left(pairs, taken, source, columns)
+        has_labels = columns.labels or columns.correct_column or {"correct", "references", "expected"} & set(found)
+        if needs_labels and is_log and not has_labels and "wrong_spans" not in found:
+            check_no_label_is_left(pairs, taken, source, columns)
     resolve_answers(records, places, columns.answer_format)
     if "confidence" in found:
         _to_probabilities(records, places)
     return reading
 
 
-def _reader(key: str, columns: Columns) -> Callable[[Any], Any]:
-    if key == "references":
-        return lambda value: cells.read_references(value, columns.answer_separator)
-    if key == "correct":
-        return lambda value: cells.read_grade(value, columns.correct_from)
-    return _READERS.get(key, cells.read_text)
+def _mark_volunteered(records: list[Record], are_from_users: bool) -> None:
+    """Mark the labels that someone chose to give, since no guarantee may rest on those. The mark stays with the row."""
+    open_rows = [r for r in records if r.get("response") is not None and not is_gradable(r) and not failures([r])]
+    given = [record for record in open_rows if record.get("correct") is not None]
+    is_partial = len(given) < _WHOLLY_LABELLED * len(open_rows)
+    for record in records:
+        is_marked = record.pop("volunteered", None) or are_from_users or (is_partial and not is_gradable(record))
+        if is_marked and record.get("correct") is not None and not record.get("audit"):
+            record["volunteered"] = True
 
 
 def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[str]) -> None:
@@ -211,8 +272,7 @@ def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[
         record |= {"correct": None, "wrong_spans": None}
         return
     record["correct"] = given if label else own
-    if "wrong_spans" in label:
-        record["wrong_spans"] = cells.read_spans(label["wrong_spans"])
+    record |= {key: label[key] for key in ("wrong_spans", "volunteered") if key in label}
 
 
 def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:
@@ -230,15 +290,17 @@ def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Co
     join_conversation(record, left_out)
     if "context" in record:  # a log may have the passages both in the prompt and beside it
         shown = "\n".join(turn["content"] for turn in record.get("messages") or () if turn["role"] != "assistant")
-        record["context"] = "\n\n".join(text for text in record["context"] if not shown or text not in shown)
+        passages = [text for key in list(record) if key.partition(":")[0] == "context" for text in record.pop(key)]
+        record["context"] = "\n\n".join(t for t in passages if not shown or t.partition('\n{"')[0] not in shown)
     # An empty cell is a row not yet answered, unless someone has graded that reply. An empty last turn is a reply.
     if "response" in record and is_blank(record["response"]):
         is_reply = record.get("correct") is not None or (has_nulls and isinstance(record["response"], str))
         record["response"] = (record["response"] or "") if is_reply else None
     if record.get("messages"):
         take_reply(record, is_log, left_out)
-    if spans := record.get("wrong_spans"):
-        cells.check_spans(spans, record.get("response") or "", record.get("correct"))
+    if "wrong_spans" in record:
+        record["wrong_spans"] = cells.read_spans(record["wrong_spans"], record.get("response") or "")
+    cells.check_spans(spans := record.get("wrong_spans"), record.get("correct"))
     if spans is not None and record.get("correct") is None and (spans or "correct" not in record):
         record["correct"] = not spans
 
@@ -263,8 +325,8 @@ def _check_filled(record: dict[str, Any], required: Collection[str]) -> None:
 def _passed_through(row: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
     others = {name: value for name, value in row.items() if name not in record}
     # `answer` will be taken from the reply. A file that we wrote has that already; a user's own column is kept.
-    is_own = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
-    reserved = _RESERVED | {"answer"} if is_own else set(_RESERVED)
+    is_users = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
+    reserved = _RESERVED | {"answer"} if is_users else set(_RESERVED)
     if not (isinstance(fields := others.get("fields"), dict) and all(isinstance(f, dict) for f in fields.values())):
         reserved.add("fields")
     if not (

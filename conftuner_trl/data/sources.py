@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import READERS, BadRow, Table, from_arrow, read_table
+from conftuner_trl.data.files import READERS, BadRow, Table, column_key, from_arrow, read_table
+from conftuner_trl.data.leftovers import sign_of_a_log
 from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
@@ -51,6 +52,14 @@ class QuestionSet:
         if not kept:
             raise ConfTunerError(f"No row of {self.source} is left. The first: {next(iter(self.reading.bad.values()))}")
         self.records = kept
+
+    @property
+    def takes_replies_for_answers(self) -> bool:
+        """Whether the accepted answers stood where a log has its replies, and the user hasn't said that they are."""
+        if not self.reading or self.task_name or self.answered:
+            return False
+        is_said = self.reading.columns.answer_column or self.reading.columns.replies_are_answers
+        return not is_said and bool(_place_of_replies(self.reading))
 
     @property
     def answered(self) -> bool:
@@ -123,7 +132,38 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
                 "--answer_column, or a second file with --labels."
             )
         reading = read_rows(table, source, ["question", "references"], columns)
+        if task_name not in TASKS:
+            _check_answers_are_not_replies(reading)
+    reading.without_unratable()
     return QuestionSet(name, source, task, _without_blank_replies(list(reading.records.values())), reading)
+
+
+def _check_answers_are_not_replies(reading: Reading) -> None:
+    """What a model once replied is no accepted answer."""
+    if reading.columns.answer_column or reading.columns.replies_are_answers:
+        return
+    place = _place_of_replies(reading)
+    names = {name for _, row in reading.table for name in row}
+    is_named_answer = column_key((reading.found.get("references") or [""])[0]) == "answer"
+    if (place or is_named_answer) and (sign := sign_of_a_log(names, is_named_answer)):
+        raise unlabelled_log(reading, f"It has a column {sign!r}, as a log does")
+
+
+def _place_of_replies(reading: Reading) -> str | None:
+    """Where the accepted answers were taken from, if a log would have its replies there."""
+    if not (column := next(iter(reading.found.get("references") or reading.found.get("expected") or ()), None)):
+        return "last turn" if all(map(is_gradable, reading.records.values())) else None
+    return (
+        column if column_key(column) == "output" and "instruction" not in map(column_key, reading.table[0][1]) else None
+    )
+
+
+def unlabelled_log(reading: Reading, cause: str) -> ConfTunerError:
+    """The error for a file whose replies have no labels, and may not be right."""
+    return ConfTunerError(
+        f"{reading.source} has replies and no labels. {cause}. Name the labels with --correct_column or --labels, or "
+        "if every reply is right, add --replies_are_answers."
+    )
 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:

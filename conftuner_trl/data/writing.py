@@ -13,6 +13,8 @@ from conftuner_trl.storage import replacing, well_formed, write_json, write_reco
 
 Rows = Sequence[Mapping[str, Any]]
 _LONGEST_XLSX_CELL = 32_767
+# A piece fits a cell even if each of its characters is escaped.
+_PIECE = re.compile(rf".{{1,{_LONGEST_XLSX_CELL // 7}}}", re.S)
 _LARGEST_EXACT_NUMBER = 10**15
 
 
@@ -28,6 +30,7 @@ def write_table(path: str | Path, rows: Rows) -> None:
     if suffix not in (".csv", ".tsv", ".xlsx"):
         return write_json(path, rows) if suffix == ".json" else write_records(path, rows)
     flat = [well_formed(_flat(row)) for row in rows]
+    flat = list(map(_in_pieces, flat)) if suffix == ".xlsx" else flat
     names = list(dict.fromkeys(name for row in flat for name in row))
     grid: list[list[Any]] = [names, *([row.get(name) for name in names] for row in flat)]
     with replacing(path) as scratch:
@@ -40,6 +43,21 @@ def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
         del flat["fields"]
         flat |= {f"fields.{name}.{key}": value for name, part in fields.items() for key, value in part.items()}
     return {name: _cell(value) for name, value in flat.items()}
+
+
+def _in_pieces(row: dict[str, Any]) -> dict[str, Any]:
+    """Text that is too long for an xlsx cell goes on in further columns, which our reader joins again."""
+    cells: dict[str, Any] = {}
+    for name, value in row.items():
+        is_long = isinstance(value, str) and len(_escaped(value).encode("utf-16-le")) > 2 * _LONGEST_XLSX_CELL
+        first, *rest = _PIECE.findall(value) if is_long else [value]
+        cells |= {name: first} | {f"{name} (continued {number})": piece for number, piece in enumerate(rest, 1)}
+    return cells
+
+
+def _escaped(text: str) -> str:
+    """A sheet spells a control character as _x0007_, so text that looks like that is escaped too."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)", lambda c: f"_x{ord(c[0]):04X}_", text)
 
 
 def _cell(value: Any) -> Any:
@@ -67,13 +85,5 @@ def _write_xlsx(path: Path, grid: list[list[Any]]) -> None:
             if not isinstance(value, str):
                 cell.value = value
                 continue
-            # xlsx spells a control character as _x0007_, so text that looks like that is escaped too.
-            text = re.sub(
-                r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)", lambda c: f"_x{ord(c[0]):04X}_", value
-            )
-            if len(text) > _LONGEST_XLSX_CELL:
-                raise ConfTunerError(
-                    f"Row {number}, column {grid[0][column - 1]!r}, is too long for an xlsx cell. Write .jsonl or .csv."
-                )
-            cell.value, cell.data_type = text, "s"
+            cell.value, cell.data_type = _escaped(value), "s"
     book.save(path)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from conftuner_trl.artifacts.calibration import read_calibration
-from conftuner_trl.artifacts.metadata import read_metadata, spec_of
+from conftuner_trl.artifacts.metadata import local_folder, read_metadata, spec_of
+from conftuner_trl.artifacts.provenance import rater_name
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
@@ -132,8 +133,10 @@ class Evaluator:
         methods = {"tuned": map_across_processes(lambda part: rater.stated(part, [is_own] * len(part), label), replies)}
         if is_own and split.spec.states_confidence and methods["tuned"] != replies:
             methods = {"tuned": replies, "tuned_cued": methods["tuned"]}
+        rated_by = rater_name(local_folder(adapter))
         for name, records in methods.items():
-            methods[name] = map_across_processes(lambda part: rater.rate(part, label), records)
+            rated = map_across_processes(lambda part: rater.rate(part, label), records)
+            methods[name] = [record | {"rated_by": rated_by} for record in rated]
         model.forget()
         by_part = {"_fields": rivals.by_field(methods["tuned"])} if saved.parts == "fields" else {}
         if saved.is_verifier and any(record.get("wrong_spans") for record in replies):

@@ -13,7 +13,7 @@ from conftuner_trl.artifacts.metadata import read_metadata, spec_of
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
-from conftuner_trl.data.sources import QuestionSet
+from conftuner_trl.data.sources import QuestionSet, unlabelled_log
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.data.two_choice import as_two_choices
 from conftuner_trl.distributed import configure_process
@@ -171,6 +171,8 @@ def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[li
 
     spec = recipe.spec(usual)
     for questions in train + evaluation:
+        if spec.prompt.is_own and questions.reading and questions.takes_replies_for_answers:
+            raise unlabelled_log(questions.reading, "This recipe is for logs")
         if not (spec.writes or questions.answered or run.answerer_model):
             raise ConfTunerError(
                 f"This recipe rates another model's replies. Set answerer_model, or add {questions.name}'s."
@@ -208,7 +210,7 @@ def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[
     spec, first_limit = recipe.spec(asked, questions.records), recipe.first_limit(asked)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
     records = questions.records if spec.prompt.is_own else list(map(trimmed, questions.records))
-    rows = [without(record, "row_group") for record in records]
+    rows = [without(record, "row_group", "volunteered") for record in records]
     return Split(
         questions.name,
         questions.task_name,

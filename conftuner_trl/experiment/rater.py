@@ -1,7 +1,7 @@
 """The Rater: from a conversation and its reply to a rating. Runs, `predict`, the cascade and the server all use it."""
 
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -17,7 +17,6 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels, Levels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import after_thinking
 from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.sentences import split_sentences
@@ -63,7 +62,6 @@ class Rater:
         model: the model, in this process or on an engine.
         spec: how it is used.
         calibration: what gives `calibrated`, if the adapter has one.
-        with_fields: for programs that give a `Prompt` in the spec's place, as released: whether to rate JSON fields.
         states_level: whether `confidence` is always the level that is read among the valid tokens. Otherwise, where
             the prompt asks for a confidence, a model in this process writes it freely into the reply.
     """
@@ -71,12 +69,9 @@ class Rater:
     model: RatingModel
     spec: Spec
     calibration: SavedCalibration | None = None
-    with_fields: InitVar[bool] = False
     states_level: bool = False
 
-    def __post_init__(self, with_fields: bool) -> None:
-        if isinstance(self.spec, Prompt):
-            self.spec = Spec(self.spec, parts="fields" if with_fields else None)
+    def __post_init__(self) -> None:
         self.states_level |= self.spec.prompt.is_own or not isinstance(self.model, LocalModel)
 
     @cached_property
@@ -154,6 +149,9 @@ class Rater:
                 stated[0], estimates[0] = 0.0, estimates[0] and 0.0
             whole, *parts = (FieldRating(confidence=s, calibrated=e) for s, e in zip(stated, estimates, strict=True))
             rated[i] = self._with_parts(records[i], slots.row, parts) | {"calibrated": whole["calibrated"]}
+            rated[i].pop("out_of_range", None)
+            if self.calibration and slots.profile and self.calibration.is_out_of_range(slots.profile):
+                rated[i]["out_of_range"] = True
             if self.states_level:
                 rated[i]["confidence"] = whole["confidence"]
         return rated

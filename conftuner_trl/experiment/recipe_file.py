@@ -72,7 +72,8 @@ def check_files(settings: Settings) -> None:
         named |= {"correct_from": float(named["correct_from"])} if "correct_from" in named else {}
     except ValueError:
         raise ConfTunerError(f"correct_from is {named['correct_from']!r}. Give a number, such as 4.") from None
-    named["skip_bad_rows"] = named.get("skip_bad_rows", "no").lower() in ("true", "yes", "1", "t", "y")
+    for flag in ("skip_bad_rows", "replies_are_answers"):
+        named[flag] = named.get(flag, "no").lower() in ("true", "yes", "1", "t", "y")
     for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data", "unlabelled_data"):
         value = settings.get(key) or []
         for source in filter(local_file, map(str, value if isinstance(value, list) else [value])):

@@ -93,6 +93,3 @@ class Log:
         """Refuse a record that has no reply."""
         if record.get("response") is None:
             raise ConfTunerError("This adapter rates another model's replies. Give one as the response.")
-
-
-ChatModel = Writer  # its name in earlier releases

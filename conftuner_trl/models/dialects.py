@@ -1,4 +1,4 @@
-"""The dialects of llama.cpp's server, vLLM and SGLang: how each takes an adapter, and gives log-probabilities."""
+"""The dialects of llama.cpp's server and vLLM: how each takes an adapter, and gives log-probabilities."""
 
 import math
 import threading
@@ -122,7 +122,7 @@ class Vllm(Engine):
     """vLLM, which lists an adapter as a model whose `parent` is the base model."""
 
     takes_batches = True
-    most_stops: int | None = 4
+    most_stops = 4
 
     def __init__(self, model: Json, is_activated: bool) -> None:
         self.name, self.base, self.is_activated = model["id"], model.get("parent") or model["id"], is_activated
@@ -143,28 +143,3 @@ class Vllm(Engine):
     def read_choice(self, logprobs: Json, tokens: Sequence[int]) -> list[float]:
         """See `Engine.read_choice`."""
         return [logprobs["top_logprobs"][0].get(f"token_id:{token}", _UNLISTED) for token in tokens]
-
-
-class Sglang(Vllm):
-    """SGLang, which names an adapter as `base:adapter`, and reports chosen tokens only on a route of its own."""
-
-    most_stops = None
-
-    def adapter(self, on: bool) -> Json:
-        """See `Engine.adapter`."""
-        return {"model": f"{self.base}:{self.name}" if on and self.has_adapter else self.base}
-
-    def choice_request(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool) -> tuple[str, Json]:
-        """See `Engine.choice_request`."""
-        body: Json = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-        body |= {"return_logprob": True, "token_ids_logprob": list(tokens)}
-        return "/generate", body | ({"lora_path": self.name} if adapter and self.has_adapter else {})
-
-    def logprobs_in(self, response: Any) -> list[Any]:
-        """See `Engine.logprobs_in`."""
-        return [found["meta_info"]["output_token_ids_logprobs"][0] for found in response]
-
-    def read_choice(self, logprobs: Any, tokens: Sequence[int]) -> list[float]:
-        """See `Engine.read_choice`."""
-        found = {token: logprob for logprob, token, *_ in logprobs}
-        return [found.get(token, _UNLISTED) for token in tokens]

@@ -17,7 +17,7 @@ from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import slot_prompts
 from conftuner_trl.models.chat import Completion, Sampling
-from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Sglang, Vllm
+from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
 from conftuner_trl.models.endpoint import request_headers, tools_field
 from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
 from conftuner_trl.prompting.encoding import ChatEncoder
@@ -90,7 +90,9 @@ class ServedModel:
             raise ConfTunerError(f"Say with --upstream_model which of the upstream's models is the tuned one: {names}.")
         if chosen[0].get("owned_by") == "llamacpp":
             return LlamaCpp(chosen[0]["id"], self.get("/lora-adapters"), invocation)
-        return (Sglang if chosen[0].get("owned_by") == "sglang" else Vllm)(chosen[0], bool(invocation))
+        if chosen[0].get("owned_by") == "sglang":
+            raise ConfTunerError("SGLang can't be the upstream. Serve the model with vLLM or llama.cpp, or embedded.")
+        return Vllm(chosen[0], bool(invocation))
 
     def repeatable(self) -> "ServedModel":
         """The same model, asked without the prompt cache. On quantised weights, a rating depends on what was cached."""

@@ -131,12 +131,6 @@ def _stands_alone(found: Parsed) -> bool:
     return not (before + after).strip()
 
 
-def reply_fields(text: str) -> dict[str, Any] | None:
-    """The value of each of a reply's fields, by its path. None if it has neither JSON nor a tool call."""
-    structure = Structure.of(text)
-    return {path: found.value for path, found in structure.fields()} if structure.values else None
-
-
 def with_calls(content: str, tool_calls: Sequence[dict[str, Any]]) -> str:
     """A turn as one text: its content, then each tool call as a line of JSON."""
     lines = [content, *(json.dumps(call["function"], ensure_ascii=False) for call in tool_calls)]

@@ -55,11 +55,6 @@ class LabelledRow:
     parts: tuple[Part, ...] = ()
     group: str | None = None
 
-    @property
-    def fields(self) -> tuple[Part, ...]:
-        """`parts`, by their name in earlier releases."""
-        return self.parts
-
     def labels(self) -> list[float]:
         """1, 0 or NaN, for the whole reply and then for each part."""
         grades = [self.correct, *(field.correct for field in self.parts)]
@@ -180,6 +175,3 @@ def _first_fields(response: str) -> dict[str, Parsed]:
     for path, found in islice(structure_of(response).fields(), MOST_FIELDS):
         fields.setdefault(path, found)  # a key that spells a nested field's path keeps its name
     return fields
-
-
-EncodedField = Part  # its name in earlier releases

@@ -8,6 +8,8 @@ from typing import Any
 from markdown_it import MarkdownIt
 from sentencex import get_sentence_boundaries
 
+from conftuner_trl.prompting.replies import after_thinking
+
 # A sentence that is rated below this is shown as doubtful.
 DOUBTFUL = 0.75
 _MARKDOWN = MarkdownIt("zero").enable(["fence", "list", "blockquote"])
@@ -15,30 +17,47 @@ _MARKDOWN = MarkdownIt("zero").enable(["fence", "list", "blockquote"])
 _CLOSING_MARKS = re.compile(r"[*_`]+(?=\s|\Z)")
 # The number of a list's item or of a heading, which the splitter takes for a sentence.
 _ITEM_NUMBER = re.compile(r"\W*(?:\d+(?:\.\d+)*|[A-Za-z]|[ivxIVX]+)\.\W*")
+# Citation marks belong to the sentence before them, even after its full stop.
+_CITATIONS = re.compile(r"(?: ?(?:\[\^?[\w ,:†#.-]{1,30}\](?!\()|【[^】]{1,40}】))+(?=\s|\Z)")
+_BEFORE_CITATIONS = re.compile(r"(?<=[.!?])(?=\[|【)")
+# A German ordinal has a full stop: "am 14. März", "im 3. Stock".
+_ORDINAL = re.compile(
+    r"(?<!\bI )\b(?:[ai]m|vom|zu[mr]|beim|de[mnrs]|die|das|(?:[sm]?ein|ihr|jed)e[mnrs]?) \d{1,3}\. \Z", re.I
+)
 
 
 def split_sentences(text: str) -> list[tuple[int, int]]:
     """The character offsets of each sentence, in order and without the white space around it.
 
     A line break ends a sentence, so a heading, a list's item and a table's row are one each. So is a fenced block of
-    code. A stretch with no letter or digit, such as a rule, is no sentence unless it is the whole reply.
+    code. A stretch with no letter or digit, such as a rule, is no sentence unless it is the whole reply. Nor is any
+    thinking before the reply.
     """
-    spans = [_stripped(text, start, end) for start, end in pairwise(sorted({*_starts(text), len(text)}))]
+    said = after_thinking(text)
+    starts = {len(text) - len(said) + start for start in _starts(said)}
+    spans = [_stripped(text, start, end) for start, end in pairwise(sorted({*starts, len(text)}))]
     worded = [(start, end) for start, end in spans if any(map(str.isalnum, text[start:end]))]
-    return worded or ([_stripped(text, 0, len(text))] if text.strip() else [])
+    return worded or ([_stripped(text, len(text) - len(said), len(text))] if said.strip() else [])
 
 
 def _starts(text: str) -> Iterator[int]:
-    fences = [range(*token.map) for token in _MARKDOWN.parse(text) if token.type == "fence" and token.map]
+    blocks = [(range(*token.map), token) for token in _MARKDOWN.parse(text) if token.type == "fence" and token.map]
+    # One that is never closed would make one sentence of all the rest.
+    fences = [lines for lines, token in blocks if len(lines) > 1 + len(token.content.splitlines())]
     openings, code = {lines.start for lines in fences}, {number for lines in fences for number in lines}
     for number, line in enumerate(re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text)):
         if number in openings or number not in code:
             yield line.start()
-        for found in () if number in code else get_sentence_boundaries("en", line[0])[1:]:
-            if _ITEM_NUMBER.fullmatch(line[0], 0, found["start_index"]):
-                continue
-            start = line.start() + found["start_index"]
-            closing = not text[start - 1].isspace() and _CLOSING_MARKS.match(text, start)
+        yield from (line.start() + start for start in (() if number in code else _starts_in_line(line[0])))
+
+
+def _starts_in_line(line: str) -> Iterator[int]:
+    found = {sentence["start_index"] for sentence in get_sentence_boundaries("en", line)[1:]}
+    for start in sorted(found | {mark.start() for mark in _BEFORE_CITATIONS.finditer(line)}):
+        if _ITEM_NUMBER.fullmatch(line, 0, start) or _ORDINAL.search(line[max(0, start - 20) : start]):
+            continue
+        closing = _CITATIONS.match(line, start) or (not line[start - 1].isspace() and _CLOSING_MARKS.match(line, start))
+        if closing or start in found:
             yield closing.end() if closing else start
 
 

@@ -1,10 +1,7 @@
 """The routes, and the command that serves them."""
 
-import asyncio
-import ipaddress
 import json
 import logging
-import os
 import socket
 import time
 import uuid
@@ -21,25 +18,27 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.dialects import Json
-from conftuner_trl.records import updated
 from conftuner_trl.serving.backend import RATED, Backend
 from conftuner_trl.serving.embedded import Embedded
 from conftuner_trl.serving.errors import ApiError
 from conftuner_trl.serving.guard import Guard
 from conftuner_trl.serving.meters import Meters
 from conftuner_trl.serving.proxy import Proxy
-from conftuner_trl.serving.ratings import Ratings
-from conftuner_trl.serving.reply_log import ReplyLog
+from conftuner_trl.serving.ratings import Ratings, ReplyName
+from conftuner_trl.serving.reply_log import AmbiguousIdError, ReplyLog
 from conftuner_trl.serving.requests import Feedback, RequestReader, validated
-from conftuner_trl.serving.settings import KEY_VARIABLE, ServerSettings
+from conftuner_trl.serving.settings import ServerSettings, own_key
 from conftuner_trl.serving.upstream import Upstream
+from conftuner_trl.serving.written import WrittenReplies
 from conftuner_trl.workflows.ask import ConfidentModel
 
 logger = logging.getLogger(__name__)
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 def serve(model: ConfidentModel, settings: ServerSettings, log: ReplyLog | None = None) -> None:
     """Serve until interrupted."""
+    settings.check_access()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:  # before the weights are loaded, which may take minutes
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
@@ -47,10 +46,7 @@ def serve(model: ConfidentModel, settings: ServerSettings, log: ReplyLog | None 
         raise ConfTunerError(f"Could not listen on {settings.host}, port {settings.port}: {error.strerror}.") from error
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning(f"Warning: anyone who can reach {settings.host} can use the model. Set {KEY_VARIABLE}.")
-        app = build_app(model, settings, key, log)
+        app = build_app(model, settings, own_key(), log)
         host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
         logger.info(f"Serving {model.name} at http://{host}:{settings.port}/v1")
         # The access log is off, since a client may put a key or a prompt into a URL.
@@ -70,25 +66,13 @@ def build_app(
 
     ratings = Ratings(model, meters := Meters(), log)
 
-    async def rate_written(request: Json, response: Json, choice: Json) -> Json:
-        response_id, index = str(response.setdefault("id", f"chatcmpl-{uuid.uuid4().hex}")), choice.get("index")
-        index = index if isinstance(index, int) else 0
-        try:
-            with meters.rating_seconds.time():
-                async with asyncio.timeout(settings.max_rating_seconds):
-                    record = await backend.rate(await run_in_threadpool(reader.written, request, choice))
-            return {"rating": ratings.give(response_id, index, updated(record, {"model": response.get("model")}))}
-        except TimeoutError:
-            reason = f"The rating took over {settings.max_rating_seconds} s."
-        except Exception as error:
-            reason = str(ApiError.of(error))
-        ratings.fail(response_id, index, reason)
-        return {"rating": None, "rating_failure": reason}
-
-    proxy = Proxy(settings.writer_url, settings.writer_key(), api_key, rate_written) if settings.writer_url else None
+    replies = WrittenReplies(backend, reader, ratings, settings.max_rating_seconds)
+    proxy = Proxy(settings, api_key, replies) if settings.writer_url else None
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        if proxy:
+            await replies.warm_up()
         yield
         await backend.close()
         if proxy:
@@ -102,7 +86,9 @@ def build_app(
     def finished(response: Json, heading: Json) -> Json:
         for choice in response["choices"]:
             if RATED in choice:
-                choice["rating"] = ratings.give(heading["id"], choice.get("index", 0), choice.pop(RATED))
+                choice |= ratings.give(
+                    ReplyName(heading["id"], heading["id"], choice.get("index", 0)), choice.pop(RATED)
+                )
         return response | heading
 
     @app.get("/health")
@@ -122,9 +108,8 @@ def build_app(
     async def rate(request: Request) -> Response:
         try:
             record, rating_id = await run_in_threadpool(reader.reply, request.state.body), f"rate-{uuid.uuid4().hex}"
-            return JSONResponse(
-                ratings.give(rating_id, 0, await backend.rate(record)), headers={"X-Request-Id": rating_id}
-            )
+            given = ratings.give(ReplyName(rating_id, rating_id), await backend.rate(record))
+            return JSONResponse(given["rating"], headers={"X-Request-Id": rating_id})
         except Exception as error:
             return ApiError.of(error).response()
 
@@ -137,17 +122,24 @@ def build_app(
         if not log:
             raise ApiError(400, "Labels are kept in the log. Start the server with --log.")
         label = validated(Feedback, request.state.body).model_dump(exclude_defaults=True)
+        if not (given := label.pop("reply_id", None) or label.get("id")):
+            raise ApiError(400, "id: Field required.", "id")
+        label["id"] = given
+        ratings.check_is_unique(label["id"], label.get("choice", 0))  # the other reply may be in a log moved away
         try:
             is_stored = await run_in_threadpool(log.label, label)
+        except AmbiguousIdError as error:
+            raise ApiError(409, str(error), "id", "ambiguous_id") from error
         except OSError as error:
             raise ApiError(503, f"The label could not be stored: {error.strerror}.") from error
         if not is_stored:
-            raise ApiError(404, "The log has no rated reply with that id.", "id", "not_found")
+            raise ApiError(404, "The log has no reply with that id.", "id", "not_found")
         return JSONResponse({"id": label["id"], "stored": True})
 
     if proxy:
 
-        @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+        @app.api_route("/openai/{path:path}", methods=_METHODS)
+        @app.api_route("/v1/{path:path}", methods=_METHODS)
         async def forward(request: Request, path: str) -> Response:
             return await proxy.forward(request, path)
 

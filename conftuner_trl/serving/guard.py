@@ -70,9 +70,8 @@ class Guard:
             gone.cancel()
 
     def _check_key(self, headers: Headers) -> None:
-        given = (f"Bearer {headers[KEY_HEADER]}" if KEY_HEADER in headers else headers.get("authorization", "")).encode(
-            "latin-1"
-        )
+        bare = headers.get(KEY_HEADER) or headers.get("api-key")  # the second is Azure's
+        given = (f"Bearer {bare}" if bare else headers.get("authorization", "")).encode("latin-1")
         if self.api_key and not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 

@@ -3,36 +3,41 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+import zlib
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
 
 import httpx2
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from conftuner_trl.models.dialects import Json
-from conftuner_trl.serving.deltas import add_delta
 from conftuner_trl.serving.errors import ApiError
+from conftuner_trl.serving.events import EventSplitter, json_object, with_data
+from conftuner_trl.serving.ratings import new_reply_id
+from conftuner_trl.serving.settings import ServerSettings
+from conftuner_trl.serving.streams import ChatStream, Exchange, ResponsesStream, Stream, choices_of
+from conftuner_trl.serving.written import WrittenReplies
 
-# Gives the keys to add to a choice, from the request, the response's id and model, and that choice. It never raises.
-Rate = Callable[[Json, Json, Json], Awaitable[Json]]
-_CHAT = "chat/completions"
+# The routes whose replies are rated. Azure has them under a deployment too.
+_RATED = re.compile(r"(?:.*/)?(chat/completions|responses)/?")
 # These describe one connection or one encoding of the body, and are set anew on each side.
 _OF_ONE_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"),
     *("proxy-authorization", "proxy-authenticate", "content-length", "accept-encoding", "date", "server"),
 }
 _KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
-_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _CONNECT_SECONDS = 30
+# How long a chunk that may be a reply's last is held, while it isn't known whether more will come.
+_HOLD_SECONDS = 0.5
 
 
 class Proxy:
-    """The writer at `url`, which gets `writer_key` or else each caller's own, and never `own_key`."""
+    """The writer that the settings name, which gets their key or else each caller's own, and never `own_key`."""
 
-    def __init__(self, url: str, writer_key: str, own_key: str, rate: Rate) -> None:
-        self.url, self.writer_key, self.own_key, self.rate = url.rstrip("/"), writer_key, own_key, rate
+    def __init__(self, settings: ServerSettings, own_key: str, replies: WrittenReplies) -> None:
+        self.url, self.writer_key, self.own_key = settings.writer_url.rstrip("/"), settings.writer_key(), own_key
+        self.max_body_bytes, self.replies = settings.max_body_bytes, replies
         # How long to wait for a reply is the caller's choice: its leaving cancels the request. A client with a cookie
         # jar would hand one caller's cookies to the next, so requests are built apart from it.
         self.client = httpx2.AsyncClient(
@@ -40,13 +45,15 @@ class Proxy:
         )
 
     async def forward(self, request: Request, path: str) -> Response:
-        """The writer's response to a request for `/v1/path`."""
+        """The writer's response to a request for `/v1/path`, or for Azure's `/openai/path`."""
         if {".", ".."}.intersection(re.split(r"[/\\]", path)) or re.search(r"[?#%]", path):
             raise ApiError(404, "Not Found")
+        is_azures = request.url.path.startswith("/openai/")
+        base = self.url.removesuffix("/v1").removesuffix("/openai") + "/openai" if is_azures else self.url
         query = f"?{request.url.query}" if request.url.query else ""
         sent = httpx2.Request(
             request.method,
-            f"{self.url}/{path}{query}",
+            f"{base}/{path}{query}",
             headers=self._headers(request),
             content=request.state.body,
             extensions={"timeout": self.client.timeout.as_dict()},
@@ -57,12 +64,21 @@ class Proxy:
             content = b"" if is_stream else await _whole(answer)
         except httpx2.HTTPError as error:  # its text may quote a header
             raise ApiError(502, f"The writer could not be reached: {type(error).__name__}.") from error
-        asked = _object(request.state.body) if path == _CHAT and answer.is_success else None
+
+        has_reply = request.method == "POST" and answer.is_success
+        route = _RATED.fullmatch(path) if has_reply else None
+        exchange = Exchange(self._asked(request), new_reply_id(), self.replies)
         response: Response
         if is_stream:
-            response = StreamingResponse(self._stream(answer, asked), answer.status_code)
+            stream = route and (ResponsesStream if route[1] == "responses" else ChatStream)(exchange)
+            response = StreamingResponse(_passed_on(answer, stream or None), answer.status_code)
         else:
-            response = Response(await self._rated(asked, content) if asked else content, answer.status_code)
+            rated = await _rated(exchange, content) if route else None
+            response, route = Response(rated or content, answer.status_code), route if rated else None
+        if route:
+            response.headers["X-Reply-Id"] = exchange.reply_id
+        elif has_reply:
+            self.replies.ratings.meters.unrated(path)
         passed = ((name.lower(), value) for name, value in answer.headers.raw)
         response.raw_headers += (pair for pair in passed if pair[0].decode() not in {*_OF_ONE_HOP, "content-encoding"})
         return response
@@ -74,50 +90,21 @@ class Proxy:
             for name, value in request.headers.raw
             if name.decode() not in dropped and not (self.own_key and self.own_key.encode() in value.split())
         ]
-        return headers + [(b"authorization", f"Bearer {self.writer_key}".encode())] * bool(self.writer_key)
+        # Azure's client sends its key in a header of its own.
+        name, key = (
+            ("api-key", self.writer_key)
+            if "api-key" in request.headers
+            else ("authorization", f"Bearer {self.writer_key}")
+        )
+        return headers + [(name.encode(), key.encode())] * bool(self.writer_key)
 
-    async def _rated(self, asked: Json, content: bytes) -> bytes:
-        if not (completion := _object(content)) or not (choices := _choices(completion)):
-            return content
-        for choice, added in zip(
-            choices, await asyncio.gather(*(self.rate(asked, completion, c) for c in choices)), strict=True
-        ):
-            choice |= added
-        return json.dumps(completion).encode()
-
-    async def _stream(self, answer: httpx2.Response, asked: Json | None) -> AsyncIterator[bytes]:
-        """Each event as it came and as soon as it did, except that a choice's last waits for its rating."""
-        so_far: dict[Any, Json] = {}
-        waiting = b""
-        try:
-            async for part in answer.aiter_bytes():
-                waiting += part
-                while end := _EVENT_END.search(waiting):
-                    event, waiting = waiting[: end.end()], waiting[end.end() :]
-                    yield await self._rated_event(asked, event, so_far) if asked else event
-            yield waiting
-        except httpx2.HTTPError as error:
-            broken = ApiError(502, f"The writer's stream broke off: {type(error).__name__}.")
-            yield f"data: {json.dumps(broken.body())}\n\n".encode()
-        finally:
-            await asyncio.shield(answer.aclose())
-
-    async def _rated_event(self, asked: Json, event: bytes, so_far: dict[Any, Json]) -> bytes:
-        lines = event.splitlines()
-        chunk = _object(b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))) or {}
-        finished = False
-        for choice in _choices(chunk):
-            whole = so_far.setdefault(str(choice.get("index", 0)), {"message": {"role": "assistant"}})
-            try:
-                add_delta(whole, choice)
-            except (LookupError, TypeError, AttributeError):
-                whole["message"] = None  # the reply is then not known, and so is not rated
-            if choice.get("finish_reason") and "finish_reason" not in whole:
-                whole |= {"index": choice.get("index", 0), "finish_reason": choice["finish_reason"]}
-                choice |= await self.rate(asked, chunk, whole)
-                finished = True
-        others = [line for line in lines if line and not line.startswith(b"data:")]
-        return b"\n".join([*others, b"data: " + json.dumps(chunk).encode(), b"\n"]) if finished else event
+    def _asked(self, request: Request) -> Json:
+        """The request's JSON, or an empty object if it can't be read."""
+        body = request.state.body
+        if request.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+            with suppress(zlib.error):  # the window's size asks zlib to take either header
+                body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, self.max_body_bytes)
+        return json_object(body) or {}
 
 
 async def _whole(answer: httpx2.Response) -> bytes:
@@ -127,12 +114,47 @@ async def _whole(answer: httpx2.Response) -> bytes:
         await asyncio.shield(answer.aclose())
 
 
-def _object(content: bytes) -> Json | None:
-    with suppress(ValueError, RecursionError):
-        return value if isinstance(value := json.loads(content), dict) else None
-    return None
+async def _rated(exchange: Exchange, content: bytes) -> bytes | None:
+    """The response with its ratings, or None if it holds no reply."""
+    response = json_object(content) or {}
+    is_finished = "output" in response and response.get("status") not in ("queued", "in_progress")
+    if not (choices := [response] if is_finished else choices_of(response)):
+        return None
+    response.setdefault("id", exchange.reply_id)
+    ratings = await asyncio.gather(*(exchange.replies.rate(exchange.written(response, choice)) for choice in choices))
+    for choice, added in zip(choices, ratings, strict=True):
+        choice |= added
+    return json.dumps(response).encode()
 
 
-def _choices(response: Json) -> list[Json]:
-    choices = response.get("choices")
-    return [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
+async def _passed_on(answer: httpx2.Response, stream: Stream | None) -> AsyncIterator[bytes]:
+    """Each event as it came and as soon as it did, except that a reply's last waits for its rating."""
+    parts, splitter, failure = answer.aiter_bytes(), EventSplitter(), None
+    arriving = asyncio.ensure_future(anext(parts, None))
+    try:
+        while True:
+            if stream and stream.held and not (await asyncio.wait([arriving], timeout=_HOLD_SECONDS))[0]:
+                yield b"".join(stream.release())
+            try:
+                part = await arriving
+            except httpx2.HTTPError as error:
+                failure = f"The writer's stream broke off: {type(error).__name__}."
+                break
+            # The last event may lack its blank line, which any chunk that we add needs before it.
+            for event in splitter.add(b"\n\n" * bool(splitter.unfinished) if part is None else part):
+                yield b"".join(stream.add(event)) if stream else event
+                if stream and stream.is_over:
+                    yield b"".join(await stream.finish())
+                    stream = None
+            if part is None:
+                break
+            arriving = asyncio.ensure_future(anext(parts, None))
+        if stream:
+            yield b"".join(await stream.finish(failure))
+        if failure:
+            yield with_data(b"", ApiError(502, failure).body())
+    finally:
+        if stream:
+            stream.abandon()
+        arriving.cancel()
+        await asyncio.shield(answer.aclose())

@@ -1,47 +1,72 @@
-"""What becomes of each rating that the server gives: it is counted, logged, and kept for a while under its id."""
+"""What becomes of each reply that the server gives: it is counted, logged, and kept for a while under its ids."""
 
+import uuid
 from collections import OrderedDict
+from dataclasses import dataclass
 
 from conftuner_trl.models.dialects import Json
 from conftuner_trl.records import Record, updated
 from conftuner_trl.serving.errors import ApiError
 from conftuner_trl.serving.meters import Meters
-from conftuner_trl.serving.reply_log import ReplyLog
+from conftuner_trl.serving.reply_log import AMBIGUOUS, ReplyLog
 from conftuner_trl.workflows.ask import ConfidentModel, rating_of
 
 RECENT = 10_000
 
 
+def new_reply_id() -> str:
+    """An id of our own for a response. A writer's ids may repeat."""
+    return f"reply-{uuid.uuid4().hex}"
+
+
+@dataclass(frozen=True)
+class ReplyName:
+    """A response's `id`, our own for it, and the index of one of its choices."""
+
+    id: str
+    reply_id: str
+    choice: int = 0
+
+
 class Ratings:
-    """The server's recent ratings, by a response's id and a choice's index."""
+    """The server's recent ratings."""
 
     def __init__(self, model: ConfidentModel, meters: Meters, log: ReplyLog | None) -> None:
         self.model, self.meters, self.log = model, meters, log
-        self._recent: OrderedDict[tuple[str, int], Json] = OrderedDict()
+        self._recent: OrderedDict[ReplyName, Json] = OrderedDict()
+        self._names: dict[tuple[str, int], set[ReplyName]] = {}
 
-    def give(self, response_id: str, choice: int, record: Record) -> Json:
-        """The rating of a rated record."""
-        rating = rating_of(record)
-        self.meters.rating(rating)
+    def give(self, name: ReplyName, record: Record) -> Json:
+        """The keys that a choice gets for its record, which is rated or has a `rating_failure`."""
+        rating = rating_of(updated({"confidence": None}, record))
+        failure = {"rating_failure": reason} if (reason := record.get("rating_failure")) else {}
+        self.meters.rating(rating, has_failed=bool(failure))
         if self.log:
-            self.log.write(response_id, updated(record, {"logprobs_of": self.model.identity, "choice": choice or None}))
-        return self._keep(response_id, choice, dict(rating))
-
-    def fail(self, response_id: str, choice: int, reason: str) -> None:
-        """Note that a reply went on without a rating."""
-        self.meters.rating(None)
-        unrated = {"confidence": None, "calibrated": None, "abstained": self.model.threshold is not None}
-        self._keep(response_id, choice, unrated | {"rating_failure": reason})
-
-    def find(self, response_id: str, choice: int) -> Json:
-        """A recent rating."""
-        if (response_id, choice) not in self._recent:
-            raise ApiError(404, f"None of the last {RECENT:,} replies has that id.", "id", "not_found")
-        return self._recent[response_id, choice]
-
-    def _keep(self, response_id: str, choice: int, rating: Json) -> Json:
-        self._recent.pop((response_id, choice), None)
-        self._recent[response_id, choice] = rating
+            marks = {"reply_id": name.reply_id, "choice": name.choice or None, "logprobs_of": self.model.identity}
+            self.log.write(name.id, updated(record, marks))
+        self._recent[name] = {**rating, **failure}
+        for key in _keys(name):
+            self._names.setdefault(key, set()).add(name)
         if len(self._recent) > RECENT:
-            self._recent.popitem(last=False)
-        return rating
+            oldest, _ = self._recent.popitem(last=False)
+            for key in _keys(oldest):
+                self._names[key].discard(oldest)
+                if not self._names[key]:
+                    del self._names[key]
+        return {"rating": dict(rating), "reply_id": name.reply_id} | failure
+
+    def check_is_unique(self, given: str, choice: int) -> None:
+        """Refuse an id that several recent replies have."""
+        if len(self._names.get((given, choice), ())) > 1:
+            raise ApiError(409, AMBIGUOUS, "id", "ambiguous_id")
+
+    def find(self, given: str, choice: int) -> Json:
+        """A recent rating, by either id."""
+        self.check_is_unique(given, choice)
+        if (given, choice) not in self._names:
+            raise ApiError(404, f"None of the last {RECENT:,} replies has that id.", "id", "not_found")
+        return self._recent[next(iter(self._names[given, choice]))]
+
+
+def _keys(name: ReplyName) -> set[tuple[str, int]]:
+    return {(name.id, name.choice), (name.reply_id, name.choice)}

@@ -1,11 +1,15 @@
-"""`--log`: each rated reply as a row that can be labelled and trained on, and a line for each label."""
+"""`--log`: each reply as a row that can be labelled and trained on, and a line for each label."""
 
 import json
 import logging
 import os
+import re
+import stat
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from mmap import ACCESS_READ, mmap
 from operator import itemgetter
 from pathlib import Path
@@ -13,19 +17,28 @@ from typing import Any
 
 from conftuner_trl.data.cells import check_spans, read_spans
 from conftuner_trl.data.files import MAX_DEPTH
+from conftuner_trl.data.served_log import is_served_line
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, resolved, well_formed
 
 logger = logging.getLogger(__name__)
+_OWN_ID = re.compile(r"reply-[0-9a-f]{32}")
+AMBIGUOUS = "Several replies have that id. Give the reply's own reply_id, which is also its X-Reply-Id header."
 _RECORD_KEYS = (
+    "reply_id",
     "messages",
     "tools",
     "response",
     "confidence",
     "calibrated",
     "abstained",
+    "out_of_range",
+    "rated_by",
+    "rating_failure",
+    "reply_failure",
+    "unratable",
     "token_logprobs",
     "logprobs_of",
     "hit_token_limit",
@@ -35,8 +48,12 @@ _RECORD_KEYS = (
 )
 
 
+class AmbiguousIdError(ConfTunerError):
+    """A label's id is that of several replies."""
+
+
 class ReplyLog:
-    """Appends to a JSON Lines file, which must be new or an earlier log. Only its owner may read a new one."""
+    """Appends to a JSON Lines file, which must be new or an earlier log. Only its owner may read it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = resolved(path)
@@ -61,24 +78,33 @@ class ReplyLog:
 
     def label(self, label: dict[str, Any]) -> bool:
         """Add a line that labels an earlier row, and wait until it is on the disk. False if there is no such row."""
-        if not (row := self._find(label["id"], label.get("choice"))):
+        if not (rows := list(islice(self._find(label["id"], label.get("choice")), 2))):
             return False
+        if len(rows) > 1:
+            raise AmbiguousIdError(AMBIGUOUS)
+        (row,) = rows
         reply = (
             row["response"]
             if "response" in row
             else with_calls(*itemgetter("content", "tool_calls")(row["messages"][-1]))
         )
-        if spans := read_spans(label.get("wrong_spans")):
-            check_spans(spans, reply, label["correct"])
-        line = {"id": label["id"], "labelled_at": _now()} | label | ({"wrong_spans": spans} if spans else {})
+        check_spans(spans := read_spans(label.get("wrong_spans"), reply), label["correct"])
+        ours = {"id": row["id"], "labelled_at": _now()} | {key: row[key] for key in ("reply_id",) if key in row}
+        given = {key: value for key, value in label.items() if key not in (*ours, "reply_id", "served_at")}
+        line = ours | given | ({"wrong_spans": spans} if spans else {})
         if depth(line) > MAX_DEPTH:
             raise ConfTunerError(f"The label is nested more than {MAX_DEPTH} deep.")
         self._append(json.dumps(line).encode() + b"\n", is_durable=True)
         return True
 
-    def _find(self, request_id: str, choice: int | None) -> dict[str, Any] | None:
-        """The last row with that id. Labels are mostly for recent ones, so the file is searched from its end."""
-        opening = json.dumps({"id": request_id, "served_at": ""}).encode()[:-2]
+    def _find(self, given: str, choice: int | None) -> Iterator[dict[str, Any]]:
+        """The rows that have that id or reply_id. Labels are mostly for recent ones, so it starts at the end."""
+        is_ours = _OWN_ID.fullmatch(given)
+        mark = (
+            json.dumps({"correct": None, "reply_id": given})[1:-1]
+            if is_ours
+            else json.dumps({"id": given, "served_at": ""})[:-2]
+        )
         # An empty file can't be mapped, and one that was moved away is not there.
         with (
             suppress(FileNotFoundError, ValueError),
@@ -86,16 +112,19 @@ class ReplyLog:
             mmap(file.fileno(), 0, access=ACCESS_READ) as text,
         ):
             start = len(text)
-            while (start := text.rfind(opening, 0, start)) >= 0:
-                text.seek(start)
+            while (start := text.rfind(mark.encode(), 0, start)) >= 0:
+                text.seek(text.rfind(b"\n", 0, start) + 1)
                 with suppress(ValueError):  # a kill may have cut the line
                     if (row := json.loads(text.readline())).get("choice") == choice:
-                        return row
-        return None
+                        yield row
+                        if is_ours:
+                            return
 
     def _append(self, line: bytes, is_durable: bool = False) -> None:
         """The file is opened each time, so that it can be moved away for labelling while the server runs."""
         with self._turn, open(self.path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if (mode := stat.S_IMODE(os.fstat(file.fileno()).st_mode)) & 0o077:  # a rotation may have made it anew
+                os.fchmod(file.fileno(), mode & 0o700)
             file.seek(max(0, file.tell() - 1))
             file.write(line if file.read(1) in (b"", b"\n") else b"\n" + line)
             file.flush()
@@ -111,7 +140,7 @@ def _now() -> str:
 
 def _is_log(path: Path) -> bool:
     with path.open("rb") as file:
-        first = file.readline()
-    with suppress(ValueError):
-        return isinstance(row := json.loads(first), dict) and "served_at" in row
-    return first.startswith(b'{"id": "') and b'"served_at": "' in first  # a kill cut it short
+        first, second = (file.readline().decode(errors="replace") for _ in range(2))
+    # Rotating a log can leave only the end of a line at its start.
+    is_an_end = not second and not first.startswith("{") and first.rstrip().endswith("}")
+    return is_served_line(first) or is_served_line(second) or is_an_end

@@ -1,11 +1,17 @@
 """Read and check a request, before it takes any of the model's time."""
 
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS
+from conftuner_trl.data.reading import BadRowError, to_records
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.records import Record, without
 from conftuner_trl.serving.errors import ApiError
@@ -13,6 +19,7 @@ from conftuner_trl.workflows.ask import ConfidentModel
 
 _MOST_CHOICES, _MOST_STOPS = 16, 16
 _PIECE_CHARACTERS = 8_192
+_ENCODED_MEDIA = re.compile(r"(?<![A-Za-z0-9+/=])[A-Za-z0-9+/=]{1000,}")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -40,11 +47,12 @@ class Body(BaseModel):
 
 
 class Feedback(BaseModel):
-    """A label for a response. `audit` says that the response was picked at random, whatever its rating."""
+    """A label for a response, by either of its ids. `audit` says that it was picked at random."""
 
     model_config = ConfigDict(extra="allow")
 
-    id: str
+    id: str | None = None
+    reply_id: str | None = None
     correct: bool
     wrong_spans: list[Any] | None = None
     choice: Annotated[int, Field(ge=0)] = 0
@@ -92,13 +100,48 @@ def _as_asked(record: Record, fields: dict[str, Any]) -> Record:
     return record | {"messages": [*earlier, last | {"content": f"{last['content']}\n\n{wish}"}]}
 
 
+def _read_exchange(request: dict[str, Any], choice: dict[str, Any]) -> Record:
+    """A chat completion's choice, or a whole response of the Responses API, with the request that it answers."""
+    asked = request.get("messages") or request.get("input")
+    row = {
+        "messages": [{"role": "user", "content": asked}] if isinstance(asked, str) else asked,
+        "system": request.get("system") or request.get("instructions"),
+        "tools": request.get("tools") or request.get("functions"),
+        "response": choice if "output" in choice else {"choices": [choice]},
+    }
+    table = [("The conversation", {key: value for key, value in row.items() if value})]
+    try:
+        (record,) = to_records(table, "The request", ["question"], Columns(), is_log=True)
+    except BadRowError as error:
+        raise ConfTunerError(error.problem) from error
+    return record | {"response": record.get("response") or ""}
+
+
+def as_logged(request: dict[str, Any], choice: dict[str, Any]) -> Record:
+    """The same for the log, whatever they hold. A side that can't be read is kept as its text, without any media."""
+    asked = request.get("messages") or request.get("input") or "(The request could not be read.)"
+    plain_request = {"messages": [{"role": "user", "content": _as_text(asked)}]}
+    plain_choice = {
+        "message": {"role": "assistant", "content": _as_text(choice.get("message") or choice.get("output"))}
+    }
+    for sides in ((request, choice), (plain_request, choice), (request, plain_choice)):
+        with suppress(ConfTunerError):
+            return _read_exchange(*sides)
+    return {"messages": plain_request["messages"], "response": plain_choice["message"]["content"]}
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) if value else ""
+    return _ENCODED_MEDIA.sub("...", text)[:MAX_CELL_CHARACTERS]
+
+
 class RequestReader:
     """Reads the requests for one model."""
 
     def __init__(self, model: ConfidentModel, max_prompt_tokens: int) -> None:
         self.model, levels = model, model.rater.levels
         # The model's context must also hold the rating.
-        room = (model.max_length or 2**31) - len(levels.cue) - max(map(len, levels.paths)) - 1
+        room = (model.max_length or 2**31) - levels.longest_line - 1
         self.room, self.max_prompt_tokens = room, min(max_prompt_tokens, room - 1)
 
     def chat(self, content: bytes) -> Chat:
@@ -120,19 +163,19 @@ class RequestReader:
     def reply(self, content: bytes) -> Record:
         """A request to rate the reply that ends a conversation."""
         _, record = self._read(content, ends_with_reply=True)
-        return self._fitting(record)
-
-    def written(self, request: dict[str, Any], choice: dict[str, Any]) -> Record:
-        """The record of one choice that another API gave for that request."""
-        row = {key: request.get(key) for key in ("messages", "system", "tools")} | {"response": {"choices": [choice]}}
-        (record,) = self.model.read([("The conversation", {key: value for key, value in row.items() if value})])
-        self._refuse_far_too_long(record)
-        return self._fitting(record)
-
-    def _fitting(self, record: Record) -> Record:
-        row = self.model.rater.encode(record)
-        self._check_length(len(row.prompt_ids) + len(row.answer_ids))
+        self._fitting_length(record)
         return record
+
+    def written(self, request: dict[str, Any], choice: dict[str, Any]) -> tuple[Record, int]:
+        """The record of a reply that another API gave for that request, and how many tokens it has."""
+        record = _read_exchange(request, choice)
+        self._refuse_far_too_long(record)
+        return record, self._fitting_length(record)
+
+    def _fitting_length(self, record: Record) -> int:
+        row = self.model.rater.encode(record)
+        self._check_length(tokens := len(row.prompt_ids) + len(row.answer_ids))
+        return tokens
 
     def _read(self, content: bytes, ends_with_reply: bool) -> tuple[Body, Record]:
         body = validated(Body, content)

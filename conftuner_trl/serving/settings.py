@@ -1,6 +1,8 @@
 """The server's address and limits."""
 
+import ipaddress
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -15,6 +17,17 @@ _IN_FRONT_OF_A_WRITER = {
     "max_queue": 4096,
     "max_prompt_tokens": 8192,
 }
+
+
+def own_key() -> str:
+    """The key that callers must send, if there is one."""
+    return os.environ.get(KEY_VARIABLE, "").strip()
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,12 @@ class ServerSettings:
     writer_key_env: str = field(
         default="", metadata={"help": "the variable with its key; by default, each caller's own"}
     )
-    max_rating_seconds: int = field(default=30, metadata={"help": "after this, a writer's reply goes on unrated"})
+    max_rating_seconds: int = field(
+        default=30, metadata={"help": "a writer's reply that would wait longer goes on unrated"}
+    )
+    trusted_network: bool = field(
+        default=False, metadata={"help": f"serve anyone who can connect, with no {KEY_VARIABLE}"}
+    )
 
     @classmethod
     def of(cls, **given: Any) -> "ServerSettings":
@@ -47,6 +65,16 @@ class ServerSettings:
         if self.writer_key_env and not (key and key.isascii() and key.isprintable()):
             raise ConfTunerError("--writer_key_env takes the name of an environment variable that is set to the key.")
         return key
+
+    def check_access(self) -> None:
+        """Refuse to let just anyone read the ratings, write labels or spend the writer's key."""
+        if own_key() or self.trusted_network:
+            return
+        fix = f"Set {KEY_VARIABLE} to a key that callers must send, or add --trusted_network."
+        if self.writer_key_env:
+            raise ConfTunerError(f"Anyone who can connect would spend the writer's key. {fix}")
+        if not _is_loopback(self.host):
+            raise ConfTunerError(f"Anyone who can reach {self.host or 'this machine'} could use the server. {fix}")
 
     def __post_init__(self) -> None:
         for option in fields(self):

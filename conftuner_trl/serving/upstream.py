@@ -11,7 +11,7 @@ from conftuner_trl.models.dialects import Json
 from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, upstream_errors
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED
-from conftuner_trl.serving.deltas import add_delta
+from conftuner_trl.serving.deltas import StreamedChoice
 from conftuner_trl.serving.requests import Chat
 from conftuner_trl.workflows.ask import ConfidentModel
 
@@ -40,7 +40,7 @@ class Upstream:
 
     async def stream(self, chat: Chat) -> AsyncGenerator[Json]:
         """See `Backend.stream`. A choice's last chunk waits for its rating."""
-        so_far: dict[int, Json] = {}
+        so_far: dict[int, StreamedChoice] = {}
         unfinished = chat.body.n or 1
         with upstream_errors():
             chunks = await self.client.post(
@@ -54,10 +54,13 @@ class Upstream:
             async with chunks:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
-                        whole = so_far.setdefault(choice["index"], {"message": {}})
-                        add_delta(whole, choice)
+                        whole = so_far.setdefault(choice["index"], StreamedChoice(choice["index"]))
+                        whole.add(choice)
                         if choice.get("finish_reason"):
-                            choice[RATED], unfinished = await self._rate_choice(chat, choice | whole), unfinished - 1
+                            choice[RATED], unfinished = (
+                                await self._rate_choice(chat, choice | whole.whole()),
+                                unfinished - 1,
+                            )
                         _trim_logprobs(choice, chat)
                     yield chunk
         if unfinished > 0:

@@ -24,17 +24,6 @@ from conftuner_trl.records import Record, updated
 _PADDING = -100
 
 
-class Batch(dict[str, Any]):
-    """The collator's tensors. `batch["rows"]` reads the rows back out of them."""
-
-    cue_length = 0
-
-    def __missing__(self, key: str) -> list[LabelledRow]:
-        if key != "rows":
-            raise KeyError(key)
-        return _unpad(self, self.cue_length)
-
-
 class CorrectnessCollator:
     """Batches rows that have a reply, and a label or what to grade it by. Their columns are read as a file's are.
 
@@ -157,19 +146,18 @@ class CorrectnessCollator:
                 cues[i, j, : len(part.cue_ids)] = torch.tensor(part.cue_ids)
                 spans[i, j] = torch.tensor([part.start, part.stop])
         labels = pad_sequence([torch.tensor(row.labels()) for row in labelled], True, _PADDING)
-        batch = Batch(
-            input_ids=pad_sequence(tokens, batch_first=True, padding_value=self.encoder.tokenizer.eos_token_id),
-            attention_mask=pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True),
-            answer_position=torch.tensor([len(row.prompt_ids) for row in labelled]),
-            confidence_position=torch.tensor([len(row) - 1 for row in tokens]),
-            correct=labels[:, 0],
-            part_cue_ids=cues,
-            part_span=spans,
-            part_correct=labels[:, 1:],
-        )
+        batch = {
+            "input_ids": pad_sequence(tokens, batch_first=True, padding_value=self.encoder.tokenizer.eos_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in tokens], batch_first=True),
+            "answer_position": torch.tensor([len(row.prompt_ids) for row in labelled]),
+            "confidence_position": torch.tensor([len(row) - 1 for row in tokens]),
+            "correct": labels[:, 0],
+            "part_cue_ids": cues,
+            "part_span": spans,
+            "part_correct": labels[:, 1:],
+        }
         if all("prompt_ids" in row and "index" in row for row in rows):
             batch["index"] = torch.tensor([row["index"] for row in rows])
-        batch.cue_length = len(self.levels.cue)
         return batch
 
     def unpad(self, batch: Mapping[str, Any]) -> list[LabelledRow]:

@@ -70,11 +70,6 @@ def fit_sentence_teacher(
     return Estimates(*(torch.tensor(scale(own[:, None].numpy()), dtype=torch.float32) for own in scores))
 
 
-def estimate(hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor) -> Tensor:
-    """The teacher's [rows] probabilities alone. See `fit_teacher`."""
-    return fit_teacher(hidden, statistics, correct, questions).teacher
-
-
 def probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
     """[rows] scores of a ridge regression. A labelled row's is from a fit that saw no answer to its question."""
     return _ridge_scores(hidden, correct, questions, ridge)[1]

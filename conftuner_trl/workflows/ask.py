@@ -8,7 +8,8 @@ from typing import Any, NotRequired, TypedDict
 
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
-from conftuner_trl.artifacts.metadata import read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.metadata import local_folder, read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.provenance import rater_name
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, is_blank
@@ -60,7 +61,8 @@ class Rating(TypedDict):
     Attributes:
         confidence: the number that the model writes, from 0 to 1.
         calibrated: the best estimate, which also draws on the reply's log-probabilities.
-        abstained: whether it falls under the threshold.
+        abstained: whether it is blank, or with a threshold falls under that or has no rating.
+        out_of_range: there only if the conversation is far from those that the model was fitted on.
         fields: for a JSON reply, the `confidence` and `calibrated` of each field.
         sentences: from a verifier, the same for each sentence, with its `start` and `end` in the reply.
     """
@@ -68,6 +70,7 @@ class Rating(TypedDict):
     confidence: float | None
     calibrated: float | None
     abstained: bool
+    out_of_range: NotRequired[bool]
     fields: NotRequired[dict[str, FieldRating]]
     sentences: NotRequired[list[SentenceRating]]
 
@@ -114,7 +117,6 @@ class ConfidentModel:
             )
         self.name, self.spec = str(adapter), spec_of(saved)
         self.prompt, self.max_new_tokens = self.spec.prompt, max_new_tokens or self.spec.max_new_tokens
-        self.black_box = not self.spec.writes
 
         source = source_of(str(adapter), saved, base_model)
         if not upstream:
@@ -124,10 +126,14 @@ class ConfidentModel:
         self.identity = fingerprint(
             [self.weights.get("base model") or saved["base_model"], self.spec.activated or self.weights]
         )
-        if calibration and (changed := calibration.other_weights(self.weights)):
+        changed = calibration.other_weights(self.weights) if calibration else []
+        self.rated_by = rater_name(folder := local_folder(self.name)) + "-altered" * bool(changed)
+        if stored and threshold is None:
+            stored.check_is_for(folder, bool(changed))
+        if changed:
             logger.warning(
                 f"Warning: the weights of the {' and the '.join(changed)} have changed since {adapter} was calibrated, "
-                "so its ratings and any saved threshold may be off. Run `conftuner calibrate`."
+                "so `calibrated` may be off. Run `conftuner calibrate`."
             )
         self.max_length = context_length(source.config())
         room = state_bytes(device(), _STATE_BYTES)
@@ -212,6 +218,7 @@ class ConfidentModel:
     def reading(self, table: Table, columns: Columns, source: str = "The data") -> Reading:
         """A table, read with any column flags that the run remembers, and with each row checked against the model."""
         reading = self._read(table, columns.with_remembered(self.spec.columns, table), source)
+        reading.without_unratable()
         reading.keep_only(length_check(self.prompt, self.local.encoder, self.max_new_tokens, self.max_length))
         if isinstance(self.writer, Log):
             reading.keep_only(self.writer.check)
@@ -225,11 +232,14 @@ class ConfidentModel:
         return reading
 
     def with_ratings(self, reading: Reading, rated: Sequence[Record]) -> list[dict[str, Any]]:
-        """The table's rows with their records' ratings. A skipped row keeps its place, and says why it has none."""
+        """The table's rows with their records' ratings. Any other keeps its place, and says why it has none."""
         by_index = dict(zip(reading.records, rated, strict=True))
         unrated: Record = {"confidence": None, "abstained": self.threshold is not None}
-        by_index |= {index: unrated | {"rating_failure": problem} for index, problem in reading.bad.items()}
-        return [with_rating(reading.table[index][1], by_index[index]) for index in sorted(by_index)]
+        unread = f"The row doesn't have {reading.columns.only_rows}. To rate it, change --only_rows."
+        return [
+            with_rating(row, by_index.get(index) or unrated | {"rating_failure": reading.bad.get(index, unread)})
+            for index, (_, row) in enumerate(reading.table)
+        ]
 
     def rate_records(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
         """Answer the records that have no reply, and rate them all. Warns if they are unlike the training data."""
@@ -270,14 +280,17 @@ class ConfidentModel:
         return bool(self.served) and record.get("logprobs_of", refits and self.identity) == self.identity
 
     def with_abstention(self, record: Record) -> Record:
-        """The rated record with `abstained`."""
-        value: Any = record.get(self.column) if has_reply(record) and not self.rater.is_blank(record) else None
-        return record | {"abstained": self.threshold is not None and (value is None or value < self.threshold)}
+        """The rated record with `abstained` and `rated_by`."""
+        value: Any = record.get(self.column) if has_reply(record) else None
+        is_under = self.threshold is not None and (value is None or value < self.threshold)
+        return record | {"abstained": is_under or self.rater.is_blank(record), "rated_by": self.rated_by}
 
 
 def rating_of(record: Record) -> Rating:
     """The rating in a rated record."""
     rating = Rating(confidence=record["confidence"], calibrated=record.get("calibrated"), abstained=record["abstained"])
+    if record.get("out_of_range"):
+        rating["out_of_range"] = True
     if fields := record.get("fields"):
         kept = ("confidence", "calibrated", "correct")
         rating["fields"] = {name: {k: v for k, v in field.items() if k in kept} for name, field in fields.items()}  # type: ignore[misc]
@@ -291,11 +304,13 @@ def with_rating(row: Mapping[str, Any], record: Record) -> dict[str, Any]:
     added: dict[str, Any] = {"response": record["response"]} if "response" in record else {}
     added |= rating_of(record)
     added |= {
-        key: record.get(key) for key in ("correct", "reply_failure", "rating_failure") if record.get(key) is not None
+        key: record.get(key)
+        for key in ("correct", "volunteered", "rated_by", "reply_failure", "rating_failure")
+        if record.get(key) is not None
     }
     if "correct" in row and not is_blank(row["correct"]):
         added.pop("correct", None)  # it is the row's own grade, as the user spelled it
     displaced = {f"input_{k}": row[k] for k in added if k in row and not is_blank(row[k]) and row[k] != added[k]}
     # The output of an earlier try may come back as input, with a failure that this one has got past.
-    past = ("reply_failure", "rating_failure") if record["confidence"] is not None else ()
+    past = {"reply_failure", "rating_failure", "out_of_range"} - set(added) if record["confidence"] is not None else ()
     return {key: None if key in past else value for key, value in {**row, **displaced, **added}.items()}

@@ -13,7 +13,8 @@ from conftuner_trl.artifacts.calibration import SavedCalibration, SentenceCalibr
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME
-from conftuner_trl.artifacts.reference import reference_of, write_reference
+from conftuner_trl.artifacts.provenance import write_fitted_rows
+from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
@@ -22,6 +23,7 @@ from conftuner_trl.grading import Grader, grade_ungraded
 from conftuner_trl.groups import group_numbers, with_groups
 from conftuner_trl.metrics.calibrator import Calibrator, out_of_fold
 from conftuner_trl.metrics.diagnosis import check_labels_differ
+from conftuner_trl.metrics.drift import Traffic
 from conftuner_trl.metrics.scores import Array, Metrics, calibration_metrics
 from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
@@ -64,7 +66,8 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         calibration, after = (_fit_sentences if model.spec.is_verifier else _fit_replies)(model, pairs, correct, folds)
         _copy_model(model.name, folder)
         write_card(folder, folder, str(output))
-        write_reference(folder, reference_of([r | {"calibrated": new} for r, new in zip(rated, after, strict=True)]))
+        write_fitted_rows(folder, model_folder(model.name), rated)
+        write_reference(folder, Traffic.of([r | {"calibrated": new} for r, new in zip(rated, after, strict=True)]))
         if checks:
             write_checks(folder, checks)
         write_calibration(folder, replace(calibration, weights=model.weights))

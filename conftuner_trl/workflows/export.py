@@ -12,6 +12,7 @@ from conftuner_trl.artifacts.calibration import read_calibration, write_calibrat
 from conftuner_trl.artifacts.card import results_of, write_card
 from conftuner_trl.artifacts.checks import make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.provenance import write_fitted_rows
 from conftuner_trl.artifacts.reference import read_reference, write_reference
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.saved_threshold import read_threshold, save_threshold
@@ -58,7 +59,9 @@ def export(
         max_samples,
         seed=0,
     )
-    limit = spec.max_new_tokens
+    limit, threshold = spec.max_new_tokens, read_threshold(adapter)
+    if threshold:
+        threshold.check_is_for(stored)
     source, prompt = source_of(adapter, saved, base_model), spec.prompt
     source = replace(source, dtype=saved["base_model"].get("trained_in"))
     encoder = ChatEncoder.for_prompt(source.tokenizer(), prompt)
@@ -86,9 +89,10 @@ def export(
         write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels))))
         found = {"dtype": dtype} | shift(before, rated_by(merged, before), replies_of(merged, "Merged"))
         write_json(scratch / "export.json", found)
-        if reference := read_reference(stored):
+        write_fitted_rows(scratch, stored)
+        if (reference := read_reference(stored)).traits:
             write_reference(scratch, reference)
-        if threshold := read_threshold(adapter):
+        if threshold:
             save_threshold(str(scratch), threshold)
         write_card(scratch, scratch, str(output))
     return found

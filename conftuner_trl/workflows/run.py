@@ -10,7 +10,7 @@ from typing import Any
 from accelerate import PartialState
 
 from conftuner_trl.artifacts.card import write_card
-from conftuner_trl.artifacts.reference import reference_of, write_reference
+from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.artifacts.report import write_report
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.upload import Destination, push
@@ -23,8 +23,10 @@ from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.methods import get_method
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.metrics.diagnosis import check_enough_graded, check_labels_differ, result_warnings, training_warnings
+from conftuner_trl.metrics.drift import Traffic
 from conftuner_trl.metrics.formatting import metrics_table, set_title
 from conftuner_trl.metrics.scores import Metrics, score
+from conftuner_trl.outputs import as_private_as
 from conftuner_trl.records import TRANSIENT, Record, counted, failures, labelled
 from conftuner_trl.storage import read_json, read_own_records, write_json, write_records
 
@@ -46,7 +48,7 @@ def run(recipe: Recipe) -> Results:
         method.prepare(experiment)
 
     inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
-    with ExitStack() as held:
+    with as_private_as(inputs), ExitStack() as held:
         run_on_main(lambda: held.enter_context(folder.locked()))
         manifest = partial(_manifest, experiment, method)
         stage = run_on_main(lambda: folder.open(manifest(), recipe.run.overwrite_output_dir, inputs))
@@ -111,7 +113,7 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     if rated := [record for methods in results.values() for record in methods.get("tuned", ())]:
         run_on_main(
             lambda: write_reference(
-                folder.path, reference_of(rated, graded if experiment.spec.keeps_replies and experiment.train else ())
+                folder.path, Traffic.of(rated, graded if experiment.spec.keeps_replies and experiment.train else ())
             )
         )
     run_on_main(lambda: _save_results(folder, results, _about(experiment, graded), bool(experiment.peft_config)))

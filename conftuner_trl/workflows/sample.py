@@ -1,29 +1,45 @@
 """Pick the replies of a log to label next."""
 
+import random
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from conftuner_trl.artifacts.provenance import row_name, without_rows
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.reading import read_file
-from conftuner_trl.data.splits import sample
+from conftuner_trl.data.files import read_table
+from conftuner_trl.data.reading import read_records, read_rows
 from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import check_outputs
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, without
 from conftuner_trl.workflows.prepare import inputs_of, outputs_of, plain_row, write_rows
 
 
-def sample_file(file: str, output: str, size: int, columns: Columns, last: int | None = None, seed: int = 0) -> int:
+def sample_file(
+    file: str,
+    output: str,
+    size: int,
+    columns: Columns,
+    last: int | None = None,
+    seed: int = 0,
+    exclude: Sequence[str] = (),
+) -> int:
     """Write a uniform random sample, marked as an audit and with `correct` left to fill in. Returns its size.
 
     Rows that have a thumb are drawn like any other: leaving them out would bias the sample as much as taking only them.
+    Those in the earlier samples `exclude` are not. The order is random, so a labeller may stop at any row.
     """
     check_count("size", size)
     check_count("last", last)
     check_suffix(output)
     check_outputs("sample", outputs_of(output, columns), inputs_of(file, columns))
-    reading = read_file(file, ["question", "response"], columns)
+    table = read_table(Path(file), columns.file_format())
+    reading = read_rows(table, file, ["question", "response"], columns, needs_labels=False)
     replies = [record for record in reading.records.values() if record.get("response") is not None]
-    picked = sample(replies[-(last or 0) :], size, seed)
+    earlier = [row_name(record) for sheet in exclude for record in read_records(sheet, ["question"])]
+    replies = without_rows(replies[-(last or 0) :], earlier)
+    picked = random.Random(seed).sample(replies, min(size, len(replies)))
     write_rows("sample", output, list(map(_to_label, picked)), reading)
     return len(picked)
 
@@ -36,7 +52,7 @@ def check_count(flag: str, value: int | None) -> None:
 
 def _to_label(record: Record) -> dict[str, Any]:
     """What a person reads comes first. The ratings, which could sway them, come after the whole conversation."""
-    row = plain_row(record)
+    row = plain_row(without(record, "volunteered"))
     first = {"id": row["id"], "question": record["question"], "response": record["response"], "correct": None}
     first |= {"wrong_spans": None, "audit": True}
     if record.get("tool_calls"):  # the last turn then stands for the reply, calls and all

@@ -183,8 +183,7 @@ def test_documents_reach_the_model_once_and_other_text_is_named(tmp_path, capsys
     assert row["messages"][1]["content"] == f"The lift is east.\n\nThe stairs are west.\n\n{ASKED}"
     assert prepared(tmp_path, [row | {"context": documents}])[0]["messages"] == row["messages"]
     nested = [{"messages": TURNS, "trace": json.dumps({"hits": [{"body": "The lift is to the east of the hall."}]})}]
-    prepared(tmp_path, nested)
-    assert "won't see the text in trace.hits.body" in capsys.readouterr().out
+    assert "--context_column trace.hits.body" in refusal(tmp_path, nested, capsys)
     assert (
         "east of the hall"
         in prepared(tmp_path, nested, "--context_column", "trace.hits.body")[0]["messages"][1]["content"]
@@ -348,8 +347,8 @@ def test_a_failed_call_or_a_cut_cell_is_not_taken_for_text(row, cause, tmp_path,
 
 
 def test_documents_beside_a_response_s_messages_are_named(tmp_path, capsys):
-    prepared(tmp_path, [{"messages": TURNS[:2], "output": {"messages": TURNS[2:], "documents": ["A lift is there."]}}])
-    assert "won't see the text in output.documents" in capsys.readouterr().out
+    row = {"messages": TURNS[:2], "output": {"messages": TURNS[2:], "documents": ["A lift is there."]}}
+    assert "--context_column output.documents" in refusal(tmp_path, [row], capsys)
 
 
 def test_an_empty_reply_a_list_of_words_and_a_history_stay_what_they_are(tmp_path):

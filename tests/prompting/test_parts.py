@@ -135,3 +135,19 @@ def test_tools_calls_and_results_reach_the_model_under_any_template(tokenizer, t
 
 def test_a_tokens_bytes_may_be_part_of_a_character(tokenizer):
     assert b"".join(map(ChatEncoder(tokenizer).token_bytes, tokenizer.encode("a 好"))) == "a 好".encode()
+
+
+@pytest.mark.parametrize(
+    ("reply", "sentences"),
+    [
+        ("<think>\nAt 20. No.\n</think>\n\nIt shuts at 17.", ["It shuts at 17."]),
+        ("It opened in 1932.[^a] It is long.[^b]", ["It opened in 1932.[^a]", "It is long.[^b]"]),
+        ("It opened in 1932. [doc1] It is long. [1][2]", ["It opened in 1932. [doc1]", "It is long. [1][2]"]),
+        ("See it. [The map](a.png) shows it.", ["See it.", "[The map](a.png) shows it."]),
+        ("Es öffnet am 14. März. Es liegt im 3. Stock.", ["Es öffnet am 14. März.", "Es liegt im 3. Stock."]),
+        ("I am 14. We shut at 17. Come early.", ["I am 14.", "We shut at 17.", "Come early."]),
+        ("Run:\n```\nls\nIt lists them. It is quick.", ["Run:", "ls", "It lists them.", "It is quick."]),
+    ],
+)
+def test_thoughts_citations_ordinals_and_open_fences(reply, sentences):
+    assert [reply[start:end] for start, end in split_sentences(reply)] == sentences

@@ -75,7 +75,7 @@ def test_q_over_whole_percentages_equals_brute_force(real, fast):
             expected[number] *= after[tuple(tokens[:depth])][valid].softmax(0)[valid.index(token)]
 
     tree = collator.levels
-    positions = Objective(tree, LossWeights(format=1)).positions(batch["rows"][0])
+    positions = Objective(tree, LossWeights(format=1)).positions(collator.unpad(batch)[0])
     logits = CachedForward(model, [], 0, 0, fast).logits(model, [positions.tree], positions.forks)
     children = [tree.children[fork] + [0] * (tree.width - len(tree.children[fork])) for fork in tree.forks]
     at_forks = logits.gather(1, torch.tensor(children))[None]

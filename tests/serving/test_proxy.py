@@ -1,6 +1,7 @@
 """`conftuner serve --writer_url`: a stand-in writes, and a verifier rates."""
 
 import ast
+import asyncio
 import json
 import os
 import re
@@ -26,6 +27,7 @@ from conftuner_trl.data.reading import read_records
 from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.serving import ratings
 from conftuner_trl.serving.reply_log import ReplyLog
+from conftuner_trl.serving.written import WrittenReplies
 
 
 @pytest.fixture(scope="module")
@@ -115,18 +117,21 @@ def test_a_stream_is_passed_on_before_it_has_ended(model):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("fault", ["image_url", "the limit is 200", "KeyError", "took over 1 s"])
-def test_a_reply_that_cannot_be_rated_still_arrives(model, fault, stream, monkeypatch):
+def test_a_reply_that_cannot_be_rated_still_arrives(model, fault, stream, monkeypatch, tmp_path):
     asked = {"image_url": [{"type": "image_url"}], "the limit is 200": "7" * 30_000}.get(fault, "Hi")
     messages, done = [{"role": "user", "content": asked}], threading.Event()
+    log, seconds = ReplyLog(tmp_path / "log.jsonl"), 1 if "took" in fault else 60
+    monkeypatch.setattr(WrittenReplies, "warm_up", lambda _: asyncio.sleep(0))
     monkeypatch.setattr(
         Rater, "rate", lambda _, records: records and ({}["x"] if fault == "KeyError" else done.wait(60))
     )
-    with proxied(model, max_prompt_tokens=200, max_rating_seconds=1 if "took" in fault else 60) as (client, _):
+    with proxied(model, log=log, max_prompt_tokens=200, max_rating_seconds=seconds) as (client, _):
         text, last = streamed(client, messages) if stream else (None, ask(client, messages).choices[0])
         done.set()
-    assert (
-        (text or last.message.content).endswith("That is all.") and last.rating is None and fault in last.rating_failure
-    )
+    assert (text or last.message.content).endswith("That is all.") and fault in last.rating_failure
+    assert last.rating == {"confidence": None, "calibrated": None, "abstained": True}
+    (logged,) = read_records(log.path, ["response"])
+    assert logged["response"].endswith("That is all.") and logged["abstained"] and fault in logged["rating_failure"]
 
 
 def test_each_key_goes_only_where_it_belongs(model, monkeypatch, tmp_path):
@@ -182,10 +187,9 @@ def test_a_rating_is_found_by_its_id_and_a_label_survives_a_kill(model, tmp_path
     ]
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_an_engine_rates_all_the_sentences_together(model, run, model_dir, engine):
+def test_an_engine_rates_all_the_sentences_together(model, run, model_dir):
     messages = chat(1, "One is so. Two is not. Three is. " * 2)
-    with serving(vllm := Vllm(model_dir, run, engine)) as url:
+    with serving(vllm := Vllm(model_dir, run)) as url:
         served = ConfidentModel(run, upstream=url)
         served.check_upstream(tolerance=0.02)
         vllm.requests.clear()

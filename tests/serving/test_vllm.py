@@ -42,10 +42,6 @@ class Vllm:
         self.requests.append((request := json.loads(body), str(headers)))
         if self.fault:
             return self.fault
-        if path == "/generate":  # SGLang's
-            found = (self.next_logprobs(request.get("lora_path"), prompt) for prompt in request["input_ids"])
-            tops = ([[row[token].item(), token, None] for token in request["token_ids_logprob"]] for row in found)
-            return 200, [{"meta_info": {"output_token_ids_logprobs": [top]}} for top in tops]
         if path == "/v1/completions":
             prompts = request["prompt"] if isinstance(request["prompt"][0], list) else [request["prompt"]]
             found = (self.next_logprobs(request["model"], prompt) for prompt in prompts)

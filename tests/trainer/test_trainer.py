@@ -11,7 +11,7 @@ from trl import SFTTrainer
 from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
 from conftuner_trl.trainer import probe_init
 from conftuner_trl.trainer.probe_fit import Moments
-from conftuner_trl.trainer.teacher import estimate
+from conftuner_trl.trainer.teacher import fit_teacher
 
 PLAIN = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
 
@@ -136,11 +136,17 @@ def test_the_teacher_never_sees_a_questions_own_label():
     correct, hidden = (torch.rand(200) < 0.5).float().repeat(2), torch.randn(200, 600).repeat(2, 1)
     statistics, questions = torch.zeros(400, 1), torch.arange(200).repeat(2)
     assert (
-        calibration_metrics(estimate(hidden, statistics, correct, questions).numpy(), correct.numpy())["auroc"] < 0.62
+        calibration_metrics(fit_teacher(hidden, statistics, correct, questions).teacher.numpy(), correct.numpy())[
+            "auroc"
+        ]
+        < 0.62
     )
     hidden[:, :30] += correct[:, None]
     assert (
-        calibration_metrics(estimate(hidden, statistics, correct, questions).numpy(), correct.numpy())["auroc"] > 0.95
+        calibration_metrics(fit_teacher(hidden, statistics, correct, questions).teacher.numpy(), correct.numpy())[
+            "auroc"
+        ]
+        > 0.95
     )
 
 
@@ -194,7 +200,6 @@ def test_the_loss_reads_the_collators_tensors(model_dir, tmp_path):
     rewritten = trainer.data_collator.encode(rows(1)[0])
     rewritten["answer_ids"][0] += 1
     assert before != altered == trainer.compute_loss(trainer.model, trainer.data_collator([rewritten, rows(2)[1]]))
-    assert batch["rows"][0].answer_ids == tuple(rewritten["answer_ids"])
 
 
 def trained(model_dir, folder, data, collator=None):

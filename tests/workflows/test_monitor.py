@@ -3,15 +3,19 @@
 import json
 import random
 
+import numpy as np
 import pytest
 from conftest import read_jsonl, write_jsonl
 from servers import Chat, serving
 
-from conftuner_trl.artifacts.reference import reference_of, write_reference
+from conftuner_trl.artifacts.provenance import rater_name
+from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.writing import write_table
+from conftuner_trl.metrics.drift import Traffic
+from conftuner_trl.metrics.error_check import is_exceeded
 from conftuner_trl.workflows.monitor import judge
 
 PROMISE = {"threshold": 0.5, "column": "calibrated", "max_error": 0.1}
@@ -26,17 +30,53 @@ def traffic(seed, count, error=0.1, words=8):
     ]
 
 
-@pytest.mark.parametrize(("error", "least", "most"), [(0.1, 0, 10), (0.25, 180, 200)])
-def test_alarms_over_200_logs(error, least, most):
-    def alarms(seed):
-        return not judge(traffic(seed + 200, 200, error), "calibrated", PROMISE, reference)["holds"]
+@pytest.mark.parametrize("window", [None, 40])
+def test_thirty_daily_looks_at_a_log_on_the_edge_of_its_promise_seldom_alarm(window):
+    rng = np.random.default_rng(0)
+    logs = rng.random((1000, 1200)) < 0.1
+    looks = [[log[:end][-(window or 0) :] for end in range(40, 1201, 40)] for log in logs[:300]]
+    assert sum(any(is_exceeded(look, 1, 0.1) for look in days) for days in looks) <= 0.02 * 300
+    assert sum(is_exceeded(np.append(log[:1000] & log[200:], rng.random(150) < 0.3), 1, 0.1) for log in logs) > 900
 
-    reference = reference_of(traffic(-1, 200))
-    assert least <= sum(map(alarms, range(200))) <= most
+
+@pytest.mark.parametrize(("error", "status"), [(0.02, "holds"), (0.1, "unknown"), (0.25, "alarm")])
+def test_the_status_follows_the_error_rate(error, status):
+    reference = Traffic.of(traffic(-1, 200))
+    found = [judge(traffic(seed, 200, error), "calibrated", PROMISE, reference)["status"] for seed in range(40)]
+    assert found.count(status) >= 36 and (status == "alarm" or "alarm" not in found)
+
+
+def test_traffic_is_compared_as_it_is():
+    def with_popular(rows, share):
+        return [
+            row | ({"question": "Hours?", "response": "Nine."} if i % 100 < 100 * share else {})
+            for i, row in enumerate(rows)
+        ]
+
+    def drift(then, now):
+        return judge(
+            with_popular(traffic(1, 600), now), "calibrated", None, Traffic.of(with_popular(traffic(0, 300), then))
+        )["drift"]
+
+    assert "the share of the commonest prompt" in drift(0, 0.5) and drift(0, 1) and not drift(0.4, 0.4)
+
+
+def test_newer_thumbs_stand_beside_an_older_audit():
+    audit = traffic(0, 300, error=0.01)
+    unlabelled = [row | {"audit": None, "correct": None} for row in traffic(1, 280)]
+
+    def status(down):
+        thumbs = [row | {"correct": False, "volunteered": True} for row in unlabelled[:down]]
+        found = judge(audit + thumbs + unlabelled[down:], "calibrated", PROMISE, Traffic({}))
+        assert found["accepted"] == 300 and found["thumbs"]["accepted"] == down
+        return found["status"]
+
+    assert [status(down) for down in (0, 12, 150)] == ["holds", "unknown", "alarm"]
+    assert judge(audit + unlabelled * 3, "calibrated", PROMISE, Traffic({}))["status"] == "unknown"
 
 
 def test_drift_needs_no_labels():
-    reference = reference_of(traffic(0, 100))
+    reference = Traffic.of(traffic(0, 100))
     longer, lower = traffic(1, 100, words=30), [r | {"calibrated": r["calibrated"] - 0.3} for r in traffic(1, 100)]
     found = [judge([r | {"correct": None} for r in rows], "calibrated", PROMISE, reference) for rows in (longer, lower)]
     assert [list(one["drift"]) for one in found] == [["the replies' length"], ["calibrated"]]
@@ -47,27 +87,33 @@ def test_a_labelled_sample_outranks_biased_thumbs(suffix, tmp_path, capsys):
     (run := tmp_path / "run").mkdir()
     for name, content in (("conftuner", {}), ("threshold", PROMISE)):
         (run / f"{name}.json").write_text(json.dumps(content))
-    write_reference(run, reference_of(traffic(0, 300)))
+    write_reference(run, Traffic.of(traffic(0, 300)))
     # Only unhappy users have given a thumb.
     rows = [
-        {k: v for k, v in row.items() if k != "audit"} | {"correct": None if i % 4 else False}
+        {k: v for k, v in row.items() if k != "audit"}
+        | {"correct": None if i % 12 else False, "rated_by": rater_name(run), "score": 1}
         for i, row in enumerate(traffic(1, 300))
     ]
     log, sheet = write_jsonl(tmp_path / "log.jsonl", rows), tmp_path / f"sheet{suffix}"
-    assert main(["monitor", str(run), log]) == 1 and "assumes that the labelled rows" in capsys.readouterr().out
+    assert main(["monitor", str(run), log]) == 3 and "no random sample" in capsys.readouterr().out
+    assert main(["monitor", str(run), "missing.jsonl"]) == 2
     assert main(["sample", log, "--size", "100", "--output", str(sheet)]) == 0
     picked = [row for _, row in read_table(sheet, Columns().file_format())]
     assert (
         not any(row["correct"] for row in picked)
-        and 15 < sum(bool(row["earlier_correct"] not in (None, "")) for row in picked) < 35
+        and 2 < sum(bool(row["earlier_correct"] not in (None, "")) for row in picked) < 16
     )
-    write_table(sheet, [row | {"correct": "yes"} for row in picked])
+    assert (
+        main(["sample", log, "--size", "300", "--exclude", str(sheet), "--output", str(tmp_path / "rest.jsonl")]) == 0
+    )
+    assert len({row["id"] for row in read_jsonl(tmp_path / "rest.jsonl")} - {row["id"] for row in picked}) == 200
+    write_table(sheet, [row | {"correct": "yes" if i < 80 else None} for i, row in enumerate(picked)])
     capsys.readouterr()
     for words in ([str(sheet)], [log, "--labels", str(sheet), "--join", "id"]):
         assert main(["monitor", str(run), *words, "--json"]) == 0
-        assert json.loads(capsys.readouterr().out).items() >= {"accepted": 100, "error": 0, "holds": True}.items()
+        assert json.loads(capsys.readouterr().out).items() >= {"accepted": 80, "error": 0, "holds": True}.items()
         assert main(["threshold", *words, "--column", "calibrated", "--max_error", "0.1"]) == 0
-        assert "(100 of 100)" in (printed := capsys.readouterr().out) and "audit sample alone" in printed
+        assert "the audit sample (80 of 80)" in capsys.readouterr().out
 
 
 def test_a_judge_labels_replies_by_their_own_conversations(tmp_path):

@@ -1,0 +1,46 @@
+"""Our server's log, read strictly: each label goes to the one reply that it names, and does nothing but label it."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+logger = logging.getLogger(__name__)
+Lines = list[tuple[str, dict[str, Any]]]
+_NAMING = ("id", "reply_id", "choice")
+_LABEL = ("correct", "wrong_spans", "audit", "labelled_at")
+
+
+def is_served_line(line: str) -> bool:
+    """Whether a line is one that the server wrote, even if it was cut short."""
+    return line.startswith('{"id": "') and ('", "served_at": "' in line or '", "labelled_at": "' in line)
+
+
+def replies_with_labels(lines: Lines) -> Lines:
+    """The log's replies. A reply's last label wins, except that a thumb never replaces an audit's."""
+    replies: Lines = []
+    by_name = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
+    unplaced = []
+    for place, line in lines:
+        names = [(str(line[key]), str(line.get("choice") or 0)) for key in ("reply_id", "id") if key in line]
+        if "labelled_at" not in line or "served_at" in line:
+            replies.append((place, line))
+            for name in set(names):
+                by_name[name].append(line)
+        elif names and len(found := by_name[names[0]]) == 1:
+            _label(found[0], line)
+        else:
+            unplaced.append(place)
+    if unplaced:
+        logger.warning(
+            f"{len(unplaced)} labels name no reply of this log, or several, and are not used: {unplaced[0]}."
+        )
+    return replies
+
+
+def _label(reply: dict[str, Any], line: dict[str, Any]) -> None:
+    if reply.get("audit") and not line.get("audit"):
+        return
+    reply |= {"wrong_spans": None} if "wrong_spans" in reply else {}
+    reply |= {key: line[key] for key in _LABEL if key in line} | {"volunteered": not line.get("audit")}
+    if notes := {key: value for key, value in line.items() if key not in (*_NAMING, *_LABEL)}:
+        reply["feedback_notes"] = notes

@@ -1,0 +1,108 @@
+"""Rate and log the replies that another API wrote. Each ends up in the log, with its rating or why it has none."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from starlette.concurrency import run_in_threadpool
+
+from conftuner_trl.models.dialects import Json
+from conftuner_trl.records import Record, updated
+from conftuner_trl.serving.admission import Admission, Overloaded
+from conftuner_trl.serving.backend import Backend
+from conftuner_trl.serving.errors import ApiError
+from conftuner_trl.serving.ratings import Ratings, ReplyName
+from conftuner_trl.serving.requests import RequestReader, as_logged
+
+_FAILED_ENDINGS = ("error", "content_filter", "abort", "failed", "cancelled")
+# With these, the writer saw more than the request holds.
+_UNSEEN_INPUT = ("previous_response_id", "conversation", "prompt", "data_sources")
+_WARM_UP = ("The shop opens at nine and shuts at five. ", "A ticket costs twelve euros on a weekday. ")
+
+
+@dataclass(frozen=True)
+class Written:
+    """One reply of the writer's.
+
+    Attributes:
+        name: its ids.
+        request: what it answers. Empty if that could not be read.
+        choice: the reply, as a choice of a chat completion or as a whole response of the Responses API.
+        model: the writer's name for itself.
+        failure: why it can't be rated, if that is known already.
+    """
+
+    name: ReplyName
+    request: Json
+    choice: Json
+    model: str | None = None
+    failure: str | None = None
+
+
+@dataclass
+class WrittenReplies:
+    """Gives each reply's keys for the client. It never raises, since no failure of ours may cost a reply."""
+
+    backend: Backend
+    reader: RequestReader
+    ratings: Ratings
+    seconds: int
+    admission: Admission = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.admission = Admission(self.seconds)
+
+    async def warm_up(self) -> None:
+        """Rate a made-up reply twice: for what a first call costs, and then for the rater's speed."""
+        with suppress(Exception):  # replies pass even while they can't be rated
+            for sentence, admission in zip(_WARM_UP, (Admission(self.seconds), self.admission), strict=True):
+                asked = {"messages": [{"role": "user", "content": sentence * 12}]}
+                reply = {"message": {"role": "assistant", "content": sentence}}
+                await self._rated(*self.reader.written(asked, reply), admission)
+
+    async def rate(self, written: Written) -> Json:
+        """The `rating` and the `reply_id`, and any `rating_failure`."""
+        if failure := _failure_of(written):
+            return self.fail(written, failure, is_unratable=True)
+        record = None
+        try:
+            with self.ratings.meters.rating_seconds.time():
+                record, tokens = await run_in_threadpool(self.reader.written, written.request, written.choice)
+                rated = await self._rated(record, tokens, self.admission)
+        except asyncio.CancelledError:
+            self.fail(written, "The client left before the rating was ready.")
+            raise
+        except TimeoutError:
+            return self.fail(written, f"The rating took over {self.seconds} s.")
+        except Exception as error:
+            reason = str(error if isinstance(error, Overloaded) else ApiError.of(error))
+            return self.fail(written, reason, is_unratable=record is None)
+        return self.ratings.give(written.name, updated(rated, {"model": written.model}))
+
+    async def _rated(self, record: Record, tokens: int, admission: Admission) -> Record:
+        with admission.turn(tokens):
+            async with asyncio.timeout(self.seconds):
+                return await self.backend.rate(record)
+
+    def fail(self, written: Written, reason: str, is_unratable: bool = False) -> Json:
+        """The same for a reply that goes on unrated. One that `is_unratable` could not be rated later either."""
+        record = as_logged(written.request, written.choice)
+        marks = {"model": written.model, "rating_failure": reason, "unratable": is_unratable or None}
+        return self.ratings.give(written.name, self.ratings.model.with_abstention(updated(record, marks)))
+
+
+def _failure_of(written: Written) -> str | None:
+    if written.failure:
+        return written.failure
+    if not written.request:
+        return "The request is not JSON, or is compressed in a way that can't be read."
+    details = written.choice.get("incomplete_details")
+    endings = (
+        written.choice.get("finish_reason"),
+        written.choice.get("status"),
+        isinstance(details, dict) and details.get("reason"),
+    )
+    if failed := [ending for ending in endings if ending in _FAILED_ENDINGS]:
+        return f"The writer's reply ended with {failed[0]}."
+    unseen = [key for key in _UNSEEN_INPUT if written.request.get(key)]
+    return f"The request has {unseen[0]}, so it doesn't hold all that the writer saw." if unseen else None
