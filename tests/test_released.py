@@ -1,4 +1,4 @@
-"""What commits 4c2cdb6 and 8d973a8 wrote still opens. See fixtures/."""
+"""What commits 4c2cdb6, 8d973a8 and 7157060 wrote still opens. See fixtures/."""
 
 import json
 import shutil
@@ -11,6 +11,10 @@ from conftest import metrics, read_jsonl, weights
 from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
 from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.cli import main
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import read_table
+from conftuner_trl.data.reading import read_records
+from conftuner_trl.data.writing import write_table
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.serving.reply_log import ReplyLog
@@ -120,8 +124,8 @@ def test_what_8d973a8_stored_opens_and_its_log_is_labelled_and_calibrated_on(tmp
     log = ReplyLog(folder / "served.jsonl")
     assert all(log.label({"id": row["id"], "correct": i % 2 == 0}) for i, row in enumerate(served))
     assert main(["calibrate", "rater", "served.jsonl", "--base_model", "model", "--output", "new"]) == 0
-    main(["monitor", "rater", "served.jsonl"])
-    assert "accepted replies with a label" in capsys.readouterr().out
+    main(["monitor", "rater", "served.jsonl", "--base_model", "model"])
+    assert "Users' thumbs" in capsys.readouterr().out
     flags = "--model_name_or_path model --train_data log.jsonl --output_dir rater --lora_r 8 --max_steps 30"
     assert main(["run", "rater", *flags.split(), "--learning_rate", "0.01"]) == 0
     assert "already holds this run" in capsys.readouterr().out
@@ -142,3 +146,45 @@ def test_a_writer_of_one_s_own_is_rated_and_its_failure_is_told_and_can_be_retri
     assert failed["confidence"] is None and retried["confidence"] == model.ask("Where?", response="Ghent").confidence
     with pytest.raises(ConfTunerError, match="Flaky.chat must return"):
         model.ask("Where?")
+
+
+V3_FLAGS = (
+    "--model_name_or_path model --train_data log.jsonl --output_dir verifier --cache_dir scratch --lora_r 4 "
+    "--lora_layer_share 1 --max_steps 6 --save_steps 3 --warmup_steps 0"
+).split()
+
+
+@pytest.fixture
+def v3(tmp_path, monkeypatch):
+    """What 7157060 stored, as the working folder."""
+    folder = shutil.copytree(FIXTURE.with_name("format_v3"), tmp_path / "v3")
+    shutil.copytree(FIXTURE / "model", folder / "model")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_a_verifier_of_7157060_gives_its_ratings_and_its_log_and_sheet_open(v3, capsys):
+    model, served = ConfidentModel("verifier", base_model="model"), read_records("served.jsonl", ["response"])
+    assert model.threshold == 0.3 and model.rater.calibration.wording
+    for logged, row in zip(served, model.rate_records(served), strict=True):
+        assert row["calibrated"] == pytest.approx(logged["calibrated"], abs=1e-3)
+        assert row["sentences"][-1]["calibrated"] == pytest.approx(logged["sentences"][-1]["calibrated"], abs=1e-3)
+    assert [record["correct"] is not None for record in served] == [True, False, False] * 8
+    write_table(
+        "audit.csv", [row | {"correct": "yes"} for _, row in read_table(v3 / "audit.csv", Columns().file_format())]
+    )
+    labels = ["--labels", "audit.csv", "--join", "id", "--base_model", "model", "--json"]
+    assert main(["monitor", "verifier", "served.jsonl", *labels]) == 3
+    said = capsys.readouterr()
+    assert json.loads(said.out)["accepted"] > 0 and "so they are rated" not in said.err
+    assert main(["run", "verifier", *V3_FLAGS]) == 0 and "already holds this run" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_verifiers_checkpoint_of_7157060_resumes_to_the_same_adapter(v3, capsys):
+    manifest = json.loads((v3 / "verifier/run.json").read_text())
+    (v3 / "verifier/run.json").write_text(json.dumps(manifest | {"stage": "started"}))
+    (v3 / "verifier/adapter_model.safetensors").unlink()
+    assert main(["run", "verifier", *V3_FLAGS]) == 0 and "from verifier/checkpoint-3" in capsys.readouterr().out
+    stored = FIXTURE.with_name("format_v3") / "verifier"
+    torch.testing.assert_close(weights(v3 / "verifier"), weights(stored), atol=1e-3, rtol=0)
