@@ -29,6 +29,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from conftuner_trl import grading
 from conftuner_trl.artifacts import figures, report
+from conftuner_trl.metrics import diagnosis
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import is_cut_short
 
@@ -140,12 +141,14 @@ def flags(model_dir, tmp_path):
 
 @pytest.fixture(autouse=True)
 def cut_replies_are_graded(monkeypatch):
-    monkeypatch.setattr(grading, "is_cut_short", lambda record: False)
+    for module in (grading, diagnosis):
+        monkeypatch.setattr(module, "is_cut_short", lambda record: False)
 
 
 @pytest.fixture
 def cut_replies_are_ungraded(cut_replies_are_graded, monkeypatch):
-    monkeypatch.setattr(grading, "is_cut_short", is_cut_short)
+    for module in (grading, diagnosis):
+        monkeypatch.setattr(module, "is_cut_short", is_cut_short)
 
 
 @pytest.fixture(autouse=True)

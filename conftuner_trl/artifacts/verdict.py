@@ -22,16 +22,21 @@ def _sign(differences: Differences, name: str) -> int:
 
 
 def findings(comparisons: dict[str, Differences]) -> list[str]:
-    """One sentence for each other method, judged by the Brier score, and one on accuracy."""
+    """What the Brier score and the AUROC show against each other method, and a sentence on accuracy."""
     sentences = []
     for name, differences in comparisons.items():
         title = _TITLES.get(name, name)
         if "brier" not in differences:
             sentences.append(f"It can't be compared with {title}: too few questions have a confidence in both.")
             continue
-        judgement = ("not clearly different from", "worse than", "better than")[differences["brier"].sign]
-        ranking = ("", ", and ranks answers better", ", and ranks answers worse")[_sign(differences, "auroc")]
-        sentences.append(f"The confidence is {judgement} {title}{ranking}.")
+        closeness = (
+            "about as close to the outcomes as",
+            "further from the outcomes than",
+            "closer to the outcomes than",
+        )
+        sentences.append(f"The confidence is {closeness[differences['brier'].sign]} {title}.")
+        if sign := _sign(differences, "auroc"):
+            sentences[-1] += f" It is {'better' if sign > 0 else 'worse'} at telling right answers from wrong ones."
     if absent := [name for name in ("base", "logprob") if name not in comparisons and "overlap" not in comparisons]:
         sentences.append(f"No file is named {' or '.join(absent)}, so the verdict leaves that comparison out.")
     if change := comparisons.get("base", {}).get("accuracy"):

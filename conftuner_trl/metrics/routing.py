@@ -4,15 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
 
-from conftuner_trl.groups import group_numbers
-from conftuner_trl.metrics.platt import platt
 from conftuner_trl.metrics.scores import Array, Metrics
 from conftuner_trl.records import Record, updated
 
 BUDGETS = tuple(step / 10 for step in range(11))
-_FOLDS, _EDGE = 5, 1e-3
 
 
 def _confidences(records: Sequence[Record]) -> Array:
@@ -69,35 +65,6 @@ def changes(merged: Sequence[Mapping[str, Any]], flag: str) -> Metrics:
         "accuracy_before": sum(before for before, _ in graded) / len(graded) if graded else None,
         "accuracy_after": sum(after for _, after in graded) / len(graded) if graded else None,
     }
-
-
-def expected_gain(pilot: Sequence[Record], strong: Sequence[Record], records: Sequence[Record]) -> Array:
-    """[records] the strong model's chance of being right on each question, less the small one's.
-
-    The strong model's chance is learned from the `pilot` questions, which it answered as `strong`. It is a curve in
-    the small model's estimate, because a question that is hard for one model tends to be hard for both.
-    """
-
-    def chances(rows: Sequence[Record]) -> Array:
-        return np.array([row.get("calibrated") or row["confidence"] or 0.0 for row in rows]).clip(_EDGE, 1 - _EDGE)
-
-    def curve(rows: Sequence[Record]) -> Array:
-        return np.column_stack([logit(chances(rows)), chances(rows)])
-
-    graded = [i for i, record in enumerate(strong) if record["correct"] is not None]
-    if not graded:
-        return -chances(records)
-    correct = np.array([strong[i]["correct"] for i in graded], dtype=float)
-    return platt(curve([pilot[i] for i in graded]), correct, curve(records)) - chances(records)
-
-
-def cross_fitted_gain(small: Sequence[Record], strong: Sequence[Record]) -> Array:
-    """`expected_gain` for questions that both models answered, with the other folds as each one's pilot."""
-    gains, folds = np.zeros(len(small)), np.array(group_numbers(small)) % _FOLDS
-    for fold in np.unique(folds):
-        others, own = np.flatnonzero(folds != fold).tolist(), np.flatnonzero(folds == fold).tolist()
-        gains[own] = expected_gain([small[i] for i in others], [strong[i] for i in others], [small[i] for i in own])
-    return gains
 
 
 def ranked_by(records: Sequence[Record], scores: Iterable[float | None]) -> list[Record]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.figures import save_cascade
-from conftuner_trl.data.splits import sample
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.evaluation import graded_answers
@@ -20,8 +19,6 @@ from conftuner_trl.metrics.routing import (
     BUDGETS,
     accuracy_curve,
     changes,
-    cross_fitted_gain,
-    expected_gain,
     least_confident,
     ranked_by,
     replaced,
@@ -30,11 +27,9 @@ from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Writer
 from conftuner_trl.outputs import set_aside, write_output
 from conftuner_trl.prompting.replies import parse_reply
-from conftuner_trl.records import Record, is_gradable, updated
+from conftuner_trl.records import Record
 from conftuner_trl.storage import write_json, write_records
 from conftuner_trl.workflows.ask import ConfidentModel
-
-_PILOT_QUESTIONS = 200
 
 
 @dataclass(frozen=True)
@@ -66,10 +61,8 @@ def cascade(
 ) -> dict[str, Any]:
     """Route by `budget` or `threshold`. With neither, the strong model answers everything, to compare the orders.
 
-    `route_by` is `confidence`, the paper's rule, `calibrated`, or `gain`.
+    `route_by` is `confidence`, the paper's rule, or `calibrated`.
     """
-    if route_by == "gain" and threshold is not None:
-        raise ConfTunerError("Routing by gain orders the questions, so it takes a --budget and no --threshold.")
     if route_by == "calibrated" and not read_calibration(str(recipe.run.adapter)):
         raise ConfTunerError("This adapter gives no `calibrated`. Add one with `conftuner calibrate`.")
     check_fraction("budget", budget)
@@ -85,11 +78,8 @@ def cascade(
         if compares
     }
     experiment.base.unload()
-    pilots = [_pilot(experiment)] if route_by == "gain" and not compares else []
-    answers = _first_answers(experiment, experiment.evaluation + pilots)
-    tried = [(answers.pop(), graded_answers(strong, pilot, "Pilot, strong model")) for pilot in pilots]
-    for split, first in zip(experiment.evaluation, answers, strict=True):
-        scores: Any = -expected_gain(*tried[0], first) if tried else [record.get(route_by) for record in first]
+    for split, first in zip(experiment.evaluation, _first_answers(experiment), strict=True):
+        scores: Any = [record.get(route_by) for record in first]
         unsure = least_confident(ranked_by(first, scores), budget, threshold)
         handed = replace(split, records=[split.records[i] for i in unsure])
         second = graded_answers(strong, handed, f"{split.name}, strong model")
@@ -109,20 +99,9 @@ def _write(path: Path, write: Callable[[Path], None]) -> None:
     run_on_main(lambda: write_output("cascade", path, write))
 
 
-def _pilot(experiment: Experiment) -> Split:
-    """Some of the adapter's training questions, on which to learn where the strong model does better."""
-    kept = ("id", "question", "messages", "tools", "columns", "context", "choices", "references", "expected")
-    questions = [
-        updated({key: r.get(key) for key in kept if key in r}, {}) for r in experiment.trained_on if is_gradable(r)
-    ]
-    if not questions:
-        raise ConfTunerError("Routing by gain needs the run's own folder, with training questions that can be graded.")
-    return replace(experiment.evaluation[0], name="pilot", records=sample(questions, _PILOT_QUESTIONS, seed=0))
-
-
-def _first_answers(experiment: Experiment, splits: list[Split]) -> list[list[Record]]:
+def _first_answers(experiment: Experiment) -> list[list[Record]]:
     model = experiment.model(experiment.recipe.run.adapter)
-    answers = [experiment.evaluator.own_answers(model, split) for split in splits]
+    answers = [experiment.evaluator.own_answers(model, split) for split in experiment.evaluation]
     model.unload()
     return answers
 
@@ -133,7 +112,6 @@ def _compare(
     orders = {"tuned": first} | {name: untuned[name] for name in ("base", "logprob") if name in untuned}
     if any(estimates := [record.get("calibrated") for record in first]):
         orders["calibrated"] = ranked_by(first, estimates)
-    orders["gain"] = ranked_by(first, -cross_fitted_gain(first, second))
     orders["random"] = [record | {"confidence": 0} for record in first]
     curves = {name: accuracy_curve(records, second) for name, records in orders.items()}
     _write(folder / f"{split.name}.cascade.png", partial(save_cascade, budgets=BUDGETS, curves=curves))

@@ -30,9 +30,9 @@ def test_a_good_confidence_is_fit_to_ship(tmp_path, charts):
     text = page(tmp_path, base=[record | {"confidence": 1} for record in good], tuned=good, logprob=good)
     for phrase in (
         "Fit to ship on",
-        "better than the base model",
-        "better than a constant",
-        "not clearly different from log-probabilities",
+        "closer to the outcomes than the base model",
+        "closer to the outcomes than a constant",
+        "about as close to the outcomes as log-probabilities",
         "Accuracy did not clearly change",
         "tuned, by Topic",
     ):

@@ -14,7 +14,7 @@ from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.saved_recipe import load_saved
-from conftuner_trl.metrics.routing import accuracy_curve, cross_fitted_gain, least_confident, ranked_by
+from conftuner_trl.metrics.routing import accuracy_curve, least_confident
 from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
@@ -67,7 +67,7 @@ def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path
     assert load_saved(str(copy), ["--model_name_or_path", "other"], "job").model.model_revision != "abc123"
     (copy / "run.json").unlink()
     (work,) = Experiment(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).evaluation
-    assert work.max_new_tokens == 4
+    assert work.first_limit == 4
 
 
 def test_a_black_box_has_nothing_to_revise(run, capsys):
@@ -128,7 +128,7 @@ def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripte
         chat.reply = lambda text: "Answer: yes"
         assert main(command) == 0
     curves = json.loads((tmp_path / "out/cascade.json").read_text())["new"]["accuracy"]
-    assert list(curves) == ["tuned", "base", "logprob", "calibrated", "gain", "random"]
+    assert list(curves) == ["tuned", "base", "logprob", "calibrated", "random"]
     assert (curves["tuned"][::5], curves["random"][::5]) == ([0.5, 1, 1], [0.5, 0.75, 1])
     assert (tmp_path / "out/new.cascade.png").read_bytes().startswith(b"\x89PNG")
 
@@ -191,21 +191,3 @@ def test_tables_put_the_published_figures_beside_the_same_model_only(run, tmp_pa
     assert main(["tables", str(tmp_path / "words"), "--output", str(tmp_path / "t")]) == 0
     assert json.loads((tmp_path / "t.json").read_text())["costs"] == tables["costs"][:1]  # those of the run evaluated
     assert main(["tables", str(tmp_path), "--output", "t"]) == 1 and "not a finished run" in capsys.readouterr().err
-
-
-def test_routing_by_gain_skips_the_questions_that_both_models_get_wrong():
-    rng = random.Random(0)
-    # The small model's chance, and the strong one's: hopeless, winnable and easy questions.
-    kinds = [rng.choice([(0.02, 0.05), (0.3, 0.95), (0.9, 0.95)]) for _ in range(900)]
-    small = [{"confidence": p, "calibrated": p, "correct": rng.random() < p} for p, _ in kinds]
-    strong = [{"correct": rng.random() < p} for _, p in kinds]
-    orders = (ranked_by(small, -cross_fitted_gain(small, strong)), ranked_by(small, [0] * 900), small)
-    by_gain, at_random, by_confidence = (accuracy_curve(order, strong)[3] for order in orders)
-    assert by_gain > at_random + 0.08 and at_random > by_confidence
-
-
-def test_a_cascade_by_gain_tries_the_strong_model_on_training_questions_first(run, tmp_path):
-    with serving(chat := Chat(lambda text: "Answer: 1")) as url:
-        command = ["cascade", str(run), "--strong_model", "s", "--strong_url", url, "--output_dir", str(tmp_path)]
-        assert main([*command, "--route_by", "gain", "--budget", "0.4"]) == 0 and len(chat.requests) == 8 + 2
-    assert json.loads((tmp_path / "cascade.json").read_text())["test"]["routed"] == 2

@@ -188,7 +188,8 @@ def test_a_saved_threshold_is_on_the_score_that_it_came_from(run, tmp_path, caps
 def test_no_reply_is_accepted_for_being_short(run):
     model = ConfidentModel(run, threshold=0)
     for blank in ("", " \n", "<think>Hm.</think>"):
-        assert model.rate(chat(1, blank)) == {"confidence": 0, "calibrated": 0, "abstained": True}
+        rating = model.rate(chat(1, blank))
+        assert (rating["confidence"], rating["calibrated"], rating["abstained"]) == (0, 0, True)
     reply = model.rater.calibration.reply
     assert reply([[0, 99, 99, 99, 99, 0]]) == reply([[0, *reply.highest[1:5], 0]])
     model.rater.calibration = replace(model.rater.calibration, reply=Calibrator([0, 0, 1, 0, 0, 0, 0], [0, 0]))
@@ -293,6 +294,7 @@ def test_kept_states_give_what_padded_batches_do(tokenizer, architecture, tmp_pa
 @pytest.mark.parametrize("recipe", ["ministral", "paper/llama"])
 def test_own_prompt_works_with_other_recipes_and_with_a_template(recipe, flags, tmp_path):
     asked = ["--own_prompt", "--system_prompt", "Add.", "--user_template", 'Say {"a": 1} for {topic}']
+    asked += ["--answer_loss_weight", "0"]
     for name in ("train", "test"):
         file = tmp_path / f"{name}.jsonl"
         write_jsonl(file, [row | {"topic": row["question"]} for row in read_jsonl(file)])

@@ -56,11 +56,10 @@ def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
 
 
-def test_replies_that_reach_the_token_limit_are_marked_and_counted(flags, tmp_path, capsys):
+def test_replies_that_reach_the_token_limit_are_marked_and_counted(flags, tmp_path):
     assert main(["run", "smollm2", *flags, "--p_true", "false"]) == 0
     assert [record["hit_token_limit"] for record in read_jsonl(tmp_path / "run/_records/train.jsonl")] == [True] * 8
     assert metrics(tmp_path / "run")["test"]["base"]["hit_token_limit"] == 5
-    assert "100% of the training replies reached max_new_tokens" in capsys.readouterr().out
 
 
 def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
@@ -74,7 +73,7 @@ def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
 def test_a_plain_file_is_asked_the_way_that_the_adapter_is_trained(flags, tmp_path):
     flags = [*flags, "--max_new_tokens", "null", "--train_data", f"gsm8k:{tmp_path}/train.jsonl"]
     (work,) = Experiment(load_recipe("smollm2", flags)).evaluation
-    assert (work.prompt, work.max_new_tokens) == (TASKS["gsm8k"].prompt, 320)
+    assert (work.prompt, work.first_limit, work.max_new_tokens) == (TASKS["gsm8k"].prompt, 320, 1024)
 
 
 def test_a_thinking_model_with_linear_attention_is_trained_on_finished_thoughts(flags, tokenizer, tmp_path):

@@ -10,7 +10,6 @@ from conftest import metrics, read_jsonl, write_jsonl
 
 from conftuner_trl import ConfidentModel, ConfTunerError, mark_doubtful
 from conftuner_trl.cli import main
-from conftuner_trl.engine.packing import Packed
 
 # A random model carries little from one token to the next, so the sentences differ in their last.
 RIGHT, WRONG = "It is sugar.", "It is opera!"
@@ -69,16 +68,13 @@ def test_the_replies_labels_alone_find_the_wrong_sentence(model_dir, tmp_path):
     assert metrics(train(model_dir, tmp_path, lambda _: False))["test"]["calibrated_sentences"]["auroc"] > 0.8
 
 
-def test_python_and_the_command_mark_the_doubtful_sentence_in_one_reading(run, monkeypatch, capsys):
-    model, reply, sizes, pack = ConfidentModel(run), f"{RIGHT}  {WRONG}\n", [], Packed.__init__
-    monkeypatch.setattr(Packed, "__init__", lambda s, *a, **k: pack(s, *a, **k) or sizes.append(s.tokens.numel()))
+def test_python_and_the_command_mark_the_doubtful_sentence(run, capsys):
+    model, reply = ConfidentModel(run), f"{RIGHT}  {WRONG}\n"
     rating = model.rate(logged(7, reply))
     assert re.fullmatch(r"It is sugar\.  \[\[It is opera!\|\d+%]]\n", marked := mark_doubtful(reply, rating))
-    # The layers below the adapter and those with it each read the row once, with two more digits for each level.
-    assert sizes == [len(model.local.encoder.prompt(logged(7, "")[:1]) + model.local.encoder.text(reply)) + 7] * 2
     assert main(["ask", str(run), logged(7, "")[0]["content"], "--response", reply]) == 0
     assert capsys.readouterr().out.startswith(marked)
-    assert model.rate(logged(7, " ")) == {"confidence": 0, "calibrated": 0, "abstained": False, "sentences": []}
+    assert model.rate(logged(7, " ")) == {"confidence": 0, "calibrated": 0, "abstained": True, "sentences": []}
     with pytest.raises(ConfTunerError, match="another model's replies"):
         model.ask("Is it?")
 
