@@ -14,18 +14,19 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from agreement import FIVE_SAMPLES, agreement
 
 from conftuner_trl.artifacts.figures import risk_and_coverage
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.grading.words import words
 from conftuner_trl.methods.samples import sampled_answers
 from conftuner_trl.metrics.comparison import compare
 from conftuner_trl.metrics.formatting import figure, markdown_table
 from conftuner_trl.metrics.scores import columns, complete, score
 from conftuner_trl.models.answering import p_true, p_true_conversation
+from conftuner_trl.models.chat import Sampling
 from conftuner_trl.records import Record, updated
 from conftuner_trl.storage import read_own_records
 from conftuner_trl.workflows.run import run
@@ -55,19 +56,24 @@ def read_methods(experiment: Experiment, folder: Path) -> Methods:
     return methods
 
 
+def agreement(reply: Record, samples: list[Record]) -> float:
+    """The share of the sampled answers that have the reply's words."""
+    return fmean(words(sample["answer"]) == words(reply["answer"]) for sample in samples)
+
+
 def costly_rivals(experiment: Experiment, replies: list[Record], rows: int) -> Methods:
     """P(True), and the share of five sampled answers that agree with the reply, on a sample. Neither is rescaled."""
     split, model = experiment.evaluation[0], experiment.base
     chosen = sorted(random.Random(0).sample(range(len(replies)), min(rows, len(replies))))
     replies, split = [replies[i] for i in chosen], replace(split, records=[split.records[i] for i in chosen])
-    groups = sampled_answers(model, split, FIVE_SAMPLES)
+    groups = sampled_answers(model, split, Sampling(5, temperature=1.0))
     return {
         "p_true": with_tokens(
             rivals.with_confidences(replies, p_true(model, replies, "P(True)")),
             (len(model.encoder.prompt(p_true_conversation(reply))) for reply in replies),
         ),
         "agreement": with_tokens(
-            rivals.with_confidences(replies, agreement(replies, groups)),
+            rivals.with_confidences(replies, list(map(agreement, replies, groups))),
             (sum(len(sample["response_ids"] or ()) for sample in group) for group in groups),
         ),
     }

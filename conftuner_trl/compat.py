@@ -64,7 +64,7 @@ class SFTTrainerHooks:
         self.save_model(_internal_call=True)
 
     def _prepare_dataset(self: Any, dataset: Any, *_: Any) -> Any:
-        return dataset if "prompt_ids" in getattr(dataset, "column_names", ()) else self.encode_dataset(dataset)
+        return self.encode_dataset(dataset)
 
     def _set_signature_columns_if_needed(self: Any) -> None:
         self._signature_columns = list(self.encoded_columns)

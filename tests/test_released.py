@@ -95,7 +95,7 @@ def test_the_answer_cache_is_read(saved, monkeypatch):
 
 def test_stored_training_arguments_unpickle():
     args = torch.load(FIXTURE / "preserving/checkpoint-3/training_args.bin", weights_only=False)
-    assert type(args) is ConfTunerConfig and args.preserve_answers
+    assert isinstance(args, ConfTunerConfig) and (args.preserve_answers, args.max_steps) == (True, 6)
 
 
 def test_an_adapter_of_format_2_gives_the_same_ratings():

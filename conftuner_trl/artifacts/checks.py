@@ -1,14 +1,13 @@
 """`checks.json`: a few made-up conversations with the model's ratings, by which to tell that an engine serves it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from conftuner_trl.artifacts.metadata import read_optional
-from conftuner_trl.models.rating import Levels
+from conftuner_trl.calibration.replies import Rate
+from conftuner_trl.kinds import Spec
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
 from conftuner_trl.storage import write_json
 
@@ -40,12 +39,8 @@ class Check:
         return {"messages": [{"role": "user", "content": self.question}], "response": self.response}
 
 
-def make_checks(
-    spec: Spec,
-    levels: LevelTree,
-    rate: Callable[[Sequence[LabelledRow]], Iterable[tuple[int, Levels]]],
-) -> list[Check]:
-    """`rate` gives the index and the tuned model's levels for each of some rows."""
+def make_checks(spec: Spec, levels: LevelTree, rate: Rate) -> list[Check]:
+    """The model's ratings of the conversations."""
     unrated = [Check(question, spec.prompt.answer_label + reply, 0) for question, reply in _CONVERSATIONS]
     found = dict(rate([spec.encode(check.record(), levels) for check in unrated]))
     return [replace(check, mean_level=found[i]["mean"][0]) for i, check in enumerate(unrated)]

@@ -7,15 +7,13 @@ from huggingface_hub import try_to_load_from_cache
 from transformers.utils import cached_file
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.kinds import Spec, kind_of
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
-# An adapter that an earlier release would use wrongly is written as a later version: 2 for an application's own
-# prompt, and 3 for a verifier.
 FORMAT_VERSION = 3
 # Only these are taken from the saved file, which may come from anyone.
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
@@ -29,13 +27,12 @@ def write_spec(
     quantization = getattr(model.config, "quantization_config", None)
     base = Path(model.config.name_or_path)
     saved: dict[str, Any] = {
-        "format_version": 3 if spec.is_verifier else 2 if prompt.is_own else 1,
+        "format_version": FORMAT_VERSION,
         "prompt": prompt.to_dict(),
         "opening_messages": levels.encoder.fitted(prompt.opening()) if levels else prompt.opening(),
         "preserve_answers": spec.activated,
         "black_box": not spec.writes,
         "max_new_tokens": spec.max_new_tokens,
-        "rates_fields": spec.parts == "fields",
         "rated_parts": spec.parts,
         "columns": dict(spec.columns),
         "is_adapter": hasattr(model, "peft_config"),
@@ -49,7 +46,7 @@ def write_spec(
             "use_bnb_nested_quant": getattr(quantization, "bnb_4bit_use_double_quant", False),
         },
     }
-    if levels and prompt.is_own:  # all that another program needs in order to ask for a rating
+    if levels and prompt.from_application:  # all that another program needs in order to ask for a rating
         paths = zip(levels.paths, levels.scale.values, strict=True)
         saved |= {"invocation": spec.invocation(levels), "levels": [{"tokens": p, "value": v} for p, v in paths]}
     write_json(Path(folder) / FILE_NAME, saved | ({"results": results} if results else {}))
@@ -71,12 +68,9 @@ def read_metadata(name: str) -> dict[str, Any]:
         ) from error
     if saved["format_version"] > FORMAT_VERSION:
         raise ConfTunerError(f"{name} was written by a newer conftuner-trl. Upgrade to open it.")
-    return {
-        "is_adapter": True,
-        "black_box": False,
-        "max_new_tokens": Spec.max_new_tokens,
-        "rates_fields": False,
-    } | saved
+    # What a file of version 1 or 2 leaves out.
+    parts = "fields" if saved.get("rates_fields") else None
+    return {"is_adapter": True, "black_box": False, "max_new_tokens": Spec.max_new_tokens, "rated_parts": parts} | saved
 
 
 def local_folder(name: str) -> Path:
@@ -86,11 +80,12 @@ def local_folder(name: str) -> Path:
 
 def spec_of(saved: dict[str, Any]) -> Spec:
     """The spec in what `read_metadata` gave."""
-    return Spec(
-        Prompt.from_dict(saved["prompt"]),
+    prompt = Prompt.from_dict(saved["prompt"])
+    return kind_of(prompt.from_application, saved["rated_parts"])(
+        prompt,
         activated=saved["preserve_answers"],
         writes=not saved["black_box"],
-        parts=saved.get("rated_parts") or ("fields" if saved["rates_fields"] else None),
+        parts=saved["rated_parts"],
         max_new_tokens=saved["max_new_tokens"],
         base_revision=saved["base_model"]["model_revision"],
         columns=saved.get("columns", {}),

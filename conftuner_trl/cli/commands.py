@@ -32,10 +32,9 @@ COLUMN_KEYS = [key for key in fields(Columns) if key.name != "user_template"]
 
 
 def run_recipe(args: argparse.Namespace) -> None:
-    from conftuner_trl.experiment.recipe_file import check_files, check_keys, read_settings
+    from conftuner_trl.experiment.recipe_file import check_files, read_settings
 
     settings = read_settings(args.recipe, args.overrides)
-    check_keys(settings, args.recipe)
     check_files(settings)
 
     from conftuner_trl.experiment.recipe import parse_recipe

@@ -9,7 +9,7 @@ from typing import Any
 from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
 from conftuner_trl.data.chat_forms import is_chat
 from conftuner_trl.data.choices import read_choices
-from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path, is_own
+from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path, is_our_log
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
 from conftuner_trl.data.message_parts import read_tools
@@ -87,7 +87,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
     for name in columns.named().values():
         free.pop(column_key(name), None)
 
-    if is_own(table):
+    if is_our_log(table):
         free = {name: spellings for name, spellings in free.items() if name in _OWN_COLUMNS}
     # What holds a named path is a wrapper, and no column of answers.
     wrappers = {column_key(re.split(r"[.\[]", name)[0]) for name in columns.named().values() if name not in free}
@@ -101,7 +101,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
         found |= {f"context:{name}": free.pop(name) for name in USUAL_NAMES["context"].split() if name in free}
     if columns.user_template and "messages" not in found:  # the template and system_prompt make the conversation
         found.pop("system", None)
-    if "response" in found and "response" not in columns.named() and not is_own(table):
+    if "response" in found and "response" not in columns.named() and not is_our_log(table):
         _check_replies_are_plain(table, source, found["response"])
     if "references" in found and _holds_objects(table, found["references"]):
         found["expected"] = found.pop("references")

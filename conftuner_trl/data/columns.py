@@ -131,7 +131,7 @@ def meets(row: Mapping[str, Any], condition: str) -> bool:
     return wanted == "*" or str(at_path(row, path)).strip().casefold() == wanted.casefold()
 
 
-def is_own(table: Table) -> bool:
+def is_our_log(table: Table) -> bool:
     """Whether the table is our server's log or an audit sheet, whose columns are known."""
     marks = ({"served_at", "messages"}, {"audit", "messages", "response", "correct"})
     return bool(table) and any(mark <= set(table[0][1]) for mark in marks)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.cells import ScaleError, read_text
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_own, meets
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_our_log, meets
 from conftuner_trl.data.files import (
     SKIP_HINT,
     BadRow,
@@ -57,7 +57,7 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
     theirs = theirs or ours
     headings = {column_key(name) for name in (*_LABEL_NAMES, theirs, columns.correct_column or "correct")}
     labels = read_table(Path(columns.labels), FileFormat(headings, columns.encoding, None, columns.skip_bad_rows))
-    labels = labels if is_own(labels) else with_strings_decoded(labels)
+    labels = labels if is_our_log(labels) else with_strings_decoded(labels)
     labels = list(compress(labels, selected(labels, columns.only_labels, columns.labels)))
     names = _label_columns(labels, columns)
     for rows, name, path, flag in (
@@ -73,7 +73,7 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
         raise ConfTunerError(
             f"The column {names[0]!r} of {columns.labels} is empty. Fill it in, or see --correct_column."
         )
-    kinds = [] if is_own(labels) else _kinds(labels, columns, theirs)
+    kinds = [] if is_our_log(labels) else _kinds(labels, columns, theirs)
     read, is_volunteered = grade_reader(columns, names, cells, kinds), are_thumbs([*names, *kinds], cells)
 
     rows_of = defaultdict(list)

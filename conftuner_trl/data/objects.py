@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import MAX_DEPTH, Table, from_arrow
+from conftuner_trl.data.reading import BadRowError, to_records
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.records import Record
 
 
 def as_table(rows: Any) -> Table:
@@ -19,6 +22,29 @@ def as_table(rows: Any) -> Table:
     if wrong := [place for place, row in table if not isinstance(row, dict | list)]:
         raise ConfTunerError(f"{wrong[0]} is neither a mapping of columns nor a list of messages.")
     return [(place, row if isinstance(row, dict) else {"messages": row}) for place, row in table]
+
+
+def as_replies(rows: Any) -> list[Record]:
+    """Rows that each have a reply, as records, with their other columns. Those that are records stay as they are."""
+    table: list[Any] = as_table(rows)
+    found = [row for _, row in table]
+    if unread := [i for i, row in enumerate(found) if not _is_record(row)]:
+        try:
+            records = to_records([table[i] for i in unread], "The dataset", ["question"], Columns(), is_log=True)
+        except BadRowError as error:
+            raise ConfTunerError(error.problem) from error
+        for i, record in zip(unread, records, strict=True):
+            if record.get("response") is None:
+                raise ConfTunerError(
+                    f"Each row needs a question, a response, and either correct or references. Got: {found[i]!r:.200}"
+                )
+            found[i] |= {"correct": None} | record
+    return found
+
+
+def _is_record(row: Mapping[str, Any]) -> bool:
+    is_asked, is_gradable = row.get("question") or row.get("messages"), {"correct", "references", "expected"} & set(row)
+    return bool(is_asked and is_gradable and isinstance(row.get("response"), str))
 
 
 def plain(value: Any, level: int = 0) -> Any:

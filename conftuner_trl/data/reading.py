@@ -12,7 +12,7 @@ from conftuner_trl.data.cells import ScaleError
 from conftuner_trl.data.chat_forms import read_system
 from conftuner_trl.data.choices import read_choices, resolve_answers
 from conftuner_trl.data.column_finding import find_columns, is_scale, with_nested_columns
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, is_own
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, is_our_log
 from conftuner_trl.data.conversations import (
     join_conversation,
     read_conversation,
@@ -160,7 +160,7 @@ def read_rows(
     `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by. Unless
     it `needs_labels`, a column that was only guessed to hold grades is left alone if they are on a scale.
     """
-    reading, rows, is_strict = Reading(source, table, columns), {}, is_own(table)
+    reading, rows, is_strict = Reading(source, table, columns), {}, is_our_log(table)
     # The replies in a file that we wrote are text, whatever they look like.
     has_our_replies = is_strict or any("scored_by" in row or "rated_by" in row for _, row in table[:1])
     decoded = with_strings_decoded(table) if Path(source).suffix and not has_our_replies else table

@@ -80,7 +80,7 @@ class BaseForward:
         depth = frozen_depth(model) if hasattr(model, "peft_config") or not self.reuse.depth else self.reuse.depth
         self._skips_layers = self.packed and not sharded
         self.depth = depth if self._skips_layers else 0
-        self.cache = self.reuse.frozen or FrozenCache(budget)
+        self.cache = (self.reuse.depth in (None, self.depth) and self.reuse.frozen) or FrozenCache(budget)
         self._has_frozen_states = self.packed and bool(self.depth or invocation_length)
         self._prefixes: dict[tuple[int, ...], FrozenStates] = {}
 
@@ -98,27 +98,28 @@ class BaseForward:
             stored = store.known(row.tokens[:end]) - start if store else 0
         return len(row) - start - int(max(0, stored) * _SAVED_SHARE)
 
+    def forget_answers(self) -> None:
+        """Free the states that answering left. A plain LoRA is about to change them, so it uses no store again."""
+        if self.reuse.store:
+            self.reuse.store.clear()
+        self.reuse = self.reuse if self.invocation_length else Reuse()
+
     def has_read(self, row: TokenTree) -> bool:
         """Whether an earlier pass has kept the row's frozen states."""
-        return bool(self._in_memory(self.prefix, row)) or self.reuse.has_states(row, self.depth)
+        return bool(self._in_memory(self.prefix, row))
 
     def share_openings(self, openings: Sequence[Sequence[int]]) -> None:
         """Compute once the long openings that some rows share after the prefix, if there is a store to keep them."""
         if self.reuse.store and len(openings) > 1:
             prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
-            prefix = (
-                prefill(self.model, (), **self._adapter_on_last([0])) if prefix is None else prefix
-            )  # for its shape
+            if prefix is None:  # an empty one still has a shape
+                prefix = prefill(self.model, (), **self._adapter_on_last([0]))
             self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
 
-    def batches(
-        self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = (), by_opening: bool = False
-    ) -> Iterator[list[int]]:
-        """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`.
-
-        `by_opening` is for a pass with a plain LoRA on, which reads once what neighbours in a batch start with.
-        """
-        if by_opening and self.packed and not self.reuse.store:
+    def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
+        """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`."""
+        if self.packed and not (self.reuse.store or self.invocation_length or first_read):
+            # A plain LoRA reads once what neighbours in a batch start with.
             return batches_by_opening([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
         return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
 
@@ -135,7 +136,7 @@ class BaseForward:
         self.cache.keep_only(kept)
         rows = list(kept.values())
         try:
-            for batch in tqdm(list(self.batches(rows, by_opening=True)), label, disable=not label, mininterval=1):
+            for batch in tqdm(list(self.batches(rows)), label, disable=not label, mininterval=1):
                 some = [rows[i] for i in batch]
                 self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
         except BaseException:
@@ -161,7 +162,7 @@ class BaseForward:
 
     def _frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
         """Each row's, from the cache or computed now."""
-        found = {i: states for i, row in enumerate(rows) if (states := self._kept(prefix, row))}
+        found = {i: states for i, row in enumerate(rows) if (states := self._in_memory(prefix, row))}
         if missing := [i for i in range(len(rows)) if i not in found]:
             found |= zip(missing, self._compute_frozen_states(prefix, [rows[i] for i in missing]), strict=True)
         return [found[i].to(self.model.device) for i in range(len(rows))]
@@ -198,11 +199,6 @@ class BaseForward:
 
     def _in_memory(self, prefix: Sequence[int], row: TokenTree) -> FrozenStates | None:
         return self.cache.get(_key(prefix, row))
-
-    def _kept(self, prefix: tuple[int, ...], row: TokenTree) -> FrozenStates | None:
-        if states := self._in_memory(prefix, row) or self.reuse.load_states(row, self.depth, prefix):
-            self.cache.add(_key(prefix, row), states)
-        return states
 
     def _shared_prefix(self, rows: Sequence[TokenTree], keep: Positions) -> tuple[int, ...]:
         """The part of the expected prefix that these rows have, before any position that is read or adapted."""
@@ -274,7 +270,6 @@ class BaseForward:
             frozen.append(FrozenStates(outputs(i, self.depth - 1, adapted[i]) if self.depth else None, before))
             if self._has_frozen_states:
                 self.cache.add(_key(prefix, row), frozen[-1])
-                self.reuse.save_states(row, self.depth, shared, frozen[-1])
         picked = {layer: torch.cat([outputs(i, layer, at) for i, at in enumerate(hidden_at)]) for layer in layers}
         return BaseOutput(logits, picked), frozen
 

@@ -13,7 +13,6 @@ from conftuner_trl.engine.layers import (
     adapting_every_token,
     depths,
     only_logits_of,
-    outputs_of,
     skipping,
 )
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, grafted, shared_length
@@ -32,14 +31,13 @@ class CachedForward(BaseForward):
             return batch.run(wrapped, keep, **adapter)
 
     @torch.no_grad()
-    def inputs_and_outputs(
-        self, rows: Sequence[TokenTree], keep: Positions, modules: Sequence[Any]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """The [kept, size] input and output of each of the adapted `modules`."""
+    def states(self, rows: Sequence[TokenTree], keep: Positions, modules: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
+        """The [kept, size] input and output of each of the `modules`, of which none may be in a frozen layer."""
         seen = {}
         with self._batch(rows, keep) as (batch, keep, adapter), ExitStack() as hooks:
 
-            def record(module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+            def record(module: Any, inputs: tuple[Tensor], output: Any) -> None:
+                output = output[0] if isinstance(output, tuple) else output
                 seen[module] = batch.pick(inputs[0], keep), batch.pick(output, keep)
 
             for module in modules:
@@ -51,18 +49,6 @@ class CachedForward(BaseForward):
                 hooks.enter_context(skipping(self.layers[top + 1 :]))
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)
         return [seen[module] for module in modules]
-
-    @torch.no_grad()
-    def hidden_states(self, rows: Sequence[TokenTree], keep: Positions, layers: Sequence[int]) -> Tensor:
-        """[kept, layers * size] what leaves those layers, of which none may be frozen. No higher one runs."""
-        with (
-            self._batch(rows, keep) as (batch, keep, adapter),
-            skipping(self.layers[max(layers) + 1 :] if self.depth else []),
-            only_logits_of(self.model, [0]),
-            outputs_of(self.layers, layers) as outputs,
-        ):
-            batch.run(self.model, [indices[:1] for indices in keep], **adapter)
-        return torch.cat([batch.pick(outputs[layer], keep) for layer in layers], 1)
 
     @contextmanager
     def _batch(

@@ -53,7 +53,11 @@ def joined_states(states: Sequence[FrozenStates], skipped: Sequence[int] = ()) -
 
 
 class FrozenCache:
-    """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept."""
+    """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept.
+
+    Attributes:
+        features: whatever else the pass that computed a kept row's states found out about it.
+    """
 
     def __init__(self, budget: int, device: torch.device | str = "cpu") -> None:
         self.budget, self.device = budget, device
@@ -62,6 +66,7 @@ class FrozenCache:
     def clear(self) -> None:
         """Forget everything."""
         self.used = 0
+        self.features: dict[Any, Any] = {}
         self._states: dict[tuple[int, ...], FrozenStates] = {}
 
     def get(self, key: tuple[int, ...]) -> FrozenStates | None:

@@ -74,7 +74,7 @@ class Evaluator:
 
     def starting_answers(self, split: Split, label: str | None) -> list[Record]:
         """The graded replies before tuning: those that the questions came with, or else the answerer's."""
-        if split.prompt.is_own:
+        if split.prompt.from_application:
             return map_across_processes(lambda part: self._own_prompt_answers(split, part, label), split.records)
         if split.answered:
             logged = [read_response(record, split.prompt.scale) | {"cue_added": False} for record in split.records]
@@ -92,7 +92,7 @@ class Evaluator:
             replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens, split.first_limit)
             graded = grade_ungraded(replied, split.grader, split.prompt.scale)
             done += as_logged(graded) if split.spec.is_verifier else rater.untuned(graded)
-            self.base.forget()
+            self.base.forget(frozen=False)
         return done
 
     def untuned(self, split: Split, train: list[Record], ask_p_true: bool) -> RecordsByMethod:
@@ -100,7 +100,7 @@ class Evaluator:
         base = self.starting_answers(split, f"{split.name}, base model")
         if split.spec.is_verifier:  # the untuned model states nothing after a sentence, so there is no `base`
             return rivals.for_verifier(train or labelled(base), base, split.prompt)
-        if not split.prompt.is_own:
+        if not split.prompt.from_application:
             base = _by_tone(self.tone_judge, base) if self.tone_judge else with_cue(self.base, split, base)
         methods = {"base": base}
         if train := train or labelled(base):
@@ -119,25 +119,29 @@ class Evaluator:
         adapter, label = str(model.source.adapter), f"{split.name}, rating"
         saved = spec_of(read_metadata(adapter))
         calibration = (
-            read_calibration(adapter) if split.prompt.scale == saved.prompt.scale or split.prompt.is_own else None
+            read_calibration(adapter)
+            if split.prompt.scale == saved.prompt.scale or split.prompt.from_application
+            else None
         )
         rater = Rater(model, replace(split.spec, parts=saved.parts), calibration)
-        is_own = split.gradable and not split.spec.keeps_replies
-        if is_own:
+        answers_anew = split.gradable and not split.spec.keeps_replies
+        if answers_anew:
             replies = graded_answers(model, split, f"{split.name}, tuned model")
             if self.tone_judge:
                 return {"tuned": _by_tone(self.tone_judge, replies)}
         else:  # the model rates the starting replies, which `base` holds if they are at hand
             replies = base or self.starting_answers(split, f"{split.name}, replies")
         # `tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
-        methods = {"tuned": map_across_processes(lambda part: rater.stated(part, [is_own] * len(part), label), replies)}
-        if is_own and split.spec.states_confidence and methods["tuned"] != replies:
+        methods = {
+            "tuned": map_across_processes(lambda part: rater.stated(part, [answers_anew] * len(part), label), replies)
+        }
+        if answers_anew and split.spec.states_confidence and methods["tuned"] != replies:
             methods = {"tuned": replies, "tuned_cued": methods["tuned"]}
         rated_by = rater_name(local_folder(adapter))
         for name, records in methods.items():
             rated = map_across_processes(lambda part: rater.rate(part, label), records)
             methods[name] = [record | {"rated_by": rated_by} for record in rated]
-        model.forget()
+        model.forget(frozen=False)
         by_part = {"_fields": rivals.by_field(methods["tuned"])} if saved.parts == "fields" else {}
         if saved.is_verifier and any(record.get("wrong_spans") for record in replies):
             by_part["_sentences"] = rivals.by_sentence(methods["tuned"])

@@ -17,24 +17,24 @@ from conftuner_trl.data.sources import QuestionSet, unlabelled_log
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.data.two_choice import as_two_choices
 from conftuner_trl.distributed import configure_process
+from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.layers import decoder_layers
 from conftuner_trl.engine.reuse import Reuse
-from conftuner_trl.engine.state_files import StateFiles
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import Evaluator
 from conftuner_trl.experiment.recipe import APPLICATION_TOKENS, Recipe
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import describe_auto, get_grader, grader_identity
 from conftuner_trl.grading.judge import Judge
+from conftuner_trl.kinds import Spec
 from conftuner_trl.models.base_pass import probed_layers
 from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
-from conftuner_trl.prompting.rows import length_check
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record, without
+from conftuner_trl.rows.lengths import length_check
 from conftuner_trl.storage import fingerprint
 
 logger = logging.getLogger(__name__)
@@ -71,13 +71,13 @@ class Experiment:
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
         self._given_template = tokenizer.chat_template
         if isinstance(tokenizer.chat_template, str) and not (
-            self.spec.prompt.is_own and self.spec.activated or run.adapter
+            self.spec.prompt.from_application and self.spec.activated or run.adapter
         ):
             tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
         self.source.check_memory()
-        self.reuse = None if samples else self._reuse(skeleton)
+        self.reuse = Reuse() if samples else self._reuse(skeleton)
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.spec.prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
         for questions in chain(*sets):
@@ -120,24 +120,25 @@ class Experiment:
     def model(self, adapter: str | None) -> LocalModel:
         """The base model, with the adapter in that folder if one is given."""
         run, reuse = self.recipe.run, self.reuse
-        if reuse and reuse.store and adapter and not self.spec.activated:  # its states are not the base model's
+        if reuse.store and adapter and not self.spec.activated:  # its states are not the base model's
             reuse = Reuse(self._answer_store())
-        options = {"cache_dir": run.cache(), "batch_size": run.generation_batch_size, "reuse": reuse}
         source = replace(self.source, adapter=adapter)
-        return LocalModel.of(source, self.spec, self.encoder, fast=self.recipe.training.fast_paths, **options)
+        invoked, fast = len(self.spec.invocation(self.spec.levels(self.encoder))), self.recipe.training.fast_paths
+        return LocalModel(
+            source, self.encoder, run.cache(), run.generation_batch_size, fast, reuse=reuse, invocation_length=invoked
+        )
 
     def _reuse(self, skeleton: Any) -> Reuse:
-        run, training = self.recipe.run, self.recipe.training
         if self.spec.is_verifier:  # it writes no replies, and its batches share their prompts
             return Reuse()
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
         # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
         count = len(decoder_layers(skeleton))
         layers = sorted({*probed_layers(count), count - 1, depth - 1} - {-1})
-        if not (self.spec.prompt.is_own and self.spec.activated):
+        if not self.spec.prompt.from_application:
             return Reuse(self._answer_store(layers if self.peft_config else ()))
-        files = StateFiles(run.cache() / "states", self.source.cache_key(run.cache()), int(run.state_cache_gb * 1e9))
-        return Reuse(KeyValueStore(int(training.frozen_cache_gb * 1e9), layers=layers), files, depth)
+        budget = int(self.recipe.training.frozen_cache_gb * 1e9)
+        return Reuse(KeyValueStore(budget, layers=layers), FrozenCache(budget), depth)
 
     def _answer_store(self, layers: Sequence[int] = ()) -> KeyValueStore:
         """For a whole set's answers. The training rows come first, and are the ones worth keeping."""
@@ -171,7 +172,7 @@ def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[li
 
     spec = recipe.spec(usual)
     for questions in train + evaluation:
-        if spec.prompt.is_own and questions.reading and questions.takes_replies_for_answers:
+        if spec.prompt.from_application and questions.reading and questions.takes_replies_for_answers:
             raise unlabelled_log(questions.reading, "This recipe is for logs")
         if not (spec.writes or questions.answered or run.answerer_model):
             raise ConfTunerError(
@@ -185,7 +186,7 @@ def _select(recipe: Recipe, trained_on: list[Record], samples: bool) -> tuple[li
                 f"{questions.source} has grades but no accepted answers, so new answers can't be graded. "
                 "`tuned` will be the tuned model's confidence in the logged answers."
             )
-    if train and spec.prompt.is_own and spec.writes and any(questions.answered for questions in train):
+    if train and spec.prompt.from_application and spec.writes and any(questions.answered for questions in train):
         logger.info(
             "These replies were logged. If another model wrote them, or they are long, use `conftuner run verifier`: "
             "it rates each sentence, where this recipe reads a reply only at its end."
@@ -199,7 +200,7 @@ def _saved_task(saved: Spec) -> Task:
     usual = Task(closed_book=False)
     if saved.max_new_tokens < usual.longest_reply:
         return replace(usual, prompt=saved.prompt, usual_reply=saved.max_new_tokens)
-    first = APPLICATION_TOKENS if saved.prompt.is_own else usual.usual_reply
+    first = APPLICATION_TOKENS if saved.prompt.from_application else usual.usual_reply
     return replace(usual, prompt=saved.prompt, usual_reply=first, longest_reply=saved.max_new_tokens)
 
 
@@ -209,10 +210,11 @@ def _split(recipe: Recipe, questions: QuestionSet, usual: Task, judge: Callable[
     asked = task if questions.task_name else usual
     spec, first_limit = recipe.spec(asked, questions.records), recipe.first_limit(asked)
     grader = run.grader or ("judge" if task.judged and run.judge_model else task.grader)
-    records = questions.records if spec.prompt.is_own else list(map(trimmed, questions.records))
+    records = questions.records if spec.prompt.from_application else list(map(trimmed, questions.records))
     rows = [without(record, "row_group", "volunteered") for record in records]
     return Split(
         questions.name,
+        questions.source,
         questions.task_name,
         records,
         questions.answered,

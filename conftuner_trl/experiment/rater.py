@@ -5,23 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from conftuner_trl.artifacts.calibration import (
-    SavedCalibration,
-    profile,
-    sentence_features,
-    slot_features,
-    word_profile,
-)
+from conftuner_trl.calibration.replies import ReplyCalibration, profile, slot_features
+from conftuner_trl.calibration.sentences import sentence_features, text_of, word_profile
+from conftuner_trl.kinds import Spec
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.models.rating import BaseLevels, Levels
+from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.replies import after_thinking
-from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.prompting.sentences import split_sentences
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
+from conftuner_trl.rows.row import LabelledRow
 
 # Log-probabilities of a reply's end: one that is known to be cut off, and the most at which one is taken to be.
 _CUT_OFF, _UNLIKELY_ENDING = -20.0, -5.0
@@ -43,7 +38,7 @@ class RatingModel(Protocol):
 class SlotInputs:
     """One reply's tokens and log-probabilities, and each slot's stated level and inputs to the calibrator.
 
-    A reply `is_void` if there is nothing in it to accept. Its `profile` is what drift is judged by.
+    A reply `is_void` if there is nothing in it to accept. Its `profile` tells whether it is out of range.
     """
 
     row: LabelledRow
@@ -68,11 +63,11 @@ class Rater:
 
     model: RatingModel
     spec: Spec
-    calibration: SavedCalibration | None = None
+    calibration: ReplyCalibration | None = None
     states_level: bool = False
 
     def __post_init__(self) -> None:
-        self.states_level |= self.spec.prompt.is_own or not isinstance(self.model, LocalModel)
+        self.states_level |= self.spec.prompt.from_application or not isinstance(self.model, LocalModel)
 
     @cached_property
     def levels(self) -> LevelTree:
@@ -142,15 +137,16 @@ class Rater:
         rated = list(records)
         for i, slots in inputs.items():
             stated = list(slots.stated)
-            estimates: list[Any] = (
-                self.calibration.estimate(slots.features) if self.calibration else [None] * len(stated)
-            )
+            estimates: list[float | None] = [None] * len(stated)
+            if self.calibration:
+                estimates = self.calibration.estimate(slots.features, text_of(slots.row.answer_ids, self.model.encoder))
             if slots.is_void:
-                stated[0], estimates[0] = 0.0, estimates[0] and 0.0
+                stated[0], estimates[0] = 0.0, 0.0 if self.calibration else None
             whole, *parts = (FieldRating(confidence=s, calibrated=e) for s, e in zip(stated, estimates, strict=True))
             rated[i] = self._with_parts(records[i], slots.row, parts) | {"calibrated": whole["calibrated"]}
             rated[i].pop("out_of_range", None)
-            if self.calibration and slots.profile and self.calibration.is_out_of_range(slots.profile):
+            traits = None if slots.is_void else slots.profile
+            if self.calibration and traits and self.calibration.is_out_of_range(traits):
                 rated[i]["out_of_range"] = True
             if self.states_level:
                 rated[i]["confidence"] = whole["confidence"]
@@ -167,9 +163,12 @@ class Rater:
             return None
         if record.get("hit_token_limit"):
             return _CUT_OFF
-        # Nothing says that this one was cut, but the model would not have stopped there, nor did any right reply.
+        # A logged reply has no such mark. It counts as cut off if the model would hardly have stopped there, and if
+        # every right reply in training had a clearly likelier ending.
         least = self.calibration.least_ending
-        return ending if ending and least is not None and ending < min(least - 1, _UNLIKELY_ENDING) else None
+        if ending is None or least is None:
+            return None
+        return ending if ending < min(least - 1, _UNLIKELY_ENDING) else None
 
     def _rows(self, records: Sequence[Record]) -> dict[int, LabelledRow]:
         return {i: self.encode(record) for i, record in enumerate(records) if has_reply(record)}

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,18 +16,21 @@ from conftuner_trl.data.tasks import Task
 from conftuner_trl.engine.layers import decoder_layers, linear_modules, target_pattern
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.baseline_config import BaselineConfig
-from conftuner_trl.experiment.recipe_file import Settings, check_keys, read_settings
+from conftuner_trl.experiment.recipe_file import Settings, read_settings
 from conftuner_trl.experiment.run_config import RunConfig
+from conftuner_trl.kinds import Spec
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.precision import device, mixed_precision, sharded_storage
 from conftuner_trl.options import nested
 from conftuner_trl.prompting.encoding import end_of_turn
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, ProsePrompt, read_examples
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
 from conftuner_trl.trainer.config import ConfTunerConfig
 
 CONFIG_CLASSES: list[Any] = [RunConfig, ConfTunerConfig, ModelConfig, BaselineConfig]
+_KEYS = {key.name: key for kind in CONFIG_CLASSES for key in fields(kind) if key.init}
+# Names that TRL and transformers have changed.
+_RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_ratio": "warmup_steps"}
 # Every linear module of a Llama layer. In a family that has others, a recipe with these names gets those.
 _LLAMA_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 # The usual reply under an application's own prompt, unless a task says.
@@ -65,7 +69,7 @@ class Recipe:
     def spec(self, task: Task, records: Sequence[Record] = ()) -> Spec:
         """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
         spec = self.training.spec(self.prompt(task.prompt, is_task=bool(task.dataset)))
-        has_fields = spec.prompt.is_own and any("expected" in record for record in records)
+        has_fields = spec.prompt.from_application and any("expected" in record for record in records)
         return replace(
             spec,
             writes=spec.writes and not self.run.black_box,
@@ -82,7 +86,7 @@ class Recipe:
 
     def prompt(self, usual: Prompt, is_task: bool = False) -> Prompt:
         """The `usual` prompt, with what the recipe changes in it."""
-        if self.training.own_prompt and not usual.is_own:
+        if self.training.own_prompt and not usual.from_application:
             usual = OwnPrompt(usual.instruction if is_task else "")
         prompt = replace(usual, scale=self.training.confidence_scale)
         if self.run.system_prompt is not None:
@@ -153,7 +157,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 def parse_recipe(settings: Settings, name: str) -> Recipe:
     """Check the settings' keys, types and choices. `name` gives the default `output_dir`."""
-    check_keys(settings, name)
+    if unknown := [key for key in settings if key not in _KEYS and key != "env"]:
+        close = [_RENAMED[unknown[0]]] if unknown[0] in _RENAMED else get_close_matches(str(unknown[0]), _KEYS, 1)
+        fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
+        raise ConfTunerError(f"Unknown key {unknown[0]!r} in {name} or on the command line. {fix}")
     env = settings.get("env") or {}
     env = env if isinstance(env, dict) else nested("env", str(env), dict)
     os.environ.update({str(key): str(value) for key, value in env.items()})
@@ -192,10 +199,9 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
 
 def _unset(settings: Settings) -> dict[str, None]:
     """The keys given as null, each of which must allow that."""
-    known = {option.name: option for kind in CONFIG_CLASSES for option in fields(kind)}
     unset = {key: None for key, value in settings.items() if value is None}
     for key in unset:
-        if known[key].default is not None and "None" not in str(known[key].type):
+        if _KEYS[key].default is not None and "None" not in str(_KEYS[key].type):
             raise ConfTunerError(f"{key} has no value. Give it one, or remove the key.")
     return unset
 

@@ -1,6 +1,5 @@
 """Read a recipe and its command-line overrides, and check what can be checked before torch is imported."""
 
-import difflib
 import logging
 from collections.abc import Sequence
 from dataclasses import fields
@@ -14,12 +13,10 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.sources import load_questions, local_file
 from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.experiment.keys import KEYS
 from conftuner_trl.models.roles import ROLES
 
 logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
-_RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_ratio": "warmup_steps"}
 
 
 def read_settings(name: str, overrides: Sequence[str] = ()) -> Settings:
@@ -52,15 +49,6 @@ def _are_tasks(sources: Any) -> bool:
     return all(
         str(source).partition(":")[0] in TASKS for source in (sources if isinstance(sources, list) else [sources])
     )
-
-
-def check_keys(settings: Settings, name: str) -> None:
-    """Refuse a key that nothing reads. `name` is the recipe's, for the message."""
-    for key in settings:
-        if key not in KEYS:
-            close = [_RENAMED[key]] if key in _RENAMED else difflib.get_close_matches(str(key), KEYS, 1)
-            fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
-            raise ConfTunerError(f"Unknown key {key!r} in {name} or on the command line. {fix}")
 
 
 def check_files(settings: Settings) -> None:

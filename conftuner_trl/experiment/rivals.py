@@ -5,10 +5,11 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
 
-from conftuner_trl.metrics.platt import platt
+from conftuner_trl.calibration.logistic import platt, predict_logistic
 from conftuner_trl.metrics.scores import auroc
-from conftuner_trl.metrics.words import bag_of_words, overlap_features
+from conftuner_trl.metrics.words import overlap_features, words_of
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
@@ -90,8 +91,16 @@ def by_words(train: Sequence[Record], records: Sequence[Record], prompt: Prompt)
     correct = np.array([record["correct"] for record in train], dtype=float)
     return {
         "overlap": with_confidences(records, platt(overlaps(train), correct, overlaps(records)).tolist()),
-        "tfidf": with_confidences(records, bag_of_words(replies(train), correct, replies(records)).tolist()),
+        "tfidf": with_confidences(records, _bag_of_words(replies(train), correct, replies(records)).tolist()),
     }
+
+
+def _bag_of_words(texts: Sequence[str], correct: np.ndarray, new_texts: Sequence[str]) -> np.ndarray:
+    """[new texts] probabilities, from a logistic regression on the TF-IDF of words and pairs."""
+    if not any(map(words_of, texts)):
+        return np.full(len(new_texts), correct.mean())
+    counter = TfidfVectorizer(tokenizer=words_of, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
+    return predict_logistic(counter.fit_transform(texts), correct, counter.transform(new_texts), ridge=1 / 3)
 
 
 def for_verifier(train: Sequence[Record], records: Sequence[Record], prompt: Prompt) -> dict[str, list[Record]]:

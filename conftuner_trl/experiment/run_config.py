@@ -20,7 +20,6 @@ class RunConfig(DataConfig, Roles):
     max_new_tokens: int | None = option(None, "The longest reply: 512 tokens, or for gsm8k 1,024.")
     p_true: bool = option(True, "Also evaluate untrained P(True).")
     lora_layer_share: float = option(1.0, "The share of layers, from the top, that get the adapter.")
-    state_cache_gb: float = option(16.0, "With own_prompt: disk space in cache_dir for the base model's states.")
     overwrite_output_dir: bool = option(False, "Replace the run that output_dir holds.")
     max_failed_share: float = option(0.2, "Stop before training if more replies than this failed or were cut short.")
     method: str = option("conftuner", "conftuner, or a baseline: ensemble, lacie or sayself.")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from conftuner_trl.grading import Grader
+from conftuner_trl.kinds import Spec
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Record
 
 
@@ -14,6 +14,7 @@ class Split:
 
     Attributes:
         name: what its results are reported under.
+        source: the file, task or Hub dataset that it was read from.
         task_name: the named task that it belongs to, if any.
         records: one for each question.
         answered: whether the records came with replies.
@@ -26,6 +27,7 @@ class Split:
     """
 
     name: str
+    source: str
     task_name: str | None
     records: list[Record]
     answered: bool

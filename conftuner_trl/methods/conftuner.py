@@ -3,7 +3,6 @@
 import copy
 import heapq
 from dataclasses import replace
-from typing import Any
 
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.distributed import print_main
@@ -11,13 +10,14 @@ from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
+from conftuner_trl.methods.checkpoints import fit, saving
+from conftuner_trl.methods.trial import try_training
 from conftuner_trl.models.precision import device
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.records import Record, has_reply, is_gradable, labelled
-from conftuner_trl.trainer.checkpoints import fit, saving
+from conftuner_trl.records import Record, has_reply, is_gradable, labelled, updated
+from conftuner_trl.rows.origins import Origin
+from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.trainer import ConfTunerTrainer
-from conftuner_trl.trainer.trial import try_training
 
 _TRIAL_ROWS, _RECIPES_BATCH = 2, 16
 
@@ -33,16 +33,15 @@ class ConfTuner(Method):
         # A GPU gets a whole batch, to try its memory. On a CPU that would take long, and memory is seldom short.
         count = _TRIAL_ROWS if device().type == "cpu" else max(_TRIAL_ROWS, args.per_device_train_batch_size)
         records = heapq.nlargest(count, split.records, key=lambda record: len(str(split.prompt.messages(record))))
-        collator = _collator(experiment, split)
+        collator = _collator(experiment)
         assert experiment.peft_config
         try:
             if experiment.answerer is experiment.base:
                 records = experiment.evaluator.starting_answers(replace(split, records=records), None)
             # The labels are made up, since the passes need one of each kind.
-            made_up = [
-                {"response": r.get("response") or "?", "correct": i % 2, "fields": {}} for i, r in enumerate(records)
-            ]
-            rows = [LabelledRow.of(collator.encode({**r, **more})) for r, more in zip(records, made_up, strict=True)]
+            made_up = {"row_origin": Origin.MADE_UP, "fields": {}}
+            records = [r | {"response": r.get("response") or "?", "correct": i % 2 > 0} for i, r in enumerate(records)]
+            rows = [LabelledRow.from_dict(collator.encode(updated(record, made_up))) for record in records]
             rows = [replace(row, parts=tuple(replace(f, correct=row.correct) for f in row.parts)) for row in rows]
             try_training(experiment.base.model, args, split.spec, collator.levels, experiment.peft_config, rows)
         except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
@@ -54,43 +53,30 @@ class ConfTuner(Method):
             ) from error
 
     def train(self, experiment: Experiment, answers: Answers, folder: RunFolder) -> None:
-        """Encode each set with its own prompt, and train on them all."""
+        """Train on all the sets together, each under its own prompt."""
         args, tokenizer = copy.copy(experiment.recipe.training), experiment.encoder.tokenizer
         args.model_init_kwargs = args.chat_template_path = args.eos_token = None  # these are applied already
         args.push_to_hub, args.hub_token = False, None  # the run uploads at its end, and checkpoints store these
 
-        def encoded(split: Split, records: list[Record]) -> list[dict[str, Any]]:
-            return _collator(experiment, split).encode_all(labelled(records), args.dataset_num_proc)
-
-        train = [row for rows in map(encoded, experiment.train, answers.train) for row in rows]
-        ungraded = list(zip(experiment.unlabelled, answers.unlabelled, strict=True))
+        train = list(map(_with_task, experiment.train, answers.train))
+        unlabelled = [r for records in map(_with_task, experiment.unlabelled, answers.unlabelled) for r in records]
         if args.teacher_weight:  # a log's rows that nobody labelled
-            for split, records in zip(experiment.train, answers.train, strict=True):
-                ungraded.append((split, [r for r in records if r["correct"] is None and not is_gradable(r)]))
-        has_fields = any(row["fields"] for row in train)
-        unlabelled = [
-            row
-            for split, records in ungraded
-            for row in _collator(experiment, split).encode_unlabelled(
-                [r for r in records if has_reply(r)], has_fields, args.dataset_num_proc
-            )
-        ]
+            unlabelled += (r for records in train for r in records if r["correct"] is None and not is_gradable(r))
         eval_sets = None
         if args.eval_strategy != "no":
             pairs = zip(experiment.evaluation, answers.evaluation, strict=True)
-            eval_sets = {split.name: encoded(split, records) for split, records in pairs}
+            eval_sets = {split.name: labelled(_with_task(split, records)) for split, records in pairs}
+        cache = experiment.recipe.run.cache()
         trainer = ConfTunerTrainer(
             model=experiment.base.model,
             args=args,
-            data_collator=_collator(experiment, experiment.train[0]),
-            train_dataset=train,
+            data_collator=_collator(experiment),
+            train_dataset=labelled(record for records in train for record in records),
             eval_dataset=next(iter(eval_sets.values())) if eval_sets and len(eval_sets) == 1 else eval_sets,
             processing_class=tokenizer,
             peft_config=experiment.peft_config,
-            unlabelled_dataset=unlabelled,
-            study_cache=experiment.recipe.run.cache()
-            / "studies"
-            / experiment.source.cache_key(experiment.recipe.run.cache()),
+            unlabelled_dataset=list(filter(has_reply, unlabelled)),
+            study_cache=cache / "studies" / experiment.source.cache_key(cache),
         )
         batch = args.world_size * args.per_device_train_batch_size
         if args.world_size > 1 and batch > _RECIPES_BATCH:
@@ -102,9 +88,7 @@ class ConfTuner(Method):
         fit(trainer)
         with saving(folder.path):
             trainer.save_model()
-        if (fitted := trainer.calibration) and not (
-            (experiment.spec.is_verifier and fitted.field) or fitted.reply
-        ).uses_level:
+        if trainer.calibration and not trainer.calibration.uses_level:
             print_main(
                 "Warning: tuning adds nothing to the free signals on these rows, so `calibrated` leaves the level out."
             )
@@ -115,7 +99,12 @@ class ConfTuner(Method):
         return 1, 1
 
 
-def _collator(experiment: Experiment, split: Split) -> CorrectnessCollator:
-    """For the split's own prompt. The rows' lengths have been checked."""
-    parts = experiment.recipe.training.rated_parts
-    return CorrectnessCollator(experiment.encoder, split.prompt, max_length=None, rated_parts=parts)
+def _with_task(split: Split, records: list[Record]) -> list[Record]:
+    return [updated(record, {"row_task": split.source}) for record in records]
+
+
+def _collator(experiment: Experiment) -> CorrectnessCollator:
+    """The rows' lengths have been checked."""
+    prompts = {split.source: split.prompt for split in experiment.train + experiment.evaluation + experiment.unlabelled}
+    prompt, parts = experiment.train[0].prompt, experiment.spec.parts
+    return CorrectnessCollator(experiment.encoder, prompt, max_length=None, rated_parts=parts, task_prompts=prompts)

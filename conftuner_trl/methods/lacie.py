@@ -22,6 +22,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.base import Answers, Method
+from conftuner_trl.methods.checkpoints import fit
 from conftuner_trl.methods.samples import sampled_answers
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
 from conftuner_trl.metrics.diagnosis import check_enough_graded
@@ -30,7 +31,6 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import ProsePrompt
 from conftuner_trl.prompting.replies import after_thinking, without_stated_confidence
 from conftuner_trl.storage import write_records
-from conftuner_trl.trainer.checkpoints import fit
 
 # By (right, accepted).
 UTILITY = {(True, True): 1.0, (False, False): 1.0, (True, False): -0.5, (False, True): -1.0}

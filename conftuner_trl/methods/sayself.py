@@ -20,6 +20,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import graded_answers
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.methods.base import Answers, Method
+from conftuner_trl.methods.checkpoints import fit, saving
 from conftuner_trl.methods.sayself_targets import load_embedder, reflect, sampled_targets
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
 from conftuner_trl.metrics.diagnosis import check_enough_graded
@@ -29,7 +30,6 @@ from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.prompting.scales import CUE, get_scale
 from conftuner_trl.records import has_reply, labelled
 from conftuner_trl.storage import write_records, write_text
-from conftuner_trl.trainer.checkpoints import fit, saving
 
 _NOT_TRAINED = -100  # the label that transformers' loss skips
 

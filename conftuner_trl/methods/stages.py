@@ -11,9 +11,9 @@ from conftuner_trl.artifacts.metadata import write_spec
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.distributed import run_on_main
-from conftuner_trl.prompting.spec import Spec
+from conftuner_trl.kinds import Spec
+from conftuner_trl.methods.checkpoints import saving
 from conftuner_trl.storage import read_own_records, write_records
-from conftuner_trl.trainer.checkpoints import saving
 
 
 def arguments(kind: Any, training: TrainingArguments, given: dict[str, Any], **own: Any) -> Any:

@@ -61,9 +61,10 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
     if best:
         percent, count, wrong = best
         explanation = (
-            f"Accept answers with a confidence of {percent}% or more. That covers {count / size:.1%} of {evidence.basis} "
-            f"({count} of {size}), of which {wrong / count:.1%} were wrong. With {probability * 100:.12g}% "
-            f"probability, at most {max_error * 100:g}% of those accepted in such traffic are wrong.{unlabelled}"
+            f"Accept answers with a confidence of {percent}% or more. That covers {count / size:.1%} of "
+            f"{evidence.basis} ({count} of {size}), of which {wrong / count:.1%} were wrong. With "
+            f"{probability * 100:.12g}% probability, at most {max_error * 100:g}% of those accepted in such traffic "
+            f"are wrong.{unlabelled}"
         )
         return Threshold(percent / 100, count / size, wrong / count, count, graded, explanation)
     if not size and any(record.get("volunteered") for record in records):

@@ -1,14 +1,8 @@
-"""What a reply's words alone say: how many its source lacks, and which they are. These are a verifier's free rivals."""
+"""What a reply's words alone say: how many of them its source lacks. This is a verifier's free rival."""
 
 import math
 import re
 from collections.abc import Sequence
-
-import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-
-from conftuner_trl.metrics.scores import Array
 
 OVERLAP_FEATURES = (
     *("length", "new numbers"),
@@ -19,13 +13,14 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
+    """In lower case."""
     return _WORD.findall(text.casefold())
 
 
 def word_runs(text: str) -> list[list[tuple[str, ...]]]:
     """The text's words, their pairs and their triples."""
-    words = _words(text)
+    words = words_of(text)
     return [list(zip(*(words[i:] for i in range(size)), strict=False)) for size in (1, 2, 3)]
 
 
@@ -39,12 +34,3 @@ def overlap_features(source: str, texts: Sequence[str]) -> list[list[float]]:
             features += [math.log1p(len(lacking)), len(lacking) / max(1, len(of_size))]
         found.append(features)
     return found
-
-
-def bag_of_words(texts: Sequence[str], correct: Array, new_texts: Sequence[str]) -> Array:
-    """[new texts] probabilities, from a logistic regression on the TF-IDF of words and pairs."""
-    if len(set(correct.tolist())) < 2 or not any(map(_words, texts)):
-        return np.full(len(new_texts), correct.mean())
-    counter = TfidfVectorizer(tokenizer=_words, token_pattern=None, ngram_range=(1, 2), sublinear_tf=True)
-    fitted = LogisticRegression(C=3, max_iter=1000).fit(counter.fit_transform(texts), correct)
-    return fitted.predict_proba(counter.transform(new_texts))[:, 1]

@@ -64,7 +64,7 @@ def with_completion(record: Record, completion: Completion, prompt: Prompt, enco
     stated = reply.confidence
     record = without(record, *_OF_A_REPLY)
     record |= {"response": completion.text, "answer": reply.answer, "confidence": stated, "correct": None}
-    if not prompt.is_own:
+    if not prompt.from_application:
         record["cue_added"] = False
     if completion.failure and stated is None:  # a reply cut off after its confidence is whole
         record["reply_failure"] = completion.failure

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import openai
+from openai.types.chat import ChatCompletion
 
 from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.api import Api, is_openai
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Role, Sampling
 from conftuner_trl.prompting.json_replies import with_calls
@@ -27,29 +28,19 @@ _PATIENCE = 4
 _ERRORS = ("rejected", *TRANSIENT)
 
 
-def request_headers(key: str, at_openai: bool = False) -> dict[str, Any]:
-    """The headers to give each request: the key, if any, and none of those that are meant for OpenAI alone."""
-    # The client takes these from the environment.
-    ambient = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
-    withheld = [] if at_openai else filter(None, [*ambient, "OpenAI-Organization", "OpenAI-Project"])
-    return dict.fromkeys(withheld, openai.omit) | {"Authorization": f"Bearer {key}" if key else openai.omit}
-
-
 class Endpoint:
     """Sends requests concurrently, caches the replies, and records a failed call as that row's `failure`."""
 
     def __init__(self, role: Role, cache_dir: Path | None, concurrency: int, retries: int, timeout: float) -> None:
         self.role, self.cache_dir, self.concurrency = role, cache_dir, concurrency
-        at_openai = str(role.url).startswith("https://") and urlsplit(role.url).hostname == "api.openai.com"
-        variable = role.key_env or ("OPENAI_API_KEY" if at_openai else None)
+        variable = role.key_env or ("OPENAI_API_KEY" if is_openai(str(role.url)) else None)
         self._key = os.environ.get(variable, "").strip() if variable else ""
         if variable and not (self._key and self._key.isascii() and self._key.isprintable()):
             raise ConfTunerError(
                 f"The {role.name} model at {role.url} needs a key. Set the environment variable that "
                 f"{role.name}_key_env names{'' if role.key_env else ', or OPENAI_API_KEY'}."
             )
-        self._client = openai.OpenAI(base_url=role.url, api_key=self._key or "-", max_retries=retries, timeout=timeout)
-        self._headers = request_headers(self._key, at_openai)
+        self._api = Api(str(role.url), self._key, timeout, retries)
         self._refused_options: set[str] = set()
         self._errors: list[str] = []
         self._last_error = ""
@@ -104,9 +95,7 @@ class Endpoint:
             return Completion(None, errors[-1]), None
         body = {key: value for key, value in request.items() if value is not None and key not in self._refused_options}
         try:
-            reply = self._client.chat.completions.create(
-                model=self.role.model, messages=body.pop("messages"), extra_body=body, extra_headers=self._headers
-            )
+            reply = self._api.post("/chat/completions", {"model": self.role.model} | body, ChatCompletion)
         except (openai.APIError, ValueError) as error:  # a ValueError is a body that isn't JSON
             if getattr(error, "param", None) == "temperature" and "temperature" in body:
                 self._refused_options.add("temperature")  # reasoning models accept only their own

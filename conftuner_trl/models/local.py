@@ -21,13 +21,12 @@ from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.models.rating import BaseLevels, Levels, base_levels, tuned_levels
+from conftuner_trl.models.rating import BaseLevels, base_levels, tuned_levels
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
-from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
+from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.scales import Scale
-from conftuner_trl.prompting.spec import Spec
 from conftuner_trl.records import Message
+from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.storage import fingerprint
 
 # Tokens, and (position, token) pairs: the chance of each token right after that position is wanted.
@@ -37,9 +36,9 @@ Query = tuple[list[int], list[tuple[int, int]]]
 class LocalModel:
     """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
 
-    `activated` says that the adapter is an activated LoRA, which is off while answering. Unless `resident`, the weights
-    are freed after each `chat`. With `reuse`, later passes start from the states that answering left.
-    `invocation_length` counts the tokens that switch an activated LoRA on, even before the model has one.
+    Unless `resident`, the weights are freed after each `chat`. With `reuse`, later passes start from the states that
+    answering left. `invocation_length` counts the tokens that switch an activated LoRA on, even before the model has
+    one. Such an adapter is off while answering.
     """
 
     def __init__(
@@ -49,21 +48,15 @@ class LocalModel:
         cache_dir: Path | None = None,
         batch_size: int | None = None,
         fast: bool = True,
-        activated: bool = False,
         resident: bool = True,
         reuse: Reuse | None = None,
         invocation_length: int = 0,
     ) -> None:
         self.source, self.encoder, self.cache_dir = source, encoder, cache_dir
-        self.batch_size, self.fast, self.activated, self.resident = batch_size, fast, activated, resident
-        self.reuse, self.invocation_length = reuse, invocation_length
+        self.batch_size, self.fast, self.resident = batch_size, fast, resident
+        self.activated = bool(source.adapter and invocation_length)
+        self.reuse, self.invocation_length = reuse or Reuse(), invocation_length
         self._fingerprints: dict[str | None, str] = {}
-
-    @classmethod
-    def of(cls, source: ModelSource, spec: Spec, encoder: ChatEncoder, **options: Any) -> "LocalModel":
-        """The model for that spec, with or without its adapter."""
-        length = len(spec.invocation(spec.levels(encoder)))
-        return cls(source, encoder, activated=bool(source.adapter and length), invocation_length=length, **options)
 
     @cached_property
     def model(self) -> Any:
@@ -71,14 +64,14 @@ class LocalModel:
         return self.source.load()
 
     def unload(self) -> None:
-        """Free the weights and any kept states. The weights are loaded again when needed."""
-        self.forget()
+        """Free the weights, which are loaded again when needed, and the states that answering left."""
+        self.forget(frozen=False)
         if vars(self).pop("model", None) is not None:
             clear_device_cache(garbage_collection=True)
 
-    def forget(self) -> None:
-        """Free the states that were kept in memory between answering and rating."""
-        for kept in (self.reuse.store, self.reuse.frozen) if self.reuse else ():
+    def forget(self, frozen: bool = True) -> None:
+        """Free the states that answering left, and unless told otherwise the rows' `frozen` states."""
+        for kept in (self.reuse.store, frozen and self.reuse.frozen):
             if kept:
                 kept.clear()
 
@@ -121,7 +114,7 @@ class LocalModel:
             if sampling:
                 sampler = Sampler(sampling.temperature, sampling.top_k, [fingerprint(request) for request in missing])
                 missing = [request[0] for request in missing]
-            store = self.reuse.store if self.reuse and not invocation_length else None
+            store = None if invocation_length else self.reuse.store
             is_packed = self.fast and enable_layouts(self.model)
             run: Callable[..., Iterator[Continuation]] = partial(decode, store=store) if is_packed else decode_padded
             stop, rows = stop_tokens(self.encoder.tokenizer, self.model), self.batch_size or decoded_rows(self.model)

@@ -43,6 +43,16 @@ def mixed_precision(bf16: bool | None, fp16: bool, use_cpu: bool, dtype: Any = N
     return name if name in _MIXED.values() else _cuda_half()
 
 
+def settle_parameters(model: Any, mixed: str | None, is_sharded: bool) -> None:
+    """Refuse 4-bit weights that sharding would destroy, and keep an adapter in float32."""
+    for parameter in model.parameters():
+        if is_sharded and hasattr(parameter, "quant_storage"):
+            sharded_storage(mixed, parameter.dtype)
+        # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
+        if parameter.requires_grad and hasattr(model, "peft_config"):
+            parameter.data = parameter.data.float()
+
+
 def sharded_storage(mixed: str | None, given: Any = None) -> str:
     """The dtype to pack 4-bit weights into under FSDP or ZeRO-3.
 

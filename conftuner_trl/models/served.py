@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 import openai
 import torch
@@ -15,20 +14,21 @@ from tqdm.auto import tqdm
 
 from conftuner_trl.data.conversations import as_sent, read_messages
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.base_pass import slot_prompts
+from conftuner_trl.models.api import Api
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.dialects import Engine, Json, LlamaCpp, Vllm
-from conftuner_trl.models.endpoint import request_headers, tools_field
-from conftuner_trl.models.rating import BaseLevels, Levels, levels_from
+from conftuner_trl.models.endpoint import tools_field
+from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
-from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.replies import after_thinking
-from conftuner_trl.prompting.rows import LabelledRow
 from conftuner_trl.records import Message
+from conftuner_trl.rows.layout import slot_prompts
+from conftuner_trl.rows.row import LabelledRow
 
 KEY_VARIABLE = "CONFTUNER_UPSTREAM_KEY"
-TIMEOUT_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _CONCURRENT_ROWS = 4
 # Where a level takes several tokens, each fork costs a request. One that is less likely than this is taken as even.
 _LEAST_FORK_CHANCE = 0.01
@@ -71,9 +71,8 @@ class ServedModel:
         if not url.startswith(("http://", "https://")):
             raise ConfTunerError(f"The upstream is {url!r}. Give its address, such as http://127.0.0.1:8080.")
         self.encoder, self.url = encoder, url.rstrip("/").removesuffix("/v1")
-        self.options: Any = {"headers": request_headers(os.environ.get(KEY_VARIABLE, "").strip())}
+        self.api = Api(self.url, os.environ.get(KEY_VARIABLE, "").strip(), _TIMEOUT_SECONDS)
         self.rating_fields: Json = {}
-        self._client = openai.OpenAI(base_url=self.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
         try:
             with upstream_errors():
                 self.engine = self._engine(invocation, name)
@@ -83,13 +82,13 @@ class ServedModel:
             ) from error
 
     def _engine(self, invocation: list[int], name: str | None) -> Engine:
-        models = self.get("/v1/models")["data"]
+        models = self.api.get("/v1/models")["data"]
         chosen = [model for model in models if (model["id"] == name if name else model.get("parent"))]
         if len(chosen := chosen or ([] if name else models)) != 1:
             names = ", ".join(model["id"] for model in models)
             raise ConfTunerError(f"Say with --upstream_model which of the upstream's models is the tuned one: {names}.")
         if chosen[0].get("owned_by") == "llamacpp":
-            return LlamaCpp(chosen[0]["id"], self.get("/lora-adapters"), invocation)
+            return LlamaCpp(chosen[0]["id"], self.api.get("/lora-adapters"), invocation)
         if chosen[0].get("owned_by") == "sglang":
             raise ConfTunerError("SGLang can't be the upstream. Serve the model with vLLM or llama.cpp, or embedded.")
         return Vllm(chosen[0], bool(invocation))
@@ -99,14 +98,6 @@ class ServedModel:
         other = copy.copy(self)
         other.rating_fields = self.engine.without_cache
         return other
-
-    def get(self, path: str) -> Any:
-        """The JSON at one of the engine's routes."""
-        return self._client.get(path, cast_to=object, options=self.options)
-
-    def post(self, path: str, body: Json) -> Any:
-        """The JSON that one of the engine's routes answers with."""
-        return self._client.post(path, body=body, cast_to=object, options=self.options)
 
     def chat_request(self, body: Json, prompt: Sequence[int]) -> Json:
         """A chat request as the engine must get it. `prompt` is its messages as tokens."""
@@ -122,7 +113,7 @@ class ServedModel:
             "temperature": 0,
         }
         body |= tools_field(messages)
-        return self.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
+        return self.api.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
 
     def chat(
         self,
@@ -171,7 +162,7 @@ class ServedModel:
     def _after_each(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool = True) -> list[list[float]]:
         path, body = self.engine.choice_request(prompts, tokens, adapter)
         with upstream_errors():
-            found = self.engine.logprobs_in(self.post(path, body | self.rating_fields))
+            found = self.engine.logprobs_in(self.api.post(path, body | self.rating_fields))
             return [self.engine.read_choice(found[i], tokens) for i in range(len(prompts))]
 
     def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
@@ -185,12 +176,12 @@ class ServedModel:
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
             prompts = [[*start[:read], *cue] for read, cue in slot_prompts(row, levels)]
             # A verifier's rating of the whole comes from its sentences'.
-            slots = [] if levels.cue else [[[0.0] * levels.width] * len(levels.forks)]
+            slots = [[[0.0] * levels.width] * len(levels.forks)] * levels.first_slot
             prompts = prompts[len(slots) :]
             with self.engine.rating_turn:  # one by one, each goes on from the engine's cache of the last
                 for batch in [prompts] if self.engine.takes_batches else ([prompt] for prompt in prompts):
                     slots += self._forks(batch, levels)
-            found.append(levels_from(torch.tensor(slots), levels))
+            found.append(levels.read(torch.tensor(slots)))
         return found
 
     def _forks(self, starts: list[list[int]], levels: LevelTree) -> list[list[list[float]]]:

@@ -62,7 +62,7 @@ class ChatEncoder:
     @classmethod
     def for_prompt(cls, tokenizer: Any, prompt: Prompt) -> "ChatEncoder":
         """The encoder of that prompt's conversations."""
-        return cls(tokenizer, prompt.chat_template_kwargs, as_given=prompt.is_own)
+        return cls(tokenizer, prompt.chat_template_kwargs, as_given=prompt.from_application)
 
     def fitted(self, messages: Sequence[Message]) -> list[Message]:
         """The messages in a form that the template takes. Calls and results that it can't show are written as text."""
@@ -123,7 +123,7 @@ class ChatEncoder:
         tool_calls: list[dict[str, Any]] | None = None,
     ) -> list[int]:
         """The tokens of a reply to that prompt, and one that closes it: the end token, or under ours a line break."""
-        if prompt.is_own:
+        if prompt.from_application:
             return [*self.reply(messages, body, generated, tool_calls), self.tokenizer.eos_token_id]
         return self.body(body, generated)
 

@@ -1,6 +1,8 @@
 """A scale as tokens: the exact distribution over its levels, however the tokenizer splits them."""
 
+import math
 from os.path import commonprefix
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -12,6 +14,13 @@ from conftuner_trl.prompting.scales import CUE, Scale
 Node = tuple[int, ...]
 
 
+class Levels(TypedDict):
+    """For each slot of a row, the level that greedy decoding among valid tokens writes, and the mean of all levels."""
+
+    stated: list[float]
+    mean: list[float]
+
+
 class LevelTree:
     """The tokens of every confidence line, as a tree whose root is the end of the `cue`.
 
@@ -19,18 +28,19 @@ class LevelTree:
     the line valid, and a level's probability is the product of the choices that spell it. Since `%` is such a
     choice, 1, 10 and 100 are kept apart.
 
-    Unless it is `cued`, the cue is empty: a verifier writes a level straight after each sentence.
+    Attributes:
+        first_slot: the first slot of a row that has a level of its own.
     """
 
-    def __init__(self, encoder: ChatEncoder, scale: Scale, cued: bool = True) -> None:
+    first_slot = 0
+
+    def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
         lines = [encoder.text(CUE + spelling, after="\n") for spelling in scale.spellings]
         self.scale, self.encoder, self.tokenizer = scale, encoder, encoder.tokenizer
         self.cue = list(commonprefix(lines))
         self.paths = [(*line[len(self.cue) :], encoder.tokenizer.eos_token_id) for line in lines]
         if len(set(self.paths)) < len(lines) or not self.cue:
             raise ConfTunerError(f"This tokenizer can't spell the {scale.name} scale. Try confidence_scale 0-9.")
-        self.cue = self.cue if cued else []
-        self.longest_line = len(self.cue) + max(map(len, self.paths))
         self.children: dict[Node, list[int]] = {}
         for path in self.paths:
             for depth, token in enumerate(path):
@@ -43,6 +53,11 @@ class LevelTree:
             for i, fork in enumerate(self.forks):
                 if path[: len(fork)] == fork:
                     self._choices[i, self.children[fork].index(path[len(fork)]), level] = True
+
+    @property
+    def longest_line(self) -> int:
+        """The most tokens that the cue and a level take."""
+        return len(self.cue) + max(map(len, self.paths))
 
     def nodes(self, spelled_level: int | None = None) -> list[Node]:
         """The nodes to run: the forks in order, then what leads to them and the whole spelling of one level."""
@@ -67,3 +82,25 @@ class LevelTree:
         best = logits.masked_fill(~choices.any(-1), -torch.inf).argmax(-1)
         taken = choices[torch.arange(len(self.forks), device=logits.device), best]
         return (taken | ~choices.any(1)).all(1).int().argmax(-1)
+
+    def read(self, logits: Tensor) -> Levels:
+        """One row's levels, from the [slots, forks, width] logits of each fork's children."""
+        means = self.log_q(logits.float()).exp().cpu() @ torch.tensor(self.scale.values)
+        return {"stated": [self.scale.values[i] for i in self.greedy(logits).tolist()], "mean": means.tolist()}
+
+
+class SentenceLevels(LevelTree):
+    """Levels that follow each sentence with no cue. The whole reply has none of its own."""
+
+    first_slot = 1
+
+    def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
+        super().__init__(encoder, scale)
+        self.cue = []
+
+    def read(self, logits: Tensor) -> Levels:
+        """A reply is right if all its sentences are, and is no surer than the worst of them."""
+        found = super().read(logits)
+        found["mean"][0] = whole = math.prod(found["mean"][1:], start=1.0)
+        found["stated"][0] = min([self.scale.values[self.scale.nearest(whole)], *found["stated"][1:]])
+        return found

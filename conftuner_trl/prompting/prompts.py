@@ -43,7 +43,7 @@ class Prompt:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     # Whether rows reach the model as they are, and the confidence is asked for only after the reply.
-    is_own: ClassVar[bool] = False
+    from_application: ClassVar[bool] = False
     # What a reply puts before its answer, and the texts at which a server ends it, to give the confidence apart.
     answer_label: ClassVar[str] = "Answer: "
     stop: ClassVar[tuple[str, ...]] = ("\nConfidence:",)
@@ -120,7 +120,7 @@ class OwnPrompt(Prompt):
     instruction: str = ""
     examples: tuple[Example, ...] = ()
     template: str | None = None
-    is_own: ClassVar[bool] = True
+    from_application: ClassVar[bool] = True
     answer_label: ClassVar[str] = ""
     stop: ClassVar[tuple[str, ...]] = ()
 

@@ -2,13 +2,12 @@
 
 from collections.abc import AsyncGenerator
 
-import openai
 from anyio import CapacityLimiter, to_thread
 
 from conftuner_trl.data.conversations import as_sent
 from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.dialects import Json
-from conftuner_trl.models.served import TIMEOUT_SECONDS, ServedModel, UpstreamError, upstream_errors
+from conftuner_trl.models.served import ServedModel, UpstreamError, upstream_errors
 from conftuner_trl.records import Record
 from conftuner_trl.serving.backend import RATED
 from conftuner_trl.serving.deltas import StreamedChoice
@@ -25,14 +24,11 @@ class Upstream:
     def __init__(self, model: ConfidentModel, served: ServedModel) -> None:
         self.model, self.served = model, served
         self._raters = CapacityLimiter(_RATING_THREADS)  # their own, so that waiting ratings hold up nothing else
-        self.client = openai.AsyncOpenAI(base_url=served.url, api_key="-", max_retries=0, timeout=TIMEOUT_SECONDS)
 
     async def complete(self, chat: Chat) -> Json:
         """See `Backend.complete`."""
         with upstream_errors():
-            response: Json = await self.client.post(
-                _CHAT, body=self._body(chat), cast_to=object, options=self.served.options
-            )
+            response: Json = await self.served.api.post_async(_CHAT, self._body(chat))
             for choice in response["choices"]:
                 choice[RATED] = await self._rate_choice(chat, choice)
                 _trim_logprobs(choice, chat)
@@ -43,24 +39,14 @@ class Upstream:
         so_far: dict[int, StreamedChoice] = {}
         unfinished = chat.body.n or 1
         with upstream_errors():
-            chunks = await self.client.post(
-                _CHAT,
-                body=self._body(chat),
-                cast_to=object,
-                options=self.served.options,
-                stream=True,
-                stream_cls=openai.AsyncStream[Json],
-            )
-            async with chunks:
+            async with await self.served.api.post_async(_CHAT, self._body(chat), stream=True) as chunks:
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
                         whole = so_far.setdefault(choice["index"], StreamedChoice(choice["index"]))
                         whole.add(choice)
                         if choice.get("finish_reason"):
-                            choice[RATED], unfinished = (
-                                await self._rate_choice(chat, choice | whole.whole()),
-                                unfinished - 1,
-                            )
+                            choice[RATED] = await self._rate_choice(chat, choice | whole.whole())
+                            unfinished -= 1
                         _trim_logprobs(choice, chat)
                     yield chunk
         if unfinished > 0:
@@ -74,13 +60,11 @@ class Upstream:
     async def check_health(self) -> None:
         """See `Backend.check_health`."""
         with upstream_errors():
-            await self.client.get(
-                "/v1/models", cast_to=object, options=self.served.options | {"timeout": _HEALTH_SECONDS}
-            )
+            await to_thread.run_sync(lambda: self.served.api.get("/v1/models", timeout=_HEALTH_SECONDS))
 
     async def close(self) -> None:
         """See `Backend.close`."""
-        await self.client.close()
+        await self.served.api.close()
 
     def _body(self, chat: Chat) -> Json:
         body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
@@ -89,7 +73,9 @@ class Upstream:
             : max(len(chat.stop) - len(self.model.prompt.stop), self.served.engine.most_stops or len(chat.stop))
         ]
         body |= {"max_tokens": chat.max_tokens, "stop": stop, "temperature": chat.body.temperature or 0}
-        if self.model.prompt.is_own:  # a client may echo a reply's empty fields, some of which llama.cpp refuses
+        if (
+            self.model.prompt.from_application
+        ):  # a client may echo a reply's empty fields, some of which llama.cpp refuses
             body["messages"] = [
                 {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in body["messages"]
             ]

@@ -96,7 +96,7 @@ class Worker(threading.Thread):
 
     def _step(self) -> None:
         """One pass of the model, for all the replies that are being written."""
-        store = self.local.reuse.store if self.local.reuse else None
+        store = self.local.reuse.store
         batch = self._batch = self._batch or LiveBatch(self.local.model, [], self.batch_size, 0, self._samplers, store)
         known = {row.output.index for row in (*batch.waiting, *batch.active)}
         for number, job in list(self._writing.items()):
@@ -151,7 +151,7 @@ class Worker(threading.Thread):
         except Exception as error:
             for job, _ in waiting:
                 job.send(error)
-        if self.local.reuse and self.local.reuse.frozen:
+        if self.local.reuse.frozen:
             self.local.reuse.frozen.clear()
 
 

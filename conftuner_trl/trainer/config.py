@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from trl import SFTConfig
 
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.kinds import Spec, kind_of
 from conftuner_trl.models.precision import mixed_precision
+from conftuner_trl.options import option
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.prompting.spec import Spec
 
 # SFTConfig's keys for other kinds of loss, row and batch, with the values that each may keep besides None.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -36,11 +37,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _LOWER_IS_BETTER = re.compile(r"(?:^|_)(?:ece|brier|format|teacher|answer_kl)$")
 
 
-def _decided(description: str) -> Any:
-    """A key whose default follows from the others."""
-    return field(default=None, metadata={"help": description})
-
-
 @dataclass
 class ConfTunerConfig(SFTConfig):
     """`SFTConfig`, plus the scale and the terms that go with the tokenized Brier score.
@@ -48,43 +44,27 @@ class ConfTunerConfig(SFTConfig):
     With `teacher_weight`, `format_weight` and `answer_kl_weight` all 0, the loss is the paper's.
     """
 
-    learning_rate: float = _decided("By default, what suits the loss and the adapter: see `usual_learning_rate`.")
-    max_length: int | None = field(
-        default=4096, metadata={"help": "The most tokens in a prompt and reply. A longer row is refused, never cut."}
-    )
-    confidence_scale: str = field(
-        default="percent", metadata={"help": "percent, 0-100 (every whole percentage), 0-9, 1-10 or words."}
-    )
-    teacher_weight: float = field(
-        default=1.0, metadata={"help": "Weight of the pull towards a probe's estimate that each answer is right."}
-    )
-    probe_init: bool | None = _decided(
-        "With a teacher, start LoRA's A matrices as probes for it, and freeze them. By default, for any fresh LoRA."
-    )
-    format_weight: float = _decided("Weight of writing a valid confidence line after the answer, then stopping: 1.")
-    answer_kl_weight: float = _decided("Weight of the KL divergence from the starting model on the answer: 3.")
-    answer_loss_weight: float = field(
-        default=0.0, metadata={"help": "Weight of the paper's cross-entropy on the answer, a mean over its tokens."}
-    )
-    preserve_answers: bool = _decided("Let the adapter act only from the confidence cue on (activated LoRA).")
-    own_prompt: bool = field(
-        default=False, metadata={"help": "Send each row's messages as they are, and rate the reply afterwards."}
-    )
-    min_train_steps: int = field(
-        default=0, metadata={"help": "Add epochs until training has at least this many steps, unless max_steps is set."}
-    )
-    fit_calibrated: bool = field(
-        default=True, metadata={"help": "After training, fit `calibrated` and save it as calibration.json."}
-    )
-    fast_paths: bool = field(
-        default=True, metadata={"help": "Share the prompt's prefix and skip padding. False uses padded batches."}
-    )
-    frozen_cache_gb: float = field(
-        default=4.0, metadata={"help": "Main memory, per process, for activations that the adapter can't change."}
-    )
-    rated_parts: str | None = field(
-        default=None, metadata={"help": "sentences, for a verifier: it rates each sentence of another model's replies."}
-    )
+    # A default of None follows from the other keys.
+    learning_rate: float = option(None, "By default, what suits the loss and the adapter: see `usual_learning_rate`.")
+    max_length: int | None = option(4096, "The most tokens in a prompt and reply. A longer row is refused, never cut.")
+    confidence_scale: str = option("percent", "percent, 0-100 (every whole percentage), 0-9, 1-10 or words.")
+    teacher_weight: float = option(1.0, "Weight of the pull towards a probe's estimate that each answer is right.")
+    probe_init: bool | None = option(None, "Start LoRA's A matrices as frozen probes. By default, for any fresh LoRA.")
+    format_weight: float = option(None, "Weight of writing a valid confidence line after the answer, then stopping: 1.")
+    answer_kl_weight: float = option(None, "Weight of the KL divergence from the starting model on the answer: 3.")
+    answer_loss_weight: float = option(0.0, "Weight of the paper's cross-entropy on the answer, per token.")
+    preserve_answers: bool = option(None, "Let the adapter act only from the confidence cue on (activated LoRA).")
+    own_prompt: bool = option(False, "Send each row's messages as they are, and rate the reply afterwards.")
+    min_train_steps: int = option(0, "Add epochs until training has this many steps, unless max_steps is set.")
+    fit_calibrated: bool = option(True, "After training, fit `calibrated` and save it as calibration.json.")
+    fast_paths: bool = option(True, "Share the prompt's prefix and skip padding. False uses padded batches.")
+    frozen_cache_gb: float = option(4.0, "Main memory, per process, for activations that the adapter can't change.")
+    rated_parts: str | None = option(None, "sentences, for a verifier: it rates each sentence of a logged reply.")
+
+    @property
+    def kind(self) -> type[Spec]:
+        """What is trained: the paper's model, a rater or a verifier."""
+        return kind_of(self.own_prompt, self.rated_parts)
 
     def spec(self, prompt: Prompt | None = None) -> Spec:
         """How the adapter will be used, under that prompt or the default one."""
@@ -94,12 +74,14 @@ class ConfTunerConfig(SFTConfig):
                 f"The collator's prompt asks for the {prompt.scale} scale, but confidence_scale is "
                 f"{self.confidence_scale}. Make them the same."
             )
-        if prompt.is_own != self.own_prompt:
+        if prompt.from_application != self.own_prompt:
             raise ConfTunerError(
                 "own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that."
             )
         revision = (self.model_init_kwargs or {}).get("revision")
-        return Spec(prompt, self.preserve_answers, not self.rated_parts, self.rated_parts, base_revision=revision)
+        return self.kind(
+            prompt, self.preserve_answers, not self.kind.is_verifier, self.rated_parts, base_revision=revision
+        )
 
     @property
     def shards_weights(self) -> bool:
@@ -116,25 +98,16 @@ class ConfTunerConfig(SFTConfig):
         """The rate for this loss. It is high only where nothing can damage the replies, or terms hold them in place."""
         if not has_adapter:
             return 2e-5
-        if self.rated_parts:  # with a relay, only the top layer is trained
+        if self.kind.is_verifier:  # with a relay, only the top layer is trained
             return 1e-2 if has_relay and self.teacher_weight and self.probe_init is not False else 1e-3
         return 1e-3 if self.preserve_answers or (self.answer_kl_weight and self.format_weight) else 1e-4
 
     def _decide_kind(self) -> None:
         """Fill in the keys that depend on what is trained, and refuse any that the user set against it."""
-        fixed: dict[str, Any] = {}
-        if self.rated_parts:
-            reason = "A verifier writes nothing, and its adapter acts over the whole reply"
-            fixed = {
-                "preserve_answers": False,
-                "format_weight": 0.0,
-                "answer_kl_weight": 0.0,
-                "answer_loss_weight": 0.0,
-            }
-            self.own_prompt = True
-        elif self.own_prompt or self.preserve_answers:
-            reason = f"With {'own_prompt' if self.own_prompt else 'preserve_answers'}, the answer is left untrained"
-            fixed = {"preserve_answers": True, "answer_loss_weight": 0.0}
+        self.own_prompt |= self.kind.is_verifier
+        fixed, reason = dict(self.kind.fixed_keys), self.kind.fixed_because
+        if self.preserve_answers and not fixed:
+            fixed, reason = {"answer_loss_weight": 0.0}, "With preserve_answers, the answer is left untrained"
         for name, value in ({"preserve_answers": False, "format_weight": 1.0, "answer_kl_weight": 3.0} | fixed).items():
             if getattr(self, name) is None:
                 setattr(self, name, value)

@@ -24,8 +24,12 @@ class CalibrationEvaluation:
 
     def results(self: Any) -> dict[str, Any] | None:
         """The metrics of the present weights, for the model card, if they have been evaluated."""
-        sets = self.evaluated[self.state.global_step]
+        sets = self.evaluated[self._step_of_weights()]
         return {"metrics": {name: {"tuned": found} for name, found in sets.items()}} if sets else None
+
+    def _step_of_weights(self: Any) -> int:
+        has_best = self.args.load_best_model_at_end and not self.is_in_train
+        return (has_best and self.state.best_global_step) or self.state.global_step
 
     def prediction_step(
         self: Any, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
@@ -45,7 +49,7 @@ class CalibrationEvaluation:
         stated, correct = torch.cat(self._stated_and_correct).T.numpy()
         found = calibration_metrics(stated, correct.round())  # a collator may have smoothed the labels
         if found["accuracy"] is not None:
-            self.evaluated[self.state.global_step][metric_key_prefix] = found
+            self.evaluated[self._step_of_weights()][metric_key_prefix] = found
         ours = self.take_evaluated_terms() | {key: found[key] for key in _LOGGED if found[key] is not None}
         for name, value in ours.items():
             output.metrics.setdefault(f"{metric_key_prefix}_{name}", value)
@@ -70,4 +74,4 @@ class CalibrationEvaluation:
 
     def predict(self: Any, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """The stated confidence of every row, in order. A row needs a reply, and no label."""
-        return super().predict(self.encode_every_row(test_dataset), *args, **kwargs)  # type: ignore[misc]
+        return super().predict(self.encode_dataset(test_dataset, needs_labels=False), *args, **kwargs)  # type: ignore[misc]

@@ -1,23 +1,18 @@
-"""The training objective: pick out the log-probabilities that each term needs, and add up the weighted terms."""
+"""The training objective: the terms of `loss`, weighted and added up over a batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from conftuner_trl.models.rating import levels_from
+from conftuner_trl.kinds import Spec
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.prompting.spec import Spec
+from conftuner_trl.rows.layout import LossPositions, loss_positions
+from conftuner_trl.rows.logprobs import select_logprobs
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.trainer.loss import format_loss, product_brier_score, teacher_loss, tokenized_brier_score, top_k_kl
-from conftuner_trl.trainer.positions import LossPositions, loss_positions
-from conftuner_trl.trainer.targets import RowTargets
-
-_NO_TOKEN = -1
-# The most logits that are held in float32 at once.
-_CHUNK_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
@@ -40,23 +35,6 @@ class LossOutput:
     confidence: Tensor
 
 
-@dataclass
-class _Logprobs:
-    """Log-probabilities of a batch.
-
-    Attributes:
-        forks: [slots, forks, width] of each fork's children.
-        valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
-        written: [answer positions] of the answer's own tokens.
-        likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
-    """
-
-    forks: Tensor
-    valid: Tensor
-    written: Tensor
-    likeliest: Tensor
-
-
 class Objective:
     """The loss for one scale.
 
@@ -64,15 +42,15 @@ class Objective:
     finish one. An activated LoRA is handed the cue, so it needn't learn to write that.
     """
 
-    def __init__(self, levels: LevelTree, weights: LossWeights, spec: Spec | None = None) -> None:
-        self.levels, self.weights, self.spec = levels, weights, spec or Spec()
+    def __init__(self, levels: LevelTree, weights: LossWeights, spec: Spec) -> None:
+        self.levels, self.weights, self.spec = levels, weights, spec
 
     def positions(self, row: LabelledRow) -> LossPositions:
         """Where this loss reads the row's logits."""
         return loss_positions(
             row,
             self.levels,
-            spell_level=bool(self.weights.format) and not self.spec.prompt.is_own,
+            spell_level=bool(self.weights.format) and not self.spec.prompt.from_application,
             write_cue=bool(self.weights.format) and not self.spec.activated,
             answer_kl=bool(self.weights.answer_kl),
             answer_loss=bool(self.weights.answer_loss),
@@ -86,11 +64,11 @@ class Objective:
         Args:
             logits: [kept, vocabulary], at each row's `LossPositions.keep()` in turn.
             positions: one for each row.
-            correct: [slots] labels: each row's own and then its fields'. NaN where only the teacher has an estimate.
+            correct: [slots] labels: each row's own and then its parts'. NaN where only the teacher has an estimate.
             targets: one for each row. None, as in evaluation, leaves out the terms that need them.
         """
         weights, rows = self.weights, len(positions)
-        logprobs = self._select(logits, positions, targets if weights.answer_kl else None)
+        logprobs = select_logprobs(logits, positions, targets if weights.answer_kl else None, self.levels)
         log_q = self.levels.log_q(logprobs.forks)
         values = log_q.new_tensor(self.levels.scale.values)
 
@@ -109,7 +87,7 @@ class Objective:
             )
             teacher_shares[is_whole] = 0
             by_row = logprobs.forks.detach().split(sizes)
-            stated = values.new_tensor([levels_from(forks, self.levels)["stated"][0] for forks in by_row])
+            stated = values.new_tensor([self.levels.read(forks)["stated"][0] for forks in by_row])
         terms = {"tokenized_brier": (brier * ~correct.isnan() * shares).sum() / rows}
         if weights.format:
             terms["format"] = format_loss(logprobs.valid).sum() / rows
@@ -127,47 +105,3 @@ class Objective:
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}
         return LossOutput(loss, detached, stated)
-
-    def _select(
-        self, logits: Tensor, positions: Sequence[LossPositions], targets: Sequence[RowTargets] | None
-    ) -> _Logprobs:
-        """One gather serves every term, since each would add a gradient as large as the logits."""
-        wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
-        answer: list[int] = []  # indices into `wanted`, as are the next two
-        line: list[int] = []
-        forks: list[list[int]] = []
-        for i, row in enumerate(positions):
-            likeliest = targets[i].tokens.tolist() if targets else [[]] * len(row.answer)
-            answer += range(len(wanted), len(wanted) + len(row.answer))
-            wanted += ([row.tree.tokens[at + 1], *top] for at, top in zip(row.answer, likeliest, strict=True))
-            index = {position: len(wanted) + j for j, position in enumerate(row.valid_next)}
-            line += index.values()
-            forks += ([index[position] for position in slot] for slot in row.forks)
-            wanted += row.valid_next.values()
-
-        width = max(map(len, wanted))
-        tokens = torch.tensor([row + [_NO_TOKEN] * (width - len(row)) for row in wanted], device=logits.device)
-        logprobs = _logprobs_of(logits, tokens.clamp(min=0))
-        k = targets[0].tokens.shape[1] if targets else 0
-        return _Logprobs(
-            forks=logprobs[tokens.new_tensor(forks)][..., : self.levels.width],
-            valid=logprobs[line].masked_fill(tokens[line] == _NO_TOKEN, -torch.inf),
-            written=logprobs[answer, 0],
-            likeliest=logprobs[answer, 1 : k + 1],
-        )
-
-
-def _logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
-    """[positions, k] log-probabilities of the [positions, k] tokens, from [positions, vocabulary] logits.
-
-    With a large vocabulary the whole softmax would take gigabytes, so it is done in parts, and again for the gradient.
-    """
-
-    def look_up(part: Tensor, wanted: Tensor) -> Tensor:
-        return part.float().log_softmax(-1).gather(1, wanted)
-
-    size = max(1, _CHUNK_LOGITS // logits.shape[1])
-    if len(logits) <= size:
-        return look_up(logits, tokens)
-    parts = zip(logits.split(size), tokens.split(size), strict=True)
-    return torch.cat([checkpoint(look_up, *part, use_reentrant=False, preserve_rng_state=False) for part in parts])

@@ -1,12 +1,11 @@
 """TRL's `SFTTrainer`, with the tokenized Brier score as its loss."""
 
-import copy
 import logging
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
@@ -15,17 +14,16 @@ from typing import Any
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
-from peft import LoraConfig, PeftConfig
+from peft import PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
-from conftuner_trl.artifacts.calibration import SavedCalibration, write_calibration
-from conftuner_trl.artifacts.card import write_card
-from conftuner_trl.artifacts.checks import Check, make_checks, write_checks
-from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, write_spec
-from conftuner_trl.artifacts.upload import Destination, push, remove_weights_files
+from conftuner_trl.artifacts.checks import Check, make_checks
+from conftuner_trl.artifacts.publishing import Publishing
+from conftuner_trl.artifacts.upload import Destination
+from conftuner_trl.calibration.replies import ReplyCalibration
 from conftuner_trl.compat import SFTTrainerHooks
-from conftuner_trl.data.objects import as_table
+from conftuner_trl.data.objects import as_replies
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.layers import decoder_layers
@@ -33,30 +31,31 @@ from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.groups import with_groups
+from conftuner_trl.kinds import Spec
 from conftuner_trl.models.loading import keep_trainable
-from conftuner_trl.models.precision import sharded_storage
+from conftuner_trl.models.precision import settle_parameters
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.prompting.spec import Spec
-from conftuner_trl.trainer.calibration import fit_calibration, fit_sentence_calibration
+from conftuner_trl.records import Record, counted
+from conftuner_trl.rows.batch import rows_of
+from conftuner_trl.rows.origins import Origin, training_records
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
+from conftuner_trl.teacher.probe_init import fresh_layers, probe_obstacle
+from conftuner_trl.teacher.relay import has_relay, missing_step
+from conftuner_trl.teacher.study import Study
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
-from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers, probe_obstacle
-from conftuner_trl.trainer.relay import build_relay, has_relay, missing_step
-from conftuner_trl.trainer.targets import RowTargets, compute_targets
-from conftuner_trl.trainer.targets_cache import cached_tensors
 
 logger = logging.getLogger(__name__)
 # A learning rate that is this many times the usual one, or as many times less, gets a warning.
 _UNUSUAL_RATE = 4
 
 
-class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
+class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTrainer):
     """Teaches a model to state how likely its answer is to be right.
 
     Args:
@@ -75,7 +74,7 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
     """
 
     loss_is_scaled_for_ga = False
-    encoded_columns = ("prompt_ids", "answer_ids", "correct", "fields", "group", "index")
+    encoded_columns = (*LabelledRow.__dataclass_fields__, "index")
 
     def __init__(
         self,
@@ -97,7 +96,7 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
         _check_arguments(args, data_collator, kwargs)
         data_collator = data_collator or _default_collator(name, processing_class, args)
         self.spec = args.spec(data_collator.prompt)
-        peft_config = adapter_for(self.spec, peft_config, data_collator.levels)
+        peft_config = self.spec.adapter(peft_config, data_collator.levels)
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
@@ -108,9 +107,9 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
         self.objective = objective_for(args, self.spec, data_collator.levels)
         self.targets: list[RowTargets] | None = None  # for each of `rows`
         self.probes: dict[str, torch.Tensor] = {}
-        self.calibration: SavedCalibration | None = None
+        self.calibration: ReplyCalibration | None = None
         self.checks: list[Check] = []
-        self.reuse: Reuse | None = None
+        self.reuse = Reuse()
         self.evaluated = defaultdict(dict)
         if unlabelled_dataset and not args.teacher_weight:
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
@@ -127,18 +126,73 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
         )
         _check_adapter(getattr(self.model, "active_peft_config", None), self.spec)
         keep_trainable(self.model)
-        self._settle_precision()
+        settle_parameters(self.model, args.compute_dtype, args.shards_weights)
         self._settle_start()
         if self.args.fast_paths:  # its trial runs the model, which can't be done once the weights are sharded
             enable_layouts(self.model)
 
-    def _settle_precision(self) -> None:
-        for parameter in self.model.parameters():
-            if self.args.shards_weights and hasattr(parameter, "quant_storage"):
-                sharded_storage(self.args.compute_dtype, parameter.dtype)
-            # With 4-bit weights TRL casts the adapter to bfloat16, where small updates can round away.
-            if parameter.requires_grad and is_peft_model(self.model):
-                parameter.data = parameter.data.float()
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Study the rows, train as `SFTTrainer` does, and fit `calibrated`."""
+        if self.targets is None:  # before any checkpoint is loaded, so that a resumed run has the same targets
+            self._study()
+        output = super().train(*args, **kwargs)
+        self._calibrate()
+        return output
+
+    def _study(self) -> None:
+        """Have the teacher estimate each row's chance of being right, and start the adapter as probes for that."""
+        use_own_cores()
+        weights, levels = self.objective.weights, self.data_collator.levels
+        if weights.teacher or weights.answer_kl or self.args.fit_calibrated:
+            stop = stop_tokens(levels.tokenizer, self.model) if weights.format and not self.spec.activated else []
+            layouts = list(map(self.objective.positions, self.rows))
+            study = Study(self.cached_forward, self.rows, layouts, levels, stop, self.study_cache)
+            stored = study.kept("targets", lambda: list(map(vars, self.spec.teach(study))))
+            self.targets = [RowTargets(**fields) for fields in stored]
+            if self.starts_from_probes:
+                self.probes = self.spec.start_adapter(study, self.targets, fresh_layers(self.model))
+        self.cached_forward.forget_answers()
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """As training begins: add epochs up to `min_train_steps`, and forget what was known of any earlier weights."""
+        steps = math.ceil(len(dataloader) / args.gradient_accumulation_steps)
+        args.num_train_epochs = max(args.num_train_epochs, args.min_train_steps / steps)
+        self.calibration, self.checks = None, []
+        self.evaluated.clear()
+        return super().set_initial_training_values(args, dataloader)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
+        rows = rows_of(inputs, self.data_collator.levels)
+        positions = list(map(self.objective.positions, rows))
+        # Under mixed precision, accelerate's wrapper would copy all the logits to float32. The loss does so in parts.
+        self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        with self.accelerator.autocast():
+            logits = self.cached_forward.logits(model, [p.tree for p in positions], [p.keep() for p in positions])
+        targets = None
+        if self.model.training and self.targets and "index" in inputs:
+            pairs = zip(inputs["index"].tolist(), rows, strict=True)
+            targets = [self.targets[i].for_reply(self.rows[i], row) for i, row in pairs]
+        correct = torch.tensor([label for row in rows for label in row.labels()], device=logits.device)
+        output = self.objective(logits, positions, correct, targets)
+
+        means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
+        for name, value in zip(output.terms, means, strict=True):
+            self.log_term(name, value)
+        return (output.loss, {"confidence": output.confidence}) if return_outputs else output.loss
+
+    def _calibrate(self) -> None:
+        """Fit `calibrated` for the trained weights, and note the ratings that an engine must reproduce."""
+        # Every process reads the same rows, since sharded weights are gathered in step.
+        model, levels = self.model_wrapped if self.args.shards_weights else self.model, self.data_collator.levels
+        rate = partial(tuned_levels, self.cached_forward, model.eval(), levels=levels)
+        with self.accelerator.autocast():
+            self.checks = make_checks(self.spec, levels, rate)
+            if self.targets and self.args.fit_calibrated:
+                self.calibration = self.spec.calibrate(self.rows, self.targets, rate, levels)
+        settle()
 
     def _settle_start(self) -> None:
         """Decide whether the adapter starts as probes, and then the learning rate unless the user gave one."""
@@ -157,45 +211,44 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
         elif args.learning_rate > _UNUSUAL_RATE * usual or (layers and args.learning_rate < usual / _UNUSUAL_RATE**2):
             logger.warning(f"Warning: learning_rate is {args.learning_rate:g}. This loss and adapter want {usual:g}.")
 
-    def encode_every_row(self, rows: Any) -> Dataset:
-        """Rows as tokens and labels. TRL's own preparation would append an end token and cut long rows."""
-        records: list[Any] = self.data_collator.read([row for _, row in as_table(rows)])
-        records = records if any("prompt_ids" in record for record in records) else with_groups(records)
-        return Dataset.from_list(self.data_collator.encode_all(records, self.args.dataset_num_proc))
-
-    def encode_dataset(self, rows: Any) -> Any:
-        """The same for the rows that have a label, in one dataset or in a mapping of several."""
+    def encode_dataset(self, rows: Any, needs_labels: bool = True) -> Any:
+        """One dataset, or a mapping of several, as tokens and labels. TRL would add an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
-        encoded = self.encode_every_row(rows).to_list()
-        labelled = [row for row in encoded if row["correct"] is not None]
-        if not labelled:
+        if "prompt_ids" in getattr(rows, "column_names", ()):
+            return rows
+        records = self._labelled(rows) if needs_labels else self.data_collator.label_all(rows)
+        return self.data_collator.encode_all(records, self.args.dataset_num_proc)
+
+    def _labelled(self, rows: Any) -> list[Record]:
+        records = self.data_collator.label_all(rows)
+        if not (labelled := [record for record in records if record["correct"] is not None]):
             raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
-        if len(labelled) < len(encoded):
-            logger.warning(f"Leaving out {len(encoded) - len(labelled)} of {len(encoded)} rows that have no grade.")
-        return Dataset.from_list(labelled)
+        if len(labelled) < len(records):
+            logger.warning(f"Leaving out {len(records) - len(labelled)} of {len(records)} rows that have no grade.")
+        return labelled
 
     def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
-        labelled = self.encode_dataset(rows).to_list()
-        has_fields = any(row.get("fields") for row in labelled)
-        extra = self.data_collator.encode_unlabelled(list(unlabelled or ()), has_fields, self.args.dataset_num_proc)
-        encoded = [row | {"index": i} for i, row in enumerate(labelled + extra)]
-        dataset = Dataset.from_list(encoded)
+        records = training_records(self._labelled(rows), as_replies(unlabelled or ()))
+        dataset = self.data_collator.encode_all(records, self.args.dataset_num_proc)
+        logger.info(f"Training on {len(dataset)} rows: {counted(Counter(dataset['origin']))}.")
+        dataset = dataset.add_column("index", list(range(len(dataset))))
         if not self.args.shuffle_dataset:
             return dataset
         # Replies to one prompt stay together, so that a batch which takes them in order reads that prompt once.
-        by_prompt: dict[tuple[int, ...], list[int]] = {}
+        prompts, by_prompt = list(dataset["prompt_ids"]), defaultdict(list)
         for i in random.Random(self.args.seed).sample(range(len(dataset)), len(dataset)):
-            by_prompt.setdefault(tuple(encoded[i]["prompt_ids"]), []).append(i)
+            by_prompt[tuple(prompts[i])].append(i)
         return dataset.select([i for rows in by_prompt.values() for i in rows])
 
     @cached_property
     def rows(self) -> list[LabelledRow]:
         """The training rows as the collator hands them to the loss, by their `index`."""
-        encoded = sorted(self.train_dataset or (), key=itemgetter("index"))
-        return [
-            replace(self.data_collator.unpad(self.data_collator([row]))[0], group=row.get("group")) for row in encoded
-        ]
+        rows = []
+        for row in sorted(self.train_dataset or (), key=itemgetter("index")):
+            (given,) = rows_of(self.data_collator([row]), self.data_collator.levels)
+            rows.append(replace(given, group=row["group"], task=row["task"], origin=Origin(row["origin"])))
+        return rows
 
     @cached_property
     def cached_forward(self) -> CachedForward:
@@ -210,144 +263,11 @@ class ConfTunerTrainer(CalibrationEvaluation, SFTTrainerHooks, SFTTrainer):
             reuse=self.reuse,
         )
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the teacher's targets and the probes, train as `SFTTrainer` does, and fit `calibrated`."""
-        weights = self.objective.weights
-        # Before any checkpoint is loaded, so that a resumed run has the same targets.
-        if self.targets is None and (weights.teacher or weights.answer_kl or self.args.fit_calibrated):
-            self._prepare_targets()
-        if self.reuse and self.reuse.store:
-            self.reuse.store.clear()
-            if not self.spec.activated:  # a plain LoRA is about to change the states that the store is for
-                self.cached_forward.reuse = Reuse()
-        steps = len(self.train_dataset) / (
-            self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
-        )
-        self.args.num_train_epochs = max(self.args.num_train_epochs, self.args.min_train_steps / math.ceil(steps))
-        self.calibration, self.checks = None, []
-        self.evaluated.clear()
-        output = super().train(*args, **kwargs)
-        if self.args.load_best_model_at_end:
-            self.evaluated[self.state.global_step] = self.evaluated[self.state.best_global_step]
-        # Every process reads the same rows, since sharded weights are gathered in step.
-        model, collator = self.model_wrapped if self.args.shards_weights else self.model, self.data_collator
-        model.eval()
-        rate = partial(tuned_levels, self.cached_forward, model, levels=collator.levels)
-        with self.accelerator.autocast():
-            self.checks = make_checks(self.spec, collator.levels, rate)
-            if self.targets and self.args.fit_calibrated:
-                self.calibration = (
-                    fit_sentence_calibration(self.rows, self.targets, rate, collator.encoder)
-                    if self.spec.is_verifier
-                    else fit_calibration(self.rows, self.targets, rate)
-                )
-        settle()
-        return output
-
-    def _prepare_targets(self) -> None:
-        rows, args, levels = self.rows, self.args, self.data_collator.levels
-        use_own_cores()
-        writes_cue = args.format_weight and not self.spec.activated
-        stop = stop_tokens(levels.tokenizer, self.model) if writes_cue else []
-
-        def compute() -> list[dict[str, Any]]:
-            layouts = list(map(self.objective.positions, rows))
-            return list(map(vars, compute_targets(self.cached_forward, rows, layouts, levels, stop, self.spec)))
-
-        depends_on = [list(map(astuple, rows)), bool(args.format_weight), stop, levels.paths]
-        stored = cached_tensors(self.study_cache, depends_on, compute)
-        self.targets = [RowTargets(**fields) for fields in stored]
-        if self.starts_from_probes:
-            self._start_from_probes([found.probabilities for found in self.targets], depends_on)
-
-    def _start_from_probes(self, estimates: list[list[float]], depends_on: list[Any]) -> None:
-        """Set each LoRA `A` to probes for the teacher's estimates, and freeze it. A verifier gets a relay first."""
-        layers, forward = fresh_layers(self.model), self.cached_forward
-        ranks = {name: layer.r["default"] for name, layer in layers.items()}
-        depends_on = [*depends_on, ranks, self.spec.activated]
-
-        def fit(some: dict[str, Any], on_means: bool = False) -> dict[str, torch.Tensor]:
-            return cached_tensors(
-                self.study_cache,
-                [*depends_on, list(some)],
-                lambda: fit_probes(forward, self.objective, self.rows, estimates, some, on_means=on_means),
-            )
-
-        if self.spec.is_verifier:
-            trees, forks = [self.objective.positions(row).tree for row in self.rows], self.objective.levels.forks
-            label = "Reading with the probes" if self.is_world_process_zero() else None
-            self.probes = build_relay(forward, layers, fit, len(forks), trees, label)
-        fitted = fit({name: layer for name, layer in layers.items() if name not in self.probes})
-        for name, probes in fitted.items():
-            self.model.get_parameter(name).requires_grad_(False).copy_(probes)
-        self.probes |= fitted
-
-    def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
-        rows = self.data_collator.unpad(inputs)
-        positions = [self.objective.positions(row) for row in rows]
-        # Under mixed precision, accelerate's wrapper would copy all the logits to float32. The loss does so in parts.
-        self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-        with self.accelerator.autocast():
-            logits = self.cached_forward.logits(model, [p.tree for p in positions], [p.keep() for p in positions])
-        targets = None
-        if self.model.training and self.targets and "index" in inputs:
-            pairs = zip(inputs["index"].tolist(), rows, strict=True)
-            targets = [self.targets[i].for_reply(self.rows[i], row) for i, row in pairs]
-        correct = torch.tensor([label for row in rows for label in row.labels()], device=logits.device)
-        output = self.objective(logits, positions, correct, targets)
-
-        means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
-        for name, value in zip(output.terms, means, strict=True):
-            self.log_term(name, value)
-        return (output.loss, {"confidence": output.confidence}) if return_outputs else output.loss
-
-    def complete_state_dict(self, state_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Add the frozen probes, which ZeRO-3 leaves out because it gathers only trainable weights."""
-        return self.probes | state_dict
-
-    def save_metadata(self, folder: str) -> None:
-        """Write our files and the model card beside the weights, and delete those of any earlier weights."""
-        parts = self.spec.parts or ("fields" if any(row.parts for row in self.rows) else None)
-        remove_weights_files(folder)
-        write_spec(folder, self.model, replace(self.spec, parts=parts), self.data_collator.levels, self.results())
-        if self.calibration:
-            saved = source_of(folder, read_metadata(folder))
-            write_calibration(folder, replace(self.calibration, weights=saved.digests()))
-        if self.checks:
-            write_checks(folder, self.checks)
-        write_card(Path(folder), Path(folder), self.args.hub_model_id or folder)
-
-    def create_model_card(self, model_name: str | None = None, *_: Any, **__: Any) -> None:
-        """Write the card of the model that is saved in `output_dir`. `save_model` does that too."""
-        folder = Path(self.args.output_dir)
-        if self.args.should_save and (folder / FILE_NAME).exists():
-            write_card(folder, folder, self.args.hub_model_id or model_name or str(folder))
-
-    def push_to_hub(
-        self, *_: Any, token: str | None = None, revision: str | None = None, private: bool | None = None, **__: Any
-    ) -> str:
-        """Save and upload the model's own files with a card, and nothing else in `output_dir`. Returns the Hub id."""
-        self.save_without_pushing()
-        given: dict[str, Any] = {"token": token, "revision": revision, "private": private}
-        destination = replace(Destination.of(self.args), **{k: v for k, v in given.items() if v is not None})
-        return run_on_main(lambda: push(Path(self.args.output_dir), destination))
-
-    def push_checkpoint(self, folder: str) -> None:
-        """Upload a checkpoint's adapter, if `hub_strategy` asks for that. A failure doesn't stop training."""
-        if self.is_world_process_zero() and self.args.hub_strategy != "end":
-            try:
-                push(Path(folder), Destination.of(self.args))
-            except ConfTunerError as error:
-                logger.warning(f"Training goes on. {error}")
-
 
 def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:
     if not isinstance(args, ConfTunerConfig) or not isinstance(collator, CorrectnessCollator | None):
         raise ConfTunerError("args must be a ConfTunerConfig, and data_collator a CorrectnessCollator or None.")
-    if collator and collator.rated_parts != args.rated_parts:
+    if collator and collator.kind.is_verifier != args.kind.is_verifier:
         raise ConfTunerError("Give the collator the same rated_parts as the config.")
     if args.chat_template_path or args.eos_token:
         raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
@@ -374,17 +294,6 @@ def _default_collator(model_name: str, tokenizer: Any, args: ConfTunerConfig) ->
         mistral_format=False,
     )
     return CorrectnessCollator(tokenizer, args.spec().prompt, max_length=args.max_length, rated_parts=args.rated_parts)
-
-
-def adapter_for(spec: Spec, peft_config: PeftConfig | None, levels: LevelTree) -> PeftConfig | None:
-    """The adapter's config, or for an activated one a copy that acts only from its invocation on."""
-    if not spec.activated:
-        return peft_config
-    if not isinstance(peft_config, LoraConfig):
-        raise ConfTunerError("preserve_answers needs a LoraConfig as peft_config.")
-    activated = copy.deepcopy(peft_config)
-    activated.alora_invocation_tokens, activated.task_type = spec.invocation(levels), "CAUSAL_LM"
-    return activated
 
 
 def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objective:

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from conftuner_trl.artifacts import reference
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
-from conftuner_trl.artifacts.metadata import local_folder, read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.metadata import local_folder, read_metadata, read_optional, source_of, spec_of
 from conftuner_trl.artifacts.provenance import rater_name
 from conftuner_trl.artifacts.saved_threshold import COLUMNS, read_threshold
 from conftuner_trl.data.columns import Columns
@@ -21,6 +23,7 @@ from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
+from conftuner_trl.metrics.drift import Traffic, drifted
 from conftuner_trl.models.answering import answer_missing, in_chunks
 from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
@@ -28,8 +31,8 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.precision import device
 from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.rows import check_lengths, length_check
 from conftuner_trl.records import FieldRating, Record, SentenceRating, has_reply, without
+from conftuner_trl.rows.lengths import length_check
 from conftuner_trl.storage import fingerprint, well_formed
 from conftuner_trl.workflows.upstream_checks import TOLERANCE, check_ratings, check_setup
 
@@ -37,6 +40,7 @@ logger = logging.getLogger(__name__)
 # The most memory, on the model's device, for the keys and values that answering leaves for rating, and again for the
 # states between its passes.
 _STATE_BYTES = 2 * 10**9
+_FEWEST_TO_COMPARE = 20
 
 
 @dataclass(frozen=True)
@@ -141,12 +145,12 @@ class ConfidentModel:
             KeyValueStore(room, device=device()), frozen=FrozenCache(room, device()) if self.spec.activated else None
         )
         encoder, cache = ChatEncoder.for_prompt(source.tokenizer(), self.prompt), Path(cache_dir) if cache_dir else None
-        self.local = LocalModel.of(source, self.spec, encoder, cache_dir=cache, reuse=reuse)
+        invocation = self.spec.invocation(self.spec.levels(encoder))
+        self.local = LocalModel(source, encoder, cache, reuse=reuse, invocation_length=len(invocation))
+        self._check_length = length_check(self.prompt, encoder, self.max_new_tokens, self.max_length)
         self.served: ServedModel | None = None
         if upstream:
-            self.served = ServedModel(
-                upstream, encoder, self.spec.invocation(self.spec.levels(encoder)), upstream_model
-            )
+            self.served = ServedModel(upstream, encoder, invocation, upstream_model)
             if source.adapter and not self.served.engine.has_adapter:
                 raise ConfTunerError(f"{adapter} is an adapter, and the upstream's model has none. Start it with one.")
         self.rater = Rater(self.served or self.local, self.spec, calibration)
@@ -219,7 +223,7 @@ class ConfidentModel:
         """A table, read with any column flags that the run remembers, and with each row checked against the model."""
         reading = self._read(table, columns.with_remembered(self.spec.columns, table), source)
         reading.without_unratable()
-        reading.keep_only(length_check(self.prompt, self.local.encoder, self.max_new_tokens, self.max_length))
+        reading.keep_only(self._check_length)
         if isinstance(self.writer, Log):
             reading.keep_only(self.writer.check)
         return reading
@@ -244,40 +248,47 @@ class ConfidentModel:
     def rate_records(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
         """Answer the records that have no reply, and rate them all. Warns if they are unlike the training data."""
         rated: list[Record] = []
-        profiles = []
         for chunk, inputs in self.answer_and_read(records, label):
             rated += map(self.with_abstention, self.rater.apply(chunk, inputs))
-            profiles += [slots.profile for slots in inputs.values() if slots.profile]
-        if self.rater.calibration and (traits := self.rater.calibration.drift(profiles)):
+        traits = list(drifted(self._reference, Traffic.of(rated))) if len(rated) >= _FEWEST_TO_COMPARE else []
+        if traits or sum(bool(record.get("out_of_range")) for record in rated) > len(rated) / 2:
+            how = f" in {' and '.join(traits)}" if traits else ""
             logger.warning(
-                f"Warning: these rows are unlike the training data in {' and '.join(traits)}, so the ratings may be "
-                "off. Grade about 100 of them, and run `conftuner calibrate`."
+                f"Warning: these rows are unlike the training data{how}, so the ratings may be off. Grade about 100 "
+                "of them, and run `conftuner calibrate`."
             )
         return rated
 
+    @cached_property
+    def _reference(self) -> Traffic:
+        read_optional(self.name, reference.FILE_NAME, reference.FORMAT_VERSION)  # which fetches it from the Hub
+        return reference.read_reference(local_folder(self.name))
+
     def answer_and_read(
-        self, records: Sequence[Record], label: str | None = None, always: bool = False
+        self, records: Sequence[Record], label: str | None = None, is_refit: bool = False
     ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
-        """Each chunk of the records with its replies, and the calibrator's inputs if there is one, or `always`."""
-        check_lengths(records, self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
+        """Each chunk of the records with its replies, and the calibrator's inputs if there is one or it `is_refit`."""
+        for record in records:
+            self._check_length(record)
         writes_own = self.writer in (self.served, self.local)
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.writer, self.prompt, chunk, self.max_new_tokens)
             are_own = [writes_own and record.get("response") is None for record in chunk]
             replied = [
-                record if is_own or self._trusts_logprobs(record, always) else without(record, "token_logprobs")
-                for record, is_own in zip(replied, are_own, strict=True)
+                record if is_new or self._trusts_logprobs(record, is_refit) else without(record, "token_logprobs")
+                for record, is_new in zip(replied, are_own, strict=True)
             ]
             replied = self.rater.stated(replied, are_own)
-            yield (
-                replied,
-                self.rater.inputs(replied) if always or self.rater.states_level or self.rater.calibration else {},
-            )
+            needs_inputs = is_refit or self.rater.states_level or self.rater.calibration
+            yield replied, self.rater.inputs(replied) if needs_inputs else {}
             self.local.forget()
 
-    def _trusts_logprobs(self, record: Record, refits: bool) -> bool:
-        """Only an upstream can't compute a reply's own. Unmarked ones will do only where they are what is fitted on."""
-        return bool(self.served) and record.get("logprobs_of", refits and self.identity) == self.identity
+    def _trusts_logprobs(self, record: Record, is_refit: bool) -> bool:
+        """Whether to use the log-probabilities that a row came with."""
+        if not self.served:  # a model in this process computes them itself
+            return False
+        # Those that don't say whose they are will do for a refit, which then learns their scale.
+        return record["logprobs_of"] == self.identity if "logprobs_of" in record else is_refit
 
     def with_abstention(self, record: Record) -> Record:
         """The rated record with `abstained` and `rated_by`."""

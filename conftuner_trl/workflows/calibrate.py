@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from conftuner_trl.artifacts.calibration import SavedCalibration, SentenceCalibration, write_calibration
+from conftuner_trl.artifacts.calibration import write_calibration
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME
 from conftuner_trl.artifacts.provenance import write_fitted_rows
 from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.artifacts.upload import MODEL_FILES, model_folder
+from conftuner_trl.calibration.calibrator import Calibrator, out_of_fold
+from conftuner_trl.calibration.replies import ReplyCalibration
+from conftuner_trl.calibration.sentences import SentenceCalibration
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.rater import SlotInputs
 from conftuner_trl.grading import Grader, grade_ungraded
 from conftuner_trl.groups import group_numbers, with_groups
-from conftuner_trl.metrics.calibrator import Calibrator, out_of_fold
 from conftuner_trl.metrics.diagnosis import check_labels_differ
 from conftuner_trl.metrics.drift import Traffic
 from conftuner_trl.metrics.scores import Array, Metrics, calibration_metrics
@@ -49,7 +51,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
             checks = model.checks(served := model.served.repeatable())
             check_setup(served, model.rater, checks)
         pairs: Pairs = []
-        for chunk, inputs in model.answer_and_read(with_groups(records), "Rating", always=True):
+        for chunk, inputs in model.answer_and_read(with_groups(records), "Rating", is_refit=True):
             graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
             pairs += [
                 (graded[i], slots)
@@ -85,7 +87,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
 
 def _fit_replies(
     model: ConfidentModel, pairs: Pairs, correct: Array, folds: Array
-) -> tuple[SavedCalibration, list[Any]]:
+) -> tuple[ReplyCalibration, list[Any]]:
     """The new calibration, and each reply's estimate out of fold."""
     features, profiles = np.array([slots.features[0] for _, slots in pairs]), [s.profile for _, s in pairs if s.profile]
     if len(profiles) < len(pairs) / 2:
@@ -93,19 +95,19 @@ def _fit_replies(
             "An upstream tells the log-probabilities only of replies that it writes. Give rows with references and "
             "no reply, or label a file from `conftuner serve --log` with this model, which keeps them."
         )
-    calibration = SavedCalibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
+    calibration = ReplyCalibration.of(Calibrator.fit(features, correct), _fit_fields(model, pairs), profiles)
     calibration = replace(calibration, least_ending=getattr(model.rater.calibration, "least_ending", None))
     return calibration, out_of_fold(features, correct, folds).tolist()
 
 
 def _fit_sentences(
     model: ConfidentModel, pairs: Pairs, correct: Array, folds: Array
-) -> tuple[SavedCalibration, list[Any]]:
+) -> tuple[ReplyCalibration, list[Any]]:
     """The same for a verifier."""
     # A grader may have given a grade since the rows were encoded.
     rows, inputs = [model.rater.encode(record) for record, _ in pairs], [slots.features for _, slots in pairs]
 
-    def fit(chosen: Array) -> SavedCalibration:
+    def fit(chosen: Array) -> ReplyCalibration:
         return SentenceCalibration.fit(list(compress(rows, chosen)), list(compress(inputs, chosen)))
 
     without = {fold: fit(folds != fold) for fold in np.unique(folds)}
@@ -121,7 +123,7 @@ def _fit_fields(model: ConfidentModel, pairs: Pairs) -> Calibrator | None:
         if (label := record["fields"][field.name].get("correct")) is not None
     ]
     if len(graded) < _FEWEST_QUESTIONS:
-        return model.rater.calibration.field if model.rater.calibration else None
+        return model.rater.calibration.part if model.rater.calibration else None
     table = np.array(graded, dtype=float)
     return Calibrator.fit(table[:, 1:], table[:, 0])
 

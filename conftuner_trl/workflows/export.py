@@ -21,6 +21,7 @@ from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.rater import Rater
+from conftuner_trl.methods.checkpoints import saving
 from conftuner_trl.models.answering import answer, answer_missing
 from conftuner_trl.models.chat import Log
 from conftuner_trl.models.loading import ModelSource
@@ -29,7 +30,6 @@ from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.records import Record, has_reply
 from conftuner_trl.storage import read_own_records, write_json
-from conftuner_trl.trainer.checkpoints import saving
 
 
 def export(

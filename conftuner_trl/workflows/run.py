@@ -145,7 +145,7 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
     )
     if failed or cut:
         print_main(f"Warning: these are left out of training: {counted(failed + cut)}.")
-    for warning in training_warnings(accuracy, len(train), experiment.spec.prompt.is_own):
+    for warning in training_warnings(accuracy, len(train), experiment.spec.prompt.from_application):
         print_main(f"Warning: {warning}")
     return answers
 

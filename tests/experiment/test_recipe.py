@@ -1,18 +1,20 @@
 import json
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 from conftest import write_jsonl
 
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.keys import KEYS
-from conftuner_trl.experiment.recipe import CONFIG_CLASSES, load_recipe
+from conftuner_trl.experiment.recipe import load_recipe
 
 
-def test_the_list_of_keys_is_that_of_the_config_classes():
-    assert {"env", *(key.name for kind in CONFIG_CLASSES for key in fields(kind) if key.init)} == KEYS
+@pytest.mark.parametrize(
+    ("key", "fix"), [("lerning_rate", "learning_rate"), ("torch_dtype", "'dtype'"), ("state_cache_gb", "Unknown key")]
+)
+def test_an_unknown_key_is_refused_with_the_nearest_one(key, fix):
+    with pytest.raises(ValueError, match=fix):
+        load_recipe("smollm2", [f"--{key}", "1"])
 
 
 def test_help_lists_the_common_keys(capsys):
@@ -22,13 +24,12 @@ def test_help_lists_the_common_keys(capsys):
     assert all(f"--{key} " in printed for key in ("train_data", "answer_column", "learning_rate", "output_dir"))
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--lerning_rate", "Did you mean"), ("--answer_column", "no column")])
-def test_a_wrong_key_or_column_is_reported_before_torch_is_imported(tmp_path, flag, message):
+def test_a_wrong_column_is_reported_before_torch_is_imported(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"question": "Why?", "answer": "So."}])
-    command = ["run", "smollm2", "--train_data", data, flag, "x"]
+    command = ["run", "smollm2", "--train_data", data, "--answer_column", "x"]
     code = f"import sys, conftuner_trl.cli as c; assert c.main({command}) == 1 and 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0 and message in done.stderr
+    assert done.returncode == 0 and "no column" in done.stderr
 
 
 def test_yaml_values_are_checked_and_read_as_meant(tmp_path):

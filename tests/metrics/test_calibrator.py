@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from conftuner_trl.artifacts.calibration import slot_features
+from conftuner_trl.calibration.calibrator import Calibrator, features, out_of_fold
+from conftuner_trl.calibration.replies import slot_features
 from conftuner_trl.experiment import rivals
-from conftuner_trl.metrics.calibrator import Calibrator, features, out_of_fold
 from conftuner_trl.metrics.scores import auroc
-from conftuner_trl.prompting.rows import LabelledRow, Part
+from conftuner_trl.rows.row import LabelledRow, Part
 
 
 def simulated(count, level_weight, seed=0):

@@ -7,11 +7,12 @@ import torch
 from scipy.stats import binom
 
 from conftuner_trl import CorrectnessCollator, Prompt
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.trainer import objective as objective_module
+from conftuner_trl.kinds import PaperSpec
+from conftuner_trl.rows import logprobs
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.trainer.loss import teacher_loss
 from conftuner_trl.trainer.objective import LossWeights, Objective
-from conftuner_trl.trainer.targets import RowTargets
 
 
 def teacher_term(q, estimate, values, last_heads):
@@ -40,7 +41,7 @@ def test_the_teachers_term():
 def test_every_term_and_their_weighted_sum(tokenizer):
     levels = CorrectnessCollator(tokenizer, Prompt(scale="0-9")).levels
     weights = LossWeights(format=2, answer_loss=3, teacher=5, answer_kl=7)
-    objective = Objective(levels, weights)
+    objective = Objective(levels, weights, PaperSpec())
     positions = objective.positions(LabelledRow((30, 31), (40, 41), True))
     digits = levels.children[()]
 
@@ -76,7 +77,7 @@ def test_every_term_and_their_weighted_sum(tokenizer):
 def test_log_probabilities_in_parts_have_the_whole_softmaxs_values_and_gradients(monkeypatch):
     logits = torch.randn(7, 11, generator=torch.Generator().manual_seed(0), requires_grad=True)
     tokens = torch.arange(14).reshape(7, 2) % 11
-    monkeypatch.setattr(objective_module, "_CHUNK_LOGITS", 33)
-    found, expected = objective_module._logprobs_of(logits, tokens), logits.log_softmax(-1).gather(1, tokens)
+    monkeypatch.setattr(logprobs, "_CHUNK_LOGITS", 33)
+    found, expected = logprobs._logprobs_of(logits, tokens), logits.log_softmax(-1).gather(1, tokens)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(side.square().sum(), logits) for side in (found, expected)))

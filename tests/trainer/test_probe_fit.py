@@ -2,7 +2,7 @@
 
 import torch
 
-from conftuner_trl.trainer.probe_fit import Moments
+from conftuner_trl.teacher.probe_fit import Moments
 
 
 def test_a_first_token_with_massive_activations_leaves_the_fit_solvable():

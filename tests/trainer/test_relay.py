@@ -6,9 +6,10 @@ import pytest
 import torch
 from conftest import tiny_model
 from peft import LoraConfig
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine.packing import Packed, TokenTree, batches_by_opening, grafted
+from conftuner_trl.engine.packing import TokenTree, batches_by_opening, grafted
 from conftuner_trl.models.rating import tuned_levels
 
 
@@ -62,9 +63,8 @@ def test_the_carrier_tells_of_a_word_before_the_sentences_end(tokenizer, tmp_pat
     trainer = trained(tokenizer, tmp_path, {"layers_to_transform": [2, 3, 4, 5]})
     trainer.cached_forward.freeze_below(2)
     ends = [[len(row.prompt_ids) + part.stop - 1 for part in row.parts] for row in trainer.rows]
-    states = trainer.cached_forward.hidden_states(
-        [trainer.objective.positions(r).tree for r in trainer.rows], ends, [3]
-    )
+    trees, forward = [trainer.objective.positions(row).tree for row in trainer.rows], trainer.cached_forward
+    ((_, states),) = forward.states(trees, ends, [forward.layers[3]])
     carrier = trainer.probes["base_model.model.model.layers.2.self_attn.o_proj.lora_B.default.weight"][:, 0]
     labels = torch.tensor([label for row in trainer.rows for label in row.labels()[1:]])
     assert torch.corrcoef(torch.stack([states @ carrier, labels]))[0, 1] > 0.5
@@ -84,14 +84,19 @@ def test_what_is_left_to_train_is_not_frozen(tokenizer, lora, depth, learning, t
 
 
 @pytest.mark.slow
-def test_each_pass_before_training_reads_a_prompt_once(tokenizer, tmp_path, monkeypatch):
-    sizes, pack = [], Packed.__init__
-    monkeypatch.setattr(Packed, "__init__", lambda s, *a, **k: pack(s, *a, **k) or sizes.append(s.tokens.numel()))
-    monkeypatch.setattr("transformers.Trainer._inner_training_loop", lambda *_, **__: None)
-    rows = trained(tokenizer, tmp_path, {"layers_to_transform": [2, 3, 4, 5]}, fit_calibrated=False).rows
-    once = sum(map(len, {row.prompt_ids for row in rows})) + sum(len(row.answer_ids) + 6 for row in rows)
-    # The lower layers, the teacher, three fits of probes and the upper layers, each for some of the layers.
-    assert 4 * once < sum(sizes) < 7 * once
+def test_replies_to_one_prompt_take_less_reading_than_replies_to_many(tokenizer, tmp_path, monkeypatch):
+    def tokens_read(rows):
+        tokens = []
+        monkeypatch.setitem(globals(), "log", lambda: rows)
+        with register_module_forward_pre_hook(
+            lambda module, given: tokens.append(given[0].numel()) if isinstance(module, torch.nn.Embedding) else None
+        ):
+            trained(tokenizer, tmp_path, {"layers_to_transform": [2, 3, 4, 5]}, fit_calibrated=False)
+        return sum(tokens)
+
+    shared = log()
+    apart = [row | {"question": f"{number} {row['question']}"} for number, row in enumerate(shared)]
+    assert tokens_read(shared) < 0.7 * tokens_read(apart)
 
 
 @pytest.mark.slow

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
 
 from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
-from conftuner_trl.trainer import probe_init
-from conftuner_trl.trainer.probe_fit import Moments
-from conftuner_trl.trainer.teacher import fit_teacher
+from conftuner_trl.rows.origins import Origin, training_records
+from conftuner_trl.teacher import probe_init
+from conftuner_trl.teacher.estimates import fit_teacher
+from conftuner_trl.teacher.probe_fit import Moments
 
 PLAIN = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
 
@@ -134,20 +135,31 @@ def test_probes_stay_quiet_on_the_start_that_prompts_share():
 def test_the_teacher_never_sees_a_questions_own_label():
     torch.manual_seed(0)
     correct, hidden = (torch.rand(200) < 0.5).float().repeat(2), torch.randn(200, 600).repeat(2, 1)
-    statistics, questions = torch.zeros(400, 1), torch.arange(200).repeat(2)
-    assert (
-        calibration_metrics(fit_teacher(hidden, statistics, correct, questions).teacher.numpy(), correct.numpy())[
-            "auroc"
-        ]
-        < 0.62
-    )
+
+    def auroc(questions):
+        teacher = fit_teacher(hidden, torch.zeros(400, 1), correct, questions).teacher
+        return calibration_metrics(teacher.numpy(), correct.numpy())["auroc"]
+
+    # Each row has a twin, which gives its label away unless the two are held out together.
+    assert auroc(torch.arange(200).repeat(2)) < 0.62 and auroc(torch.arange(400) + torch.arange(400) // 200) > 0.9
     hidden[:, :30] += correct[:, None]
-    assert (
-        calibration_metrics(fit_teacher(hidden, statistics, correct, questions).teacher.numpy(), correct.numpy())[
-            "auroc"
-        ]
-        > 0.95
-    )
+    assert auroc(torch.arange(200).repeat(2)) > 0.95
+
+
+def test_rows_know_their_origin_and_made_up_ones_are_no_evidence(model_dir, tmp_path, monkeypatch):
+    def with_negatives(labelled, unlabelled):
+        wrong = {"response": "Answer: none", "correct": False, "row_origin": Origin.MADE_UP}
+        return [*training_records(labelled, unlabelled), *(record | wrong for record in labelled * 5)]
+
+    monkeypatch.setattr("conftuner_trl.trainer.trainer.training_records", with_negatives)
+    data = [{"question": f"{i}?", "response": f"Answer: {i}", "references": [str(i)]} for i in range(5)]
+    data.append({"question": "Why?", "response": "So.", "correct": False, "row_task": "mine"})
+    trainer = make(model_dir, tmp_path, data, {"unlabelled_dataset": [{"question": "How?", "response": "So."}]})
+    trainer.train()
+    assert [row.origin for row in trainer.rows] == ["graded"] * 5 + ["given", "unlabelled"] + ["made up"] * 30
+    assert trainer.rows[5].task == "mine" and trainer.rows[7].group == trainer.rows[0].group
+    rated = trainer.calibration.reply([[0, *[float("nan")] * 5]])
+    assert rated[0] > 0.5  # five of the six real replies are right, and five of all thirty-six
 
 
 def test_ungraded_rows_are_left_out_and_one_class_still_trains(model_dir, tmp_path, caplog):

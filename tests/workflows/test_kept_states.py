@@ -8,8 +8,8 @@ from conftest import ARCHITECTURES, read_jsonl, tiny_model, weights, write_jsonl
 
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
-from conftuner_trl.trainer import trainer
-from conftuner_trl.trainer.targets import compute_targets
+from conftuner_trl.kinds import paper
+from conftuner_trl.teacher.targets import reply_targets
 
 PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago. " * 2
 
@@ -39,14 +39,14 @@ def test_cached_replies_give_the_same_for_more_work(tokenizer, architecture, opt
         pack(self, *arguments, **keywords)
         sizes.append(self.tokens.numel())
 
-    def measuring(*arguments, **keywords):
+    def measuring(study, *arguments, **keywords):
         sizes.clear()
-        targets = compute_targets(*arguments, **keywords)
-        read.append(sum(sizes))
+        targets = reply_targets(study, *arguments, **keywords)
+        read.extend([] if study.is_trial else [sum(sizes)])
         return targets
 
     monkeypatch.setattr(Packed, "__init__", counting)
-    monkeypatch.setattr(trainer, "compute_targets", measuring)
+    monkeypatch.setattr(paper, "reply_targets", measuring)
     read, results = [], {}
     for name in ("fresh", "cached"):
         assert main([*command, "--output_dir", str(tmp_path / name)]) == 0

@@ -15,9 +15,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt
+from conftuner_trl.calibration.calibrator import Calibrator
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
-from conftuner_trl.metrics.calibrator import Calibrator
 from conftuner_trl.models import loading
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
@@ -67,7 +67,7 @@ def test_a_log_trains_a_confidence_for_each_reply_and_each_field(run):
     assert min(found[method]["auroc"] for method in ("calibrated", "tuned_fields", "calibrated_fields")) > 0.85
     assert {"tuned", "logprob", "logprob_fields", "base", "constant"} <= set(found)
     assert "test, field by field" in (run / "report.html").read_text()
-    assert (run / "checkpoint-60").exists() and json.loads((run / "conftuner.json").read_text())["format_version"] == 2
+    assert (run / "checkpoint-60").exists() and json.loads((run / "conftuner.json").read_text())["format_version"] == 3
 
 
 def test_python_gives_the_runs_ratings(run):
@@ -153,7 +153,7 @@ def test_calibrate_refits_without_training(run, tmp_path, capsys):
     assert float(brier["after"]) < 0.3 < float(brier["before"])
     assert torch.equal(weights(run), weights(tmp_path / "new"))
     old, new = (ConfidentModel(folder).rater.calibration for folder in (run, tmp_path / "new"))
-    assert old.reply.uses_level and not new.reply.uses_level and new.field == old.field
+    assert old.reply.uses_level and not new.reply.uses_level and new.part == old.part
 
 
 def test_a_saved_threshold_is_used_unless_another_is_given(run, tmp_path):
@@ -188,8 +188,7 @@ def test_a_saved_threshold_is_on_the_score_that_it_came_from(run, tmp_path, caps
 def test_no_reply_is_accepted_for_being_short(run):
     model = ConfidentModel(run, threshold=0)
     for blank in ("", " \n", "<think>Hm.</think>"):
-        rating = model.rate(chat(1, blank))
-        assert (rating["confidence"], rating["calibrated"], rating["abstained"]) == (0, 0, True)
+        assert model.rate(chat(1, blank)) == {"confidence": 0, "calibrated": 0, "abstained": True}
     reply = model.rater.calibration.reply
     assert reply([[0, 99, 99, 99, 99, 0]]) == reply([[0, *reply.highest[1:5], 0]])
     model.rater.calibration = replace(model.rater.calibration, reply=Calibrator([0, 0, 1, 0, 0, 0, 0], [0, 0]))
@@ -313,7 +312,7 @@ def test_tools_and_tool_calls_are_written_as_the_template_does(model_dir):
     row = CorrectnessCollator(tokenizer, OwnPrompt()).encode({"messages": turns, "tools": tools, "expected": {"kg": 3}})
     rendered = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
     assert tokenizer.decode(row["prompt_ids"] + row["answer_ids"]) == rendered.rstrip()
-    (field,) = row["fields"]
+    (field,) = row["parts"]
     assert (field["correct"], tokenizer.decode(row["answer_ids"][field["start"] : field["stop"]])) == (False, "2")
 
 

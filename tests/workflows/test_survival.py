@@ -80,7 +80,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_only_one_interval(flags, tmp_
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr(trainer, "compute_targets", None)  # the first run's passes are reused
+    monkeypatch.setattr(trainer.Study, "read", None)  # the first run's passes are reused
     with monkeypatch.context() as patch:
         patch.setattr(trainer.ConfTunerTrainer, "_save_optimizer_and_scheduler", fill_disk)
         assert main([*command, "--save_total_limit", "2"]) == 1 and "Could not write" in capsys.readouterr().err

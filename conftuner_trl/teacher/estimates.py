@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conftuner_trl.metrics.platt import platt
+from conftuner_trl.calibration.logistic import platt
+from conftuner_trl.calibration.sentences import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
 from conftuner_trl.metrics.scores import Array
-from conftuner_trl.metrics.sentence_calibrator import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
 
 _FOLDS = 10
 RIDGE = 3.0
@@ -35,7 +35,7 @@ def fit_teacher(
         ridge: the probe's penalty.
     """
     known = ~correct.isnan()
-    features = torch.cat([probe_scores(hidden, correct, questions, ridge)[:, None], statistics], 1).double()
+    features = torch.cat([_ridge_scores(hidden, correct, questions, ridge)[1][:, None], statistics], 1).double()
     teacher, probe = (
         torch.tensor(platt(x[known].numpy(), correct[known].numpy(), x.numpy()), dtype=torch.float32)
         for x in (features, features[:, :1])
@@ -70,13 +70,8 @@ def fit_sentence_teacher(
     return Estimates(*(torch.tensor(scale(own[:, None].numpy()), dtype=torch.float32) for own in scores))
 
 
-def probe_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> Tensor:
-    """[rows] scores of a ridge regression. A labelled row's is from a fit that saw no answer to its question."""
-    return _ridge_scores(hidden, correct, questions, ridge)[1]
-
-
 def _ridge_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """The scores of the fit on all labelled rows, and those of `probe_scores`."""
+    """[rows] scores of a ridge regression on all labelled rows, and those of fits that left out the row's group."""
     known, x = ~correct.isnan(), hidden.float()
     x = (x - x[known].mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
     y = (correct - correct[known].mean()).nan_to_num()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,36 +10,30 @@ from peft import LoraConfig, get_peft_model
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.packing import shared_prefix
+from conftuner_trl.kinds import Spec
 from conftuner_trl.models.rating import tuned_levels
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.prompting.rows import LabelledRow
-from conftuner_trl.prompting.spec import Spec
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.teacher.probe_init import fresh_layers
+from conftuner_trl.teacher.study import Study
 from conftuner_trl.trainer.config import ConfTunerConfig
-from conftuner_trl.trainer.probe_init import fit_probes, fresh_layers
-from conftuner_trl.trainer.relay import build_relay
-from conftuner_trl.trainer.targets import compute_targets
-from conftuner_trl.trainer.trainer import adapter_for, objective_for
+from conftuner_trl.trainer.trainer import objective_for
 
 
 def try_training(
     base: Any, args: ConfTunerConfig, spec: Spec, levels: LevelTree, adapter: LoraConfig, rows: Sequence[LabelledRow]
 ) -> None:
     """The teacher, one layer's probes, a step's gradients and a rating, on an adapter that is then taken off again."""
-    model, objective = (
-        get_peft_model(base, adapter_for(spec, copy.deepcopy(adapter), levels)),
-        objective_for(args, spec, levels),
-    )
+    model = get_peft_model(base, spec.adapter(copy.deepcopy(adapter), levels))
+    objective = objective_for(args, spec, levels)
     prefix, positions = shared_prefix([row.prompt_ids for row in rows]), list(map(objective.positions, rows))
     forward = CachedForward(model, prefix, len(spec.invocation(levels)), 2**30, args.fast_paths)
 
-    targets = compute_targets(forward, rows, positions, levels, (), spec, progress=False)
-    if args.teacher_weight and args.probe_init is not False:
-        layers = fresh_layers(model)
-        if spec.is_verifier:  # with no probes, but frozen as it will be, since that sets the memory of a step
-            frozen = build_relay(forward, layers, lambda *_: {}, len(levels.forks), [row.tree for row in positions])
-            layers = {name: layer for name, layer in layers.items() if name not in frozen}
-        one_layer = dict(list(layers.items())[:1])
-        fit_probes(forward, objective, rows, [row.labels() for row in rows], one_layer, progress=False)
+    study = Study(forward, rows, positions, levels, is_trial=True)
+    targets = spec.teach(study)
+    if args.teacher_weight and args.probe_init is not False:  # from so few rows, the teacher's estimates may be alike
+        certain = [replace(found, probabilities=row.labels()) for row, found in zip(rows, targets, strict=True)]
+        spec.start_adapter(study, certain, fresh_layers(model))
 
     if args.activation_checkpointing:
         model.activation_checkpointing_enable()

@@ -11,16 +11,17 @@ probes, the LoRA is set by regression, in two steps:
 Everything below the top layer is then frozen. That layer learns to state the score as a level, on cached states.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.layers import depths, frozen_depth
-from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.models.base_pass import probed_layers
+from conftuner_trl.teacher.probe_init import MarkedRow, start_as_probes
+from conftuner_trl.teacher.study import Study
 
 # A fused projection gives the queries, the keys and then the values.
 _VALUES, _FUSED = ("v_proj", "qkv_proj"), "qkv_proj"
@@ -29,49 +30,47 @@ _WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear", "dense", "fc2")
 _VALUE_SIZE, _CARRIER_SIZE = 1.0, 0.2
 # The rows of a fitted `A` that are probes: for a level's first token, and for any later ones.
 _PROBE_ROWS = (0, 2)
+# There is no answer to protect. The probes are only kept from drowning the states that upper layers read.
+_QUIET = 0.25
 # LoRA layers, by the name of their `A`.
 Layers = dict[str, Any]
 
 
 @torch.no_grad()
 def build_relay(
-    forward: CachedForward,
-    layers: Layers,
-    fit: Callable[[Layers, bool], dict[str, Tensor]],
-    forks: int,
-    rows: Sequence[TokenTree],
-    label: str | None = None,
+    study: Study, layers: Layers, at_ends: Sequence[MarkedRow], on_means: Sequence[MarkedRow]
 ) -> dict[str, Tensor]:
-    """Set and freeze the adapter below the top layer, and return those weights by name.
+    """Set and freeze the adapter below the top layer, start the rest as probes, and return those weights by name.
 
-    An adapter that has no module to write the score, or none to read it, is left as it is.
+    An adapter that has no module to write the score, or none to read it, only starts as probes.
 
     Args:
-        forward: the model. It is left with the states that the `rows` have below what is trained.
+        study: its model is left with the states that the rows have below what is trained.
         layers: the adapter's untrained layers.
-        fit: gives the `A` of some layers as the model is by then, and if asked to, on the sentences' means.
-        forks: at how many tokens of a level the model has a choice.
-        rows: the training rows.
-        label: for a progress bar.
+        at_ends: the rows, marked at each sentence's last token.
+        on_means: the same, marked over each whole sentence.
     """
+    forward, fit = study.forward, partial(start_as_probes, study, quiet_weight=_QUIET)
     below, values, writers = _parts(forward.layers, layers)
     weights = {}
     if has_relay(forward.layers, layers):
         for layer in below.values():
             layer.lora_dropout["default"] = torch.nn.Identity()
-        for name, probes in fit(values, True).items():
-            _write(values[name], probes, _PROBE_ROWS[:1], _VALUE_SIZE)
+        for name in fit(on_means, values):
+            _write(values[name], _PROBE_ROWS[:1], _VALUE_SIZE)
             if name.split(".")[-4] == _FUSED:
                 values[name].lora_B["default"].weight[: -_value_size(forward.model.config.get_text_config())] = 0
-        for name, probes in fit(writers, False).items():
-            _write(writers[name], probes, _PROBE_ROWS[:forks], _CARRIER_SIZE)
+        for name in fit(at_ends, writers):
+            _write(writers[name], _PROBE_ROWS[: len(study.levels.forks)], _CARRIER_SIZE)
         weights = {
             name.replace(".lora_A.", f".{part}."): getattr(layer, part)["default"].weight.requires_grad_(False)
             for name, layer in below.items()
             for part in ("lora_A", "lora_B")
         }
-    forward.freeze_below(frozen_depth(forward.model, lambda _, parameter: parameter.requires_grad), rows, label)
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+    depth = frozen_depth(forward.model, lambda _, parameter: parameter.requires_grad)
+    forward.freeze_below(depth, [layout.tree for layout in study.layouts], study.progress("Reading with the probes"))
+    top = fit(at_ends, {name: layer for name, layer in layers.items() if name not in weights})
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()} | top
 
 
 def has_relay(stack: Sequence[Any], layers: Layers) -> bool:
@@ -103,9 +102,8 @@ def _value_size(config: Any) -> int:
     return (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) * head_size
 
 
-def _write(layer: Any, probes: Tensor, rows: Sequence[int], size: float) -> None:
+def _write(layer: Any, rows: Sequence[int], size: float) -> None:
     """Make the layer add each of those rows' scores along random signs, which all modules of its width share."""
-    layer.lora_A["default"].weight.copy_(probes)
-    for row in (row for row in rows if row < len(probes)):
+    for row in (row for row in rows if row < layer.r["default"]):
         signs = torch.randint(2, (layer.out_features,), generator=torch.Generator().manual_seed(row)) * 2.0 - 1
         layer.lora_B["default"].weight[:, row] = signs * size / layer.scaling["default"]

@@ -4,13 +4,12 @@ It is a logistic regression on a few numbers that any server can give, so it nee
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import OptimizeResult, minimize
 from scipy.special import expit, logit
 
+from conftuner_trl.calibration.logistic import Bounds, fit_logistic
 from conftuner_trl.metrics.scores import Array
 
 # The inputs, in order. All but the last rise with the chance of being right, so their weights may not be negative.
@@ -25,7 +24,6 @@ _RIDGE, _LEVEL_RIDGE = 2.0, 0.5
 _COPIED_RIDGE = 1.0
 # The level gets no weight until it helps by about this many standard errors, and likewise `copied`.
 _EVIDENCE, _COPIED_EVIDENCE = 1.0, 2.0
-Bounds = list[tuple[float | None, float | None]]
 
 
 def features(mean_level: float, logprobs: Sequence[float] | None, copied: bool = False) -> list[float]:
@@ -92,10 +90,6 @@ class Calibrator:
         ends = ((self.lowest, level.min()), (self.highest, level.max()))
         return Calibrator(both, alone, *(known and [float(end), *known[1:]] for known, end in ends))
 
-    def to_dict(self) -> dict[str, Any]:
-        """The calibrator as JSON values."""
-        return asdict(self)
-
 
 def _range(inputs: Array) -> tuple[list[float], list[float]]:
     return np.nanmin(inputs, 0).tolist(), np.nanmax(inputs, 0).tolist()
@@ -116,27 +110,23 @@ def _logistic(inputs: Array, correct: Array) -> list[float]:
     ridge = np.array([0.01, _LEVEL_RIDGE, *[_RIDGE] * (inputs.shape[1] - 1)])
     if has_copied := inputs.shape[1] == len(FEATURES):
         deviation[-1], ridge[-1] = 1.0, _COPIED_RIDGE
-    x = np.column_stack([np.ones(len(inputs)), (inputs - mean) / deviation])
+    x = (inputs - mean) / deviation
     # The slope of the log-likelihood has this standard error at a weight that is truly 0.
-    lasso = np.zeros(x.shape[1])
+    lasso = np.zeros(len(ridge))
     lasso[1] = _EVIDENCE * np.sqrt(len(correct) * correct.var())
 
-    def solve(lasso: Array, bounds: Bounds) -> OptimizeResult:
-        def loss(w: Array) -> tuple[float, Array]:
-            z = x @ w
-            value = np.sum(np.logaddexp(0, z) - correct * z) + ridge @ w**2 / 2 + lasso @ w
-            return value, x.T @ (expit(z) - correct) + ridge * w + lasso
-
-        return minimize(loss, np.zeros(x.shape[1]), jac=True, bounds=bounds)
-
     bounds: Bounds = [(None, None), *((0, 0 if name == "copied" else None) for name in FEATURES[: inputs.shape[1]])]
-    fitted = solve(lasso, bounds)
-    if fitted.x[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
+    w, loss = fit_logistic(x, correct, ridge, lasso, bounds)
+    if w[1] > 0:  # the level has shown its worth, so it is fitted without the handicap
         lasso[1] = 0
-        fitted = solve(lasso, bounds)
+        w, loss = fit_logistic(x, correct, ridge, lasso, bounds)
     if has_copied:  # a likelihood-ratio test
-        freed = solve(lasso, [*bounds[:-1], (None, None)])
-        fitted = freed if 2 * (fitted.fun - freed.fun) > _COPIED_EVIDENCE**2 else fitted
-    w = fitted.x
+        freed, freed_loss = fit_logistic(x, correct, ridge, lasso, [*bounds[:-1], (None, None)])
+        w = freed if 2 * (loss - freed_loss) > _COPIED_EVIDENCE**2 else w
+    return unstandardised(w, mean, deviation)
+
+
+def unstandardised(w: Array, mean: Array, deviation: Array) -> list[float]:
+    """The intercept and weights for raw inputs, from those that were fitted on standardised ones."""
     weights = w[1:] / deviation
     return [float(w[0] - weights @ mean), *weights.tolist()]

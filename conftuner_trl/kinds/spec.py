@@ -1,0 +1,106 @@
+"""How an adapter is trained and used. A recipe's keys become a `Spec` once, and it is saved with the adapter."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from peft import LoraConfig, PeftConfig
+from torch import Tensor
+
+from conftuner_trl.calibration.replies import Rate, ReplyCalibration
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.rows.encoding import EncodedReply
+from conftuner_trl.rows.origins import Origin
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
+from conftuner_trl.teacher.study import Study
+
+
+@dataclass(frozen=True)
+class Spec(ABC):
+    """All that there is to know about an adapter, besides its weights.
+
+    A subclass says which slots a row has, where the adapter acts, how it starts, and what gives `calibrated`.
+
+    Attributes:
+        prompt: the format of the conversations and of the confidence.
+        activated: whether the adapter acts only from the cue on. Otherwise it is a plain one, which acts everywhere.
+        writes: whether its model writes replies. Otherwise it only rates those of other models.
+        parts: `fields` or `sentences`, if each of those is rated as well as the whole reply.
+        max_new_tokens: the longest reply.
+        base_revision: the base model's revision on the Hub.
+        columns: the column flags that the training data was read with.
+        is_verifier: whether it rates each sentence of another model's reply, and reads no log-probabilities.
+        fixed_keys: the keys of `ConfTunerConfig` that can have only one value for this kind.
+        fixed_because: the reason for that.
+    """
+
+    prompt: Prompt = field(default_factory=Prompt)
+    activated: bool = False
+    writes: bool = True
+    parts: str | None = None
+    max_new_tokens: int = 512
+    base_revision: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    is_verifier: ClassVar[bool] = False
+    fixed_keys: ClassVar[Mapping[str, Any]] = {}
+    fixed_because: ClassVar[str] = ""
+
+    @property
+    def states_confidence(self) -> bool:
+        """Whether the tuned model ends each of its replies with its confidence, unasked."""
+        return self.writes and not self.activated
+
+    @property
+    def keeps_replies(self) -> bool:
+        """Whether the replies after tuning are, by construction, the very ones from before."""
+        return self.prompt.from_application or not self.writes
+
+    def levels(self, encoder: ChatEncoder) -> LevelTree:
+        """The tokens of the prompt's scale."""
+        return LevelTree(encoder, get_scale(self.prompt.scale))
+
+    def invocation(self, levels: LevelTree) -> list[int]:
+        """The tokens that switch the adapter on. A plain one has none."""
+        return levels.cue if self.activated else []
+
+    def adapter(self, config: PeftConfig | None, levels: LevelTree) -> PeftConfig | None:
+        """The adapter's config, or for an activated one a copy that acts only from its invocation on."""
+        if not self.activated:
+            return config
+        if not isinstance(config, LoraConfig):
+            raise ConfTunerError("preserve_answers needs a LoraConfig as peft_config.")
+        activated = copy.deepcopy(config)
+        activated.alora_invocation_tokens, activated.task_type = self.invocation(levels), "CAUSAL_LM"
+        return activated
+
+    def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:
+        """The row for a record that has a reply."""
+        asked, (answer, parts) = levels.encoder.prompt(self.prompt.messages(record)), self.encode_reply(record, levels)
+        about = record.get("row_group"), record.get("row_task"), record.get("row_origin", Origin.GIVEN)
+        return LabelledRow(tuple(asked), tuple(answer), record.get("correct"), tuple(parts), *about)
+
+    @abstractmethod
+    def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
+        """The reply's tokens, and its parts."""
+
+    @abstractmethod
+    def teach(self, study: Study) -> list[RowTargets]:
+        """The targets of each training row."""
+
+    @abstractmethod
+    def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
+        """Set the untrained LoRA `layers` to follow the teacher. Returns the weights that are then frozen, by name."""
+
+    @abstractmethod
+    def calibrate(
+        self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
+    ) -> ReplyCalibration:
+        """Fit `calibrated` on the training rows, once the adapter is trained."""

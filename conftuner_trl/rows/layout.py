@@ -1,0 +1,93 @@
+"""Lay a row out as one tree of tokens, and find the positions whose logits are read."""
+
+from dataclasses import dataclass
+
+from conftuner_trl.engine.packing import TokenTree
+from conftuner_trl.prompting.levels import LevelTree, Node
+from conftuner_trl.rows.row import LabelledRow
+
+
+@dataclass
+class RowLayout:
+    """A row as one tree of tokens: the prompt, the answer and the cue, then branches for the levels and the parts.
+
+    Attributes:
+        tree: the tokens.
+        slots: for each slot, the index in `tree` of each node of the level tree. The empty node is the cue's end.
+        forks: for each slot, the indices of `LevelTree.forks`.
+    """
+
+    tree: TokenTree
+    slots: list[dict[Node, int]]
+    forks: list[list[int]]
+
+
+def slot_prompts(row: LabelledRow, levels: LevelTree) -> list[tuple[int, tuple[int, ...]]]:
+    """For each slot, how many of the row's tokens come before its level, and any cue of its own after those."""
+    asked, whole = len(row.prompt_ids), len(row.prompt_ids) + len(row.answer_ids) + len(levels.cue)
+    return [(whole, ()), *((whole if part.cue_ids else asked + part.stop, part.cue_ids) for part in row.parts)]
+
+
+def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = None) -> RowLayout:
+    """The layout of a row. `spelled_level` adds the whole spelling of that level."""
+    tokens = [*row.prompt_ids, *row.answer_ids, *levels.cue]
+    branches: list[tuple[int, int]] = []
+
+    def add(token: int, parent: int) -> int:
+        branches.append((token, parent - len(tokens)))
+        return len(tokens) + len(branches) - 1
+
+    slots = []
+    for read, cue in slot_prompts(row, levels):
+        slot: dict[Node, int] = {(): read - 1}
+        for token in cue:
+            slot[()] = add(token, slot[()])
+        for node in levels.nodes(spelled_level)[1:]:
+            slot[node] = add(node[-1], slot[node[:-1]])
+        slots.append(slot)
+    return RowLayout(TokenTree(tokens, branches), slots, [[slot[fork] for fork in levels.forks] for slot in slots])
+
+
+@dataclass
+class LossPositions(RowLayout):
+    """A row's layout, and indices into its tree.
+
+    Attributes:
+        answer: the positions that predict the answer's tokens, if the loss reads them.
+        valid_next: for each position of a confidence line that is read, the tokens that may follow it.
+    """
+
+    answer: list[int]
+    valid_next: dict[int, list[int]]
+
+    def keep(self) -> list[int]:
+        """Every position whose logits are needed."""
+        return [*self.answer, *self.valid_next]
+
+
+def loss_positions(
+    row: LabelledRow, levels: LevelTree, *, spell_level: bool, write_cue: bool, answer_kl: bool, answer_loss: bool
+) -> LossPositions:
+    """The positions for one row.
+
+    Args:
+        row: the row.
+        levels: the scale's tokens.
+        spell_level: whether the model learns to finish a level and stop.
+        write_cue: whether it learns to write the cue after its answer.
+        answer_kl: whether the loss has the KL divergence along the answer.
+        answer_loss: whether it has the cross-entropy on the answer.
+    """
+    tokens = [*row.prompt_ids, *row.answer_ids, *levels.cue]
+    line_break = len(tokens) - len(levels.cue) - 1
+    # Which level a row spells out is arbitrary, but the same in every epoch.
+    layout = lay_out(row, levels, sum(tokens) % len(levels.paths) if spell_level else None)
+    valid_next = {
+        slot[node]: levels.children[node] for slot in layout.slots for node in (slot if spell_level else levels.forks)
+    }
+    if write_cue:
+        valid_next |= {i: [tokens[i + 1]] for i in range(line_break, len(tokens) - 1)}
+        if not answer_kl:  # otherwise the target of the KL divergence asks for the line break
+            valid_next[line_break - 1] = [tokens[line_break]]
+    answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
+    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next)

@@ -1,0 +1,38 @@
+"""Where training rows come from. A new origin is a name in `Origin`, and a step in `training_records`."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+from conftuner_trl.records import Record, is_gradable, updated
+
+
+class Origin(StrEnum):
+    """How a row got its label. A record carries it as `row_origin`."""
+
+    GIVEN = "given"
+    GRADED = "graded"
+    MADE_UP = "made up"
+    UNLABELLED = "unlabelled"
+
+    @property
+    def is_evidence(self) -> bool:
+        """Whether the label says how often real replies are right. `calibrated` is fitted on those rows alone."""
+        return self in (Origin.GIVEN, Origin.GRADED)
+
+
+def with_origin(record: Record) -> Record:
+    """A user's record, once the collator has labelled it."""
+    origin = Origin.GRADED if is_gradable(record) or record.get("graded_by") else Origin.GIVEN
+    return updated(record, {"row_origin": Origin.UNLABELLED if record["correct"] is None else origin})
+
+
+def training_records(labelled: Sequence[Record], unlabelled: Sequence[Record]) -> list[Record]:
+    """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`.
+
+    A record that is made from another keeps its `row_group`, so that the teacher holds the two out together.
+    """
+    # The teacher estimates these rows' labels, and their fields' if the labelled rows have fields.
+    unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None, "row_origin": Origin.UNLABELLED}
+    fields: Record = {"fields": {}} if any("fields" in record for record in labelled) else {}
+    return [*labelled, *(updated(record | fields, unknown) for record in unlabelled)]

@@ -1,0 +1,87 @@
+"""The targets of each training row's loss, from one pass of the starting model and the teacher fitted on it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conftuner_trl.calibration.sentences import sentence_features
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.base_pass import RowFeatures, probed_layers, read_rows
+from conftuner_trl.rows.layout import RowLayout
+from conftuner_trl.rows.row import LabelledRow, row_groups
+from conftuner_trl.rows.targets import RowTargets
+from conftuner_trl.teacher.estimates import fit_sentence_teacher, fit_teacher
+from conftuner_trl.teacher.study import Study
+
+_LOGPROB_FLOOR = 1e-3
+
+
+def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTargets]:
+    """Whole replies get one teacher, and fields another. `log_scale` says how they take log-probabilities."""
+    rows, groups = study.rows, row_groups(study.rows)
+    features = study.read(partial(read_rows, study.forward, levels=study.levels, stop=study.stop))
+    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
+    # Each slot is a row's index and its own within that row.
+    wholes = [(i, 0) for i in range(len(rows))]
+    fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.parts) + 1)]
+    for slots in filter(None, (wholes, fields)):
+        estimates = fit_teacher(
+            torch.stack([features[i].hidden[slot] for i, slot in slots]),
+            torch.stack([_statistics(rows[i], features[i], slot, log_scale) for i, slot in slots]),
+            torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
+            torch.tensor([groups[i] for i, _ in slots]),
+            ridge,
+        )
+        for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
+            targets[i].probabilities.append(teacher)
+            targets[i].probe.append(probe)
+    return targets
+
+
+def _statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:
+    """The summed log-probability, the summed entropy and the least log-probability, of the reply or of one field."""
+    span = slice(row.parts[slot - 1].start, row.parts[slot - 1].stop) if slot else slice(None)
+    written, entropy = features.written[span], features.entropy[span].sum()
+    statistics = torch.stack([written.sum(), entropy, written.min() if len(written) else entropy])
+    return (statistics.abs() + _LOGPROB_FLOOR).log() if log_scale else statistics
+
+
+def sentence_targets(study: Study) -> list[RowTargets]:
+    """One teacher, for sentences. Its estimate for a reply is the product of theirs."""
+    rows, counts = study.rows, [len(row.parts) for row in study.rows]
+    if not any(row.parts and row.correct is not None for row in rows):
+        raise ConfTunerError("Every labelled reply is empty, so there is no sentence to learn from.")
+    reply_of = np.repeat(np.arange(len(rows)), counts)
+    words = (sentence_features(row, [0.5] * len(row.labels()), study.levels.encoder)[1:] for row in rows)
+    estimates = fit_sentence_teacher(
+        torch.stack([states for row in study.read(partial(_sentence_states, study.forward)) for states in row]),
+        np.array([line[1:] for lines in words for line in lines]),
+        np.concatenate([row.labels()[1:] for row in rows]),
+        reply_of,
+        np.array([row.labels()[0] for row in rows]),
+        torch.tensor(row_groups(rows))[reply_of.tolist()],
+    )
+    none = torch.zeros(0, 0)  # no log-probability is read
+    return [
+        RowTargets([own.prod().item(), *own.tolist()], [probe.prod().item(), *probe.tolist()], none, none, none)
+        for own, probe in zip(estimates.teacher.split(counts), estimates.probe.split(counts), strict=True)
+    ]
+
+
+def _sentence_states(
+    forward: CachedForward, rows: Sequence[LabelledRow], layouts: Sequence[RowLayout]
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """Each row's index, and for each sentence the hidden states at its last token beside their mean over it."""
+    probed = probed_layers(len(forward.layers))
+    forward.freeze_below(min(forward.depth, probed[0]))
+    for batch in forward.batches([layout.tree for layout in layouts]):
+        replies = [range(len(rows[i].prompt_ids), len(layouts[i].tree.tokens)) for i in batch]
+        seen = forward.states([layouts[i].tree for i in batch], replies, [forward.layers[depth] for depth in probed])
+        states = torch.cat([output for _, output in seen], 1).float().cpu()
+        for i, hidden in zip(batch, states.split(list(map(len, replies))), strict=True):
+            sentences = (hidden[part.start : part.stop] for part in rows[i].parts)
+            yield i, [torch.cat([span[-1], span.mean(0)]) for span in sentences]
