@@ -53,7 +53,8 @@ def _recipe(name: str, folder: Path | None, scratch: str, flags: list[str]) -> R
 def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[int]) -> Figures:
     """Both sides answer the training rows, train for two epochs, and answer the test rows before and after.
 
-    The baseline answers at whichever of the `batch_sizes` is fastest on a sample of the rows.
+    The baseline answers at whichever of the `batch_sizes` is fastest on a sample of the rows. It leaves a reply
+    that reaches the usual limit as it is, where a run goes on to finish it.
     """
     with tempfile.TemporaryDirectory() as scratch:
         recipe = _recipe("smollm2", folder, scratch, flags)
@@ -66,7 +67,7 @@ def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[in
 
     def reply(model: Any, records: list[Record], batch_size: int) -> list[Record]:
         prompts = [collator.encoder.prompt(train.prompt.messages(record)) for record in records]
-        texts = padded_generate(model, tokenizer, prompts, batch_size, train.max_new_tokens)
+        texts = padded_generate(model, tokenizer, prompts, batch_size, train.first_limit)
         replied = [
             r | {"response": t, "confidence": parse_reply(t).confidence} for r, t in zip(records, texts, strict=True)
         ]
@@ -100,12 +101,12 @@ def _answering_seconds(experiment: Experiment, split: Split) -> float:
     """The replies alone. Rows still share their openings, but no hidden states are kept."""
     model = experiment.base
     model.reuse, model.cache_dir = Reuse(KeyValueStore(_STORE_BYTES)), None
-    answer(model, split.prompt, split.records[:2], split.max_new_tokens)  # to warm up
+    answer(model, split.prompt, split.records[:2], split.first_limit)  # to warm up
     model.forget()
 
     def answer_all() -> None:
         for chunk in in_chunks(split.records, None):
-            answer(model, split.prompt, chunk, split.max_new_tokens)
+            answer(model, split.prompt, chunk, split.max_new_tokens, first_limit=split.first_limit)
             model.forget()
 
     return without_loading(answer_all)

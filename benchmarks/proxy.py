@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import median
 from typing import Any
 
+import httpx2
 import openai
 import psutil
 
@@ -33,20 +34,70 @@ class StandIn(BaseHTTPRequestHandler):
             choices = [{"delta": {"content": word}} for word in words] + [{"delta": {}, "finish_reason": "stop"}]
             events = [json.dumps(heading | {"choices": [{"index": 0, **choice}]}) for choice in choices]
             kind, content = "text/event-stream", "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
+            # One event of that many bytes, which belongs to no reply.
+            content = f": {'x' * request.get('padding', 0)}\n\n{content}"
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.end_headers()
-        self.wfile.write(content.encode())
+        for start in range(0, len(content), 2**14):
+            self.wfile.write(content[start : start + 2**14].encode())
 
     def log_message(self, *_: Any) -> None:
         pass
 
 
-def load(url: str, pid: int, writer_port: int, requests: int, clients: int) -> dict[str, Any]:
+def start_writer(port: int) -> None:
+    ThreadingHTTPServer.request_queue_size = 256
+    threading.Thread(target=ThreadingHTTPServer(("127.0.0.1", port), StandIn).serve_forever, daemon=True).start()
+
+
+def overload(url: str, seconds: int) -> dict[str, Any]:
+    """Find how many replies a second the rater can take, and then send twice as many, whatever comes back."""
+    create: Any = openai.OpenAI(base_url=url, api_key="-", max_retries=0).chat.completions.create
+
+    def send(number: int) -> tuple[bool, float]:
+        """Whether the reply was rated, and how long it took."""
+        asked = f"Where is order {number}? " + f"Parcel {number} was packed on Monday and left by lorry. " * 8
+        started = time.perf_counter()
+        reply = create(model="-", messages=[{"role": "user", "content": asked}], user=str(20 * number))
+        return reply.choices[0].rating["confidence"] is not None, time.perf_counter() - started
+
+    with ThreadPoolExecutor(8) as pool:
+        started = time.perf_counter()
+        capacity = sum(is_rated for is_rated, _ in pool.map(send, range(64))) / (time.perf_counter() - started)
+    with ThreadPoolExecutor(1024) as pool:
+        started, sent = time.perf_counter(), []
+        for number in range(round(2 * capacity * seconds)):
+            time.sleep(max(0, started + number / (2 * capacity) - time.perf_counter()))
+            sent.append(pool.submit(send, 64 + number))
+    rated, shed = (
+        [wait for is_rated, wait in (f.result() for f in sent) if is_rated == kind] for kind in (True, False)
+    )
+    return {
+        "capacity_per_second": capacity,
+        "requests": len(sent),
+        "rated_share": len(rated) / len(sent),
+        "longest_wait_if_rated": max(rated, default=None),
+        "longest_wait_if_not": max(shed, default=None),
+    }
+
+
+def large_event(url: str) -> dict[str, Any]:
+    """The seconds that a stream takes, as a median of three, by the megabytes of its one large event."""
+
+    def stream(megabytes: int) -> float:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "user": "0", "stream": True}
+        started = time.perf_counter()
+        httpx2.post(
+            f"{url}/chat/completions", json=body | {"padding": megabytes * 10**6}, timeout=600
+        ).raise_for_status()
+        return time.perf_counter() - started
+
+    return {f"{size} MB": median(stream(size) for _ in range(3)) for size in (0, 10, 100)}
+
+
+def load(url: str, pid: int, requests: int, clients: int) -> dict[str, Any]:
     """Every other request is a stream, and the writer fails a tenth of all."""
-    ThreadingHTTPServer.request_queue_size = clients * 2
-    writer = ThreadingHTTPServer(("127.0.0.1", writer_port), StandIn)
-    threading.Thread(target=writer.serve_forever, daemon=True).start()
     create: Any = openai.OpenAI(base_url=url, api_key="-", max_retries=0).chat.completions.create
     server, memory = psutil.Process(pid), []
 
@@ -64,7 +115,7 @@ def load(url: str, pid: int, writer_port: int, requests: int, clients: int) -> d
         text = "".join((choice.delta if number % 2 else choice.message).content or "" for choice in choices)
         if text != text_of(number):
             return "different"
-        if not (rating := choices[-1].rating):
+        if (rating := choices[-1].rating)["confidence"] is None:
             return "same, unrated"
         return "same, rated" if rating["sentences"][-1]["end"] == len(text) else "crossed"
 

@@ -1,10 +1,12 @@
-"""Measure a running `conftuner serve`. docs/serving.md and docs/proxy.md explain each figure.
+"""Measure a running `conftuner serve`. docs/results.md has the figures.
 
 agreement URL RATED      compare its replies and ratings with those in a file that `conftuner predict` wrote and graded
 load URL FILE PID        send many requests at once, some malformed or dropped, and watch that process's memory
 latency MODEL FILE       time each reply and then its rating, embedded or with --upstream; this starts no server
 shift MODEL FILE         compare a verifier's ratings on --upstream with its embedded ones; nor does this
 proxy-load URL PID       many requests at once, through a proxy whose writer is a stand-in on --writer_port
+proxy-overload URL       the same writer's replies, at twice the rate that the rater can take
+proxy-event URL          a stream from it with one very large event
 proxy-delay URL WRITER   streams from a real writer, directly and through the proxy in turn
 """
 
@@ -128,25 +130,35 @@ def shift(name: str, rows: list[Any], upstream: str) -> Figures:
     return figures
 
 
+def measure_proxy(args: argparse.Namespace) -> Figures:
+    if args.measure == "proxy-delay":
+        return proxy.delay(args.target, args.file, args.requests or 20)
+    proxy.start_writer(args.writer_port)
+    if args.measure == "proxy-load":
+        return proxy.load(args.target, int(args.file), args.requests or 1000, args.clients)
+    return (
+        proxy.overload(args.target, args.seconds)
+        if args.measure == "proxy-overload"
+        else proxy.large_event(args.target)
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["agreement", "load", "latency", "shift", "proxy-load", "proxy-delay"])
+    of_a_proxy = ["proxy-load", "proxy-overload", "proxy-event", "proxy-delay"]
+    parser.add_argument("measure", choices=["agreement", "load", "latency", "shift", *of_a_proxy])
     parser.add_argument("target", help="the server's base URL, or for latency and shift the model")
-    parser.add_argument("file", help="the rows, or for a proxy its process id or its writer's base URL")
+    parser.add_argument("file", nargs="?", help="the rows, or for a proxy its process id or its writer's base URL")
     parser.add_argument("pid", type=int, nargs="?")
     parser.add_argument("--upstream")
     parser.add_argument("--rows", type=int, help="use a random sample of this many")
     parser.add_argument("--requests", type=int, help="by default, 1,000 for a load and 20 for a delay")
     parser.add_argument("--writer_port", type=int, default=8090)
     parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--seconds", type=int, default=60, help="how long the overload lasts")
     args = parser.parse_args()
-    if args.measure == "proxy-load":
-        print(
-            json.dumps(proxy.load(args.target, int(args.file), args.writer_port, args.requests or 1000, args.clients))
-        )
-        return
-    if args.measure == "proxy-delay":
-        print(json.dumps(proxy.delay(args.target, args.file, args.requests or 20)))
+    if args.measure in of_a_proxy:
+        print(json.dumps(measure_proxy(args)))
         return
     rows = read_own_records(args.file)
     rows = random.Random(0).sample(rows, args.rows) if args.rows else rows

@@ -1,4 +1,4 @@
-"""Time the product against the paper's method and stock SFTTrainer. docs/performance.md explains each figure."""
+"""Time the product against the paper's method and stock SFTTrainer. docs/results.md explains each figure."""
 
 import argparse
 import contextlib

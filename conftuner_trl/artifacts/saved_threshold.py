@@ -51,7 +51,7 @@ def score_in(file: str, records: Sequence[Record], column_read: str) -> str:
             f"{file} rates fields or sentences, and a saved threshold applies to whole replies. Give their file."
         )
     methods = {str(record.get("scored_by")) for record in records if record.get("scored_by")}
-    if not methods and "_records" in resolved(file).parts:  # an earlier release said so only in the file's name
+    if not methods and "_records" in resolved(file).parts:  # a stored run may say so only in the file's name
         methods = {resolved(file).stem}
     elif not methods and all("logprob" in r and not {"calibrated", "cue_added", "abstained"} & set(r) for r in records):
         methods = {"a method that it doesn't name"}

@@ -179,10 +179,21 @@ class ServedModel:
             slots = [[[0.0] * levels.width] * len(levels.forks)] * levels.first_slot
             prompts = prompts[len(slots) :]
             with self.engine.rating_turn:  # one by one, each goes on from the engine's cache of the last
+                if self._may_have_rated_part_of(row):
+                    self.repeatable().choice_logits(prompts[0], levels.children[()])
                 for batch in [prompts] if self.engine.takes_batches else ([prompt] for prompt in prompts):
                     slots += self._forks(batch, levels)
             found.append(levels.read(torch.tensor(slots)))
         return found
+
+    def _may_have_rated_part_of(self, row: LabelledRow) -> bool:
+        """Whether the engine may have cached an earlier turn's end token as a rating left it, with the adapter on."""
+        if not (self.engine.is_activated and self.engine.without_cache):
+            return False
+        end = self.encoder.tokenizer.eos_token_id
+        first_turn = self.encoder.prompt([{"role": "user", "content": "?"}])
+        # A system message may add an end token too, so some first turns are read again needlessly.
+        return row.prompt_ids.count(end) > first_turn.count(end)
 
     def _forks(self, starts: list[list[int]], levels: LevelTree) -> list[list[list[float]]]:
         """For each of the prompts `starts`, the [forks, width] logits of each fork's children."""

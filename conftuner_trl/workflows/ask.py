@@ -1,7 +1,7 @@
 """A tuned model, ready to answer questions and to rate replies."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -147,7 +147,6 @@ class ConfidentModel:
         encoder, cache = ChatEncoder.for_prompt(source.tokenizer(), self.prompt), Path(cache_dir) if cache_dir else None
         invocation = self.spec.invocation(self.spec.levels(encoder))
         self.local = LocalModel(source, encoder, cache, reuse=reuse, invocation_length=len(invocation))
-        self._check_length = length_check(self.prompt, encoder, self.max_new_tokens, self.max_length)
         self.served: ServedModel | None = None
         if upstream:
             self.served = ServedModel(upstream, encoder, invocation, upstream_model)
@@ -223,10 +222,13 @@ class ConfidentModel:
         """A table, read with any column flags that the run remembers, and with each row checked against the model."""
         reading = self._read(table, columns.with_remembered(self.spec.columns, table), source)
         reading.without_unratable()
-        reading.keep_only(self._check_length)
+        reading.keep_only(self._length_check())
         if isinstance(self.writer, Log):
             reading.keep_only(self.writer.check)
         return reading
+
+    def _length_check(self) -> Callable[[Record], None]:
+        return length_check(self.prompt, self.local.encoder, self.max_new_tokens, self.max_length)
 
     def _read(self, table: Table, columns: Columns, source: str) -> Reading:
         columns = replace(columns, user_template=getattr(self.prompt, "template", None))
@@ -268,8 +270,9 @@ class ConfidentModel:
         self, records: Sequence[Record], label: str | None = None, is_refit: bool = False
     ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
         """Each chunk of the records with its replies, and the calibrator's inputs if there is one or it `is_refit`."""
+        check_length = self._length_check()
         for record in records:
-            self._check_length(record)
+            check_length(record)
         writes_own = self.writer in (self.served, self.local)
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.writer, self.prompt, chunk, self.max_new_tokens)

@@ -102,6 +102,18 @@ def test_an_activated_adapter_rates_as_in_peft_and_changes_no_reply(activated, t
         ask(client, chat(1))
 
 
+def test_rating_a_turn_leaves_the_rating_of_the_next_as_it_was(activated):
+    run, arguments = activated
+    later = [*chat(1, "abc"), {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+    with llama_server([*arguments, "--parallel", "1"]) as url:
+        model = ConfidentModel(run, upstream=url)
+        rows = [
+            model.rater.encode(record) for record in model.read([("", {"messages": m}) for m in (later[:-2], later)])
+        ]
+        alone, _, after = model.served.tuned_levels([rows[1], *rows], model.rater.levels)
+    assert after["mean"] == pytest.approx(alone["mean"], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("no adapter", "has 0 adapters"), ("template", "another chat template"), ("ratings", "doesn't give this model's")],

@@ -141,6 +141,12 @@ def test_predict_warns_only_about_rows_unlike_the_training_data(run, tmp_path, c
         assert ("unlike the training data" in capsys.readouterr().err) == (name == "other")
 
 
+def test_predict_takes_a_lower_limit_on_a_rows_length(run, tmp_path, capsys):
+    file = write_jsonl(tmp_path / "new.jsonl", log(range(200, 203)))
+    assert main(["predict", str(run), file, "--output", f"{file}.csv", "--max_length", "9"]) == 1
+    assert "max_length is 9" in capsys.readouterr().err
+
+
 def test_calibrate_refits_without_training(run, tmp_path, capsys):
     # The labels are now the other way round, so the model's own confidence must lose its weight.
     rows = [
