@@ -1,5 +1,5 @@
 # accelerate launch recipes/run.py recipes/smollm3.yaml
-# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 1,000 trivia questions.
+# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 500 of the training questions.
 # Licence: Apache-2.0. Not gated.
 # The settings are Ministral's, which were chosen on SmolLM2-135M.
 

@@ -14,7 +14,7 @@ from conftuner_trl.methods.checkpoints import fit, saving
 from conftuner_trl.methods.trial import try_training
 from conftuner_trl.models.precision import device
 from conftuner_trl.records import Record, has_reply, is_gradable, labelled, updated
-from conftuner_trl.rows.origins import Origin
+from conftuner_trl.rows.origins import made_from
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.trainer import ConfTunerTrainer
@@ -39,9 +39,8 @@ class ConfTuner(Method):
             if experiment.answerer is experiment.base:
                 records = experiment.evaluator.starting_answers(replace(split, records=records), None)
             # The labels are made up, since the passes need one of each kind.
-            made_up = {"row_origin": Origin.MADE_UP, "fields": {}}
-            records = [r | {"response": r.get("response") or "?", "correct": i % 2 > 0} for i, r in enumerate(records)]
-            rows = [LabelledRow.from_dict(collator.encode(updated(record, made_up))) for record in records]
+            made_up = (made_from(r, r.get("response") or "?", i % 2 > 0) for i, r in enumerate(records))
+            rows = [LabelledRow.from_dict(collator.encode(record | {"fields": {}})) for record in made_up]
             rows = [replace(row, parts=tuple(replace(f, correct=row.correct) for f in row.parts)) for row in rows]
             try_training(experiment.base.model, args, split.spec, collator.levels, experiment.peft_config, rows)
         except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:

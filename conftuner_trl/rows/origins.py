@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
 
-from conftuner_trl.records import Record, is_gradable, updated
+from conftuner_trl.records import Record, is_gradable, updated, without
 
 
 class Origin(StrEnum):
@@ -27,11 +27,14 @@ def with_origin(record: Record) -> Record:
     return updated(record, {"row_origin": Origin.UNLABELLED if record["correct"] is None else origin})
 
 
-def training_records(labelled: Sequence[Record], unlabelled: Sequence[Record]) -> list[Record]:
-    """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`.
+def made_from(record: Record, response: str, correct: bool, origin: Origin = Origin.MADE_UP) -> Record:
+    """The record's conversation with another reply. It stays in its group, so that the two are held out together."""
+    kept = without(record, "response_ids", "tool_calls", "wrong_spans", "fields")
+    return updated(kept, {"response": response, "correct": correct, "row_origin": origin})
 
-    A record that is made from another keeps its `row_group`, so that the teacher holds the two out together.
-    """
+
+def training_records(labelled: Sequence[Record], unlabelled: Sequence[Record]) -> list[Record]:
+    """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`."""
     # The teacher estimates these rows' labels, and their fields' if the labelled rows have fields.
     unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None, "row_origin": Origin.UNLABELLED}
     fields: Record = {"fields": {}} if any("fields" in record for record in labelled) else {}

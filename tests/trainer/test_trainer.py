@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
 
 from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
-from conftuner_trl.rows.origins import Origin, training_records
+from conftuner_trl.rows.origins import made_from, training_records
 from conftuner_trl.teacher import probe_init
 from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.probe_fit import Moments
@@ -148,8 +148,7 @@ def test_the_teacher_never_sees_a_questions_own_label():
 
 def test_rows_know_their_origin_and_made_up_ones_are_no_evidence(model_dir, tmp_path, monkeypatch):
     def with_negatives(labelled, unlabelled):
-        wrong = {"response": "Answer: none", "correct": False, "row_origin": Origin.MADE_UP}
-        return [*training_records(labelled, unlabelled), *(record | wrong for record in labelled * 5)]
+        return [*training_records(labelled, unlabelled), *(made_from(r, "Answer: none", False) for r in labelled * 5)]
 
     monkeypatch.setattr("conftuner_trl.trainer.trainer.training_records", with_negatives)
     data = [{"question": f"{i}?", "response": f"Answer: {i}", "references": [str(i)]} for i in range(5)]
