@@ -39,6 +39,8 @@ class Record(TypedDict, total=False):
     # From the data.
     id: Any
     row_group: str
+    row_task: str
+    row_origin: str
     asked_as: str
     question: str
     messages: list[Message]
@@ -70,6 +72,7 @@ class Record(TypedDict, total=False):
     cue_added: bool
     # From grading.
     graded_by: str
+    was_graded: bool  # so a `correct` of None is a grader's verdict, and no gap to fill
     correct: bool | None
     fields: dict[str, FieldRating]
     sentences: list[SentenceRating]

@@ -9,6 +9,7 @@ from conftuner_trl.artifacts.calibration import write_calibration
 from conftuner_trl.artifacts.card import write_card
 from conftuner_trl.artifacts.checks import write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, write_spec
+from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.artifacts.upload import Destination, push, remove_weights_files
 from conftuner_trl.distributed import run_on_main
 from conftuner_trl.errors import ConfTunerError
@@ -31,6 +32,8 @@ class Publishing:
         if self.calibration:
             saved = source_of(folder, read_metadata(folder))
             write_calibration(folder, replace(self.calibration, weights=saved.digests()))
+        if self.traffic and self.calibration:
+            write_reference(Path(folder), self.traffic)
         if self.checks:
             write_checks(folder, self.checks)
         write_card(Path(folder), Path(folder), self.args.hub_model_id or folder)

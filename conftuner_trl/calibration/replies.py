@@ -102,6 +102,8 @@ def fit_reply_calibration(rows: Sequence[LabelledRow], targets: Sequence[RowTarg
         return Calibrator.fit_on_training_rows(part[:, 3:], part[:, 2], part[:, 1])
 
     wholes, fields = table[table[:, 0] == 0], table[table[:, 0] == 1]
-    profiles = [profile(row, found.written.tolist()) for row, found in zip(rows, targets, strict=True)]
+    profiles = [
+        profile(row, found.written.tolist()) for row, found in zip(rows, targets, strict=True) if row.origin.is_real
+    ]
     fitted = ReplyCalibration.of(fit(wholes), None if np.isnan(fields[:, 3]).all() else fit(fields), profiles)
     return replace(fitted, least_ending=min((found.ending for row, found in labelled if row.correct), default=None))

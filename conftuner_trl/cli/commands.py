@@ -186,10 +186,14 @@ def _model(args: argparse.Namespace, cache_dir: Path | None = None) -> "Confiden
 
 
 def _read(args: argparse.Namespace, file: str, *required: str) -> list[Record]:
+    return list(_reading(args, file, *required).records.values())
+
+
+def _reading(args: argparse.Namespace, file: str, *required: str) -> Reading:
     reading = read_file(file, required, _columns(args))
     for line in (*reading.notes, *(f"Skipped {row['skip_reason']}" for row in reading.skipped())):
         print(line, file=sys.stderr)
-    return list(reading.records.values())
+    return reading
 
 
 def _show(reading: Reading) -> None:
@@ -228,7 +232,10 @@ def print_threshold(args: argparse.Namespace) -> None:
     from conftuner_trl.metrics.threshold import find_threshold
 
     args.confidence_column = args.confidence_column or (None if args.column == "confidence" else args.column)
-    records = _read(args, args.file, "confidence", "correct")
+    reading = _reading(args, args.file, "confidence", "correct")
+    if reading.skips_evidence():
+        raise ConfTunerError("No promise can leave those rows out. Mend them, or leave their labels blank.")
+    records = list(reading.records.values())
     if args.save:
         from conftuner_trl.artifacts.saved_threshold import COLUMNS, score_in
         from conftuner_trl.workflows.threshold import choose_and_save

@@ -24,7 +24,8 @@ _ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
 _ANSWER_KEYS = ("value", "text", "aliases")
 _DOCUMENT_KEYS = ("page_content", "pageContent", "text", "content")
 _DOCUMENT_MARKS = (("type", "Document"), ("type", "text"))
-_YES_OR_NO = {*"true t yes y false f no n".split()}
+# These say what a reply is. Any other word only says yes or no to what its column asks.
+_VERDICT = re.compile(r"(?:in)?correct|right|wrong|pass|fail|good|bad|thumbs|up|down|(?:dis)?like|👍|👎")
 _GRADE_KEYS = ("correct", "value", "score", "rating", "label", "thumbs")
 
 
@@ -143,8 +144,7 @@ class ScaleError(ConfTunerError):
 
 def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
     """Right or wrong, or None for a row that has no grade. On a scale, `correct_from` and above is right."""
-    if found := read_object(value):  # feedback often comes with a comment
-        value = next((found[key] for key in _GRADE_KEYS if key in found), value)
+    value = _without_comment(value)
     text = re.sub(r"(?<=thumbs)[ -]?(?=up|down)", "_", read_text(value).casefold())
     if not text or text in _MISSING:
         return None
@@ -164,8 +164,14 @@ def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
 
 def read_inverted_grade(value: Any, wrong_from: float | None = None) -> bool | None:
     """The same for a column that says whether a reply is wrong. A word such as `correct` still means what it says."""
-    grade, word = read_grade(value, wrong_from), str(value).strip().casefold()
-    return grade if grade is None or word in (_RIGHT | _WRONG) - _YES_OR_NO else not grade
+    grade, word = read_grade(value, wrong_from), str(_without_comment(value)).strip().casefold()
+    return grade if grade is None or _VERDICT.match(word) else not grade
+
+
+def _without_comment(value: Any) -> Any:
+    """Feedback often comes as an object."""
+    found = read_object(value) or {}
+    return next((found[key] for key in _GRADE_KEYS if key in found), value)
 
 
 def read_confidence(value: Any) -> tuple[float, bool] | None:

@@ -38,6 +38,7 @@ _CONTENT_KEYS = (
     "parts",
     "text",
     "tool_calls",
+    "toolCalls",
     "function_call",
     "function_call_name",
     "refusal",
@@ -91,7 +92,8 @@ def is_chat(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     is_part = value.get("type") in TEXTS and set(value) <= {"type", "text", "refusal", "annotations", "citations"}
-    is_turn = _speaker(value) in ROLES or _is_unnamed_turn(value)
+    is_mail = "from" in value and "to" in value  # ShareGPT's turns have no addressee
+    is_turn = (_speaker(value) in ROLES and not is_mail) or _is_unnamed_turn(value)
     return is_turn or _is_item(value) or is_part or _inside(value) is not None or _is_api_response(value)
 
 
@@ -230,13 +232,18 @@ def _add_envelope(chat: Chat, envelope: dict[str, Any], role: str) -> None:
 
 def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
     role, extra = ROLES.get(speaker, speaker), read_object(message.get("additional_kwargs")) or {}
-    if message.get("audio") or extra.get("audio"):
-        raise ConfTunerError("a message has audio, and only text can be read. Remove it")
+    if media := [key for key in ("audio", "images", "experimental_attachments") if message.get(key) or extra.get(key)]:
+        raise ConfTunerError(f"a message has {media[0]}, and only text can be read. Remove it")
     keys = ("parts", "content", "contents", "value", "text", "refusal")
     content: Any = next(
         (item for item in [*map(message.get, keys), extra.get("refusal")] if item not in (None, "", [])), ""
     )
-    calls = [*_listed(unpacked(message.get("tool_calls"))), *_listed(message.get("invalid_tool_calls"))]
+    if (invoked := _listed(message.get("toolInvocations"))) and not message.get("parts"):  # as Vercel's UI keeps them
+        content = [*({"type": "tool-invocation", "toolInvocation": call} for call in invoked), *_listed(content)]
+    calls = [
+        *_listed(unpacked(message.get("tool_calls") or message.get("toolCalls"))),
+        *_listed(message.get("invalid_tool_calls")),
+    ]
     calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))
     if name := message.get("function_call_name"):
         calls = [{"name": name, "arguments": message.get("function_call_arguments_json")}]

@@ -9,7 +9,7 @@ from typing import Any
 from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
 from conftuner_trl.data.chat_forms import is_chat
 from conftuner_trl.data.choices import read_choices
-from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_path, is_our_log
+from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_our_replies, has_path, is_our_log
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
 from conftuner_trl.data.message_parts import read_tools
@@ -33,6 +33,8 @@ _CLASSES = {"yes", "no", "positive", "negative"}
 _OWN_COLUMNS = {*USUAL_NAMES, "expected"} - {"system", "history", "context", "choices"}
 # What a chain calls the one text that it returns.
 _OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
+# An API or a chain puts these beside a reply.
+_OF_A_RESPONSE = {"stop_reason", "finish_reason", "usage", "source_documents", "inputTextTokenCount"}
 
 
 def with_nested_columns(table: Table, columns: Columns) -> Table:
@@ -40,7 +42,8 @@ def with_nested_columns(table: Table, columns: Columns) -> Table:
     table = [(place, unflattened(row)) for place, row in table]
     names, named = {name for _, row in table for name in row}, set(columns.named().values())
     spelled = set(map(column_key, names))
-    paths = [path for path in named if column_key(path) not in spelled and has_path(table, path)]
+    groups = [f"metadata.{kind}_id" for kind in ("conversation", "session", "thread") if "metadata" in spelled]
+    paths = [path for path in (*named, *groups) if column_key(path) not in spelled and has_path(table, path)]
     envelopes = [name for name in names if column_key(name) in _ENVELOPES and name not in named]
     widened = []
     for place, row in table:
@@ -101,7 +104,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
         found |= {f"context:{name}": free.pop(name) for name in USUAL_NAMES["context"].split() if name in free}
     if columns.user_template and "messages" not in found:  # the template and system_prompt make the conversation
         found.pop("system", None)
-    if "response" in found and "response" not in columns.named() and not is_our_log(table):
+    if "response" in found and "response" not in columns.named() and not has_our_replies(table):
         _check_replies_are_plain(table, source, found["response"])
     if "references" in found and _holds_objects(table, found["references"]):
         found["expected"] = found.pop("references")
@@ -208,14 +211,15 @@ def _holds_chats(table: Table, spellings: list[str]) -> bool:
 
 def _check_replies_are_plain(table: Table, source: str, spellings: list[str]) -> None:
     """Refuse to guess whether an object is the reply's own JSON, or an envelope around its text."""
-    for cell in _cells(table, spellings) if column_key(spellings[0]) in ("output", "outputs") else ():
-        inside = opened(cell)
-        is_other = isinstance(inside, dict) and not is_chat(inside)
-        if keys := [key for key in _OUTPUT_KEYS if is_other and isinstance(inside.get(key), str)]:
-            raise ConfTunerError(
-                f"{source}: the column {spellings[0]!r} holds objects. Add --response_column {spellings[0]}.{keys[0]} "
-                f"if that is the reply, or --response_column {spellings[0]} if the whole object is."
-            )
+    name = spellings[0]
+    for inside in map(opened, _cells(table, spellings)):
+        if isinstance(inside, dict) and not is_chat(inside):
+            keys = [key for key in (*_OUTPUT_KEYS, "completion") if isinstance(inside.get(key), str)]
+            if _OF_A_RESPONSE.intersection(inside) or (keys and column_key(name) in ("output", "outputs")):
+                raise ConfTunerError(
+                    f"{source}: the column {name!r} holds objects. Add --response_column {name}.{[*keys, 'KEY'][0]} if "
+                    f"that is the reply, or --response_column {name} if the whole object is."
+                )
 
 
 def _ends_with_replies(table: Table, found: Found, free: Found) -> bool:

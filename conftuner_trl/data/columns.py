@@ -12,7 +12,8 @@ from conftuner_trl.options import option
 # For each key of a record, the column names that usually hold it, best first.
 USUAL_NAMES = {
     "id": "id question_id qid",
-    "row_group": "row_group conversation_id session_id thread_id chat_id",
+    "row_group": "row_group conversation_id session_id thread_id chat_id conversationid sessionid threadid chatid "
+    "metadata_conversation_id metadata_session_id metadata_thread_id",
     "question": "question questions prompt query problem input q instruction "
     "user_input user_message user_query inputs request text sentence",
     "messages": "messages conversation conversations contents input_messages llm_input_messages gen_ai_input_messages",
@@ -133,5 +134,10 @@ def meets(row: Mapping[str, Any], condition: str) -> bool:
 
 def is_our_log(table: Table) -> bool:
     """Whether the table is our server's log or an audit sheet, whose columns are known."""
-    marks = ({"served_at", "messages"}, {"audit", "messages", "response", "correct"})
+    marks = ({"id", "served_at", "messages", "correct"}, {"audit", "messages", "response", "correct"})
     return bool(table) and any(mark <= set(table[0][1]) for mark in marks)
+
+
+def has_our_replies(table: Table) -> bool:
+    """Whether we wrote the table. Its replies are then text, whatever they look like."""
+    return is_our_log(table) or any("scored_by" in row or "rated_by" in row for _, row in table[:1])

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
-from conftuner_trl.data.chat_forms import Chat, is_chat, to_chat
+from conftuner_trl.data.chat_forms import ROLES, Chat, is_chat, to_chat
 from conftuner_trl.data.paths import MISSING, at_path, opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.records import Message, Record, shown_question
 
-_MESSAGE_IDS = ("message_id", "messageId", "meta.message_id")
+_MESSAGE_IDS = [f"{place}{key}" for place in ("", "meta.", "feedback.") for key in ("message_id", "messageId")]
 _MESSAGES_OPENING = re.compile(
     r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
 )
@@ -33,10 +33,14 @@ def read_conversation(value: Any) -> Chat:
     return to_chat(value)
 
 
+def rated_message(row: dict[str, Any]) -> Any:
+    """The id of the message that a row or a label is about, if it names one."""
+    return next((found for path in _MESSAGE_IDS if (found := at_path(row, path)) not in (MISSING, None, "")), None)
+
+
 def up_to_rated_message(cell: Any, row: dict[str, Any]) -> Any:
     """The messages up to the one that the row's `message_id` names, where they have ids. Its label is for that one."""
-    named = next((found for path in _MESSAGE_IDS if (found := at_path(row, path)) not in (MISSING, None, "")), None)
-    turns = opened(cell) if named else None
+    turns = opened(cell) if (named := rated_message(row)) else None
     ids = [turn.get("id") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
     if not (ids and all(ids) and isinstance(turns, list)):
         return cell
@@ -76,6 +80,9 @@ def _chat_in(value: Any, role: str) -> Chat | None:
             json.JSONDecoder().raw_decode(inside.lstrip())
         except (ValueError, RecursionError) as error:
             raise ConfTunerError("the messages' JSON is cut short or damaged. Export the cell as it was") from error
+    is_listed = role == "user" and isinstance(inside, list) and inside and not is_chat(inside)
+    if is_listed and all(isinstance(turn, dict) and ROLES.keys() & map(str, turn.values()) for turn in inside):
+        raise ConfTunerError("expected a list of messages, each with a role and a content")
     is_words = role == "assistant" and isinstance(inside, list) and all(isinstance(item, str) for item in inside)
     return to_chat(value, role) if is_chat(inside) and not is_words else None
 

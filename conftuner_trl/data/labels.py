@@ -1,12 +1,15 @@
 """Give a table's rows the grades that a second file holds."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.cells import ScaleError, read_text
+from conftuner_trl.data.cells import ScaleError, read_grade, read_text
 from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_our_log, meets
+from conftuner_trl.data.conversations import rated_message
 from conftuner_trl.data.files import (
     SKIP_HINT,
     BadRow,
@@ -17,7 +20,7 @@ from conftuner_trl.data.files import (
     read_table,
     with_strings_decoded,
 )
-from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, no_vote_note
+from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, names_beside, no_vote_note
 from conftuner_trl.data.paths import MISSING, at_path
 from conftuner_trl.errors import ConfTunerError
 
@@ -33,7 +36,7 @@ _NARROWING = {
     "response": "response",
 }
 # A tracing tool keeps scores of every kind in one table, and names the kind in one of these columns.
-_KIND_NAMES = ("name", "key", "score_name", "metric", "annotation_name")
+_KIND_NAMES = ("name", "key", "score_name", "metric", "metric_name", "annotation_name")
 
 
 def selected(table: Table, condition: str | None, source: str) -> list[bool]:
@@ -46,8 +49,10 @@ def selected(table: Table, condition: str | None, source: str) -> list[bool]:
     return kept
 
 
-def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[str, Any]], list[str], Table]:
-    """For each row, the `correct` and any `wrong_spans` that its labels give. Then what to say, and any bad labels.
+def join_labels(
+    rows: Mapping[int, tuple[str, dict[str, Any]]], source: str, columns: Columns
+) -> tuple[list[dict[str, Any]], list[str], Table]:
+    """For each of the numbered rows, the `correct` and whatever else its labels give. Then notes, and any bad labels.
 
     A label is for one reply. A row whose labels disagree gets none.
     """
@@ -59,14 +64,20 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
     labels = read_table(Path(columns.labels), FileFormat(headings, columns.encoding, None, columns.skip_bad_rows))
     labels = labels if is_our_log(labels) else with_strings_decoded(labels)
     labels = list(compress(labels, selected(labels, columns.only_labels, columns.labels)))
+    table = list(rows.values())
+    if (
+        is_our_log(labels) and ours == "id" and (columns.id_column or not has_path(table, "id"))
+    ):  # as `sample` names them
+        ids = (_cell(row, columns.id_column) if columns.id_column else number for number, (_, row) in rows.items())
+        table = [(place, row | {"id": name}) for (place, row), name in zip(table, ids, strict=True)]
     names = _label_columns(labels, columns)
-    for rows, name, path, flag in (
+    for some, name, path, flag in (
         (table, source, ours, "join"),
         (labels, columns.labels, theirs, "join"),
         (labels, columns.labels, names[0], "correct_column"),
     ):
-        if not has_path(rows, path):
-            listing = ", ".join(map(str, rows[0][1]))[:300]
+        if not has_path(some, path):
+            listing = ", ".join(map(str, some[0][1]))[:300]
             raise ConfTunerError(f"{name} has no column {path!r}. Its columns are: {listing}. Name one with --{flag}.")
     cells = [next((cell for name in names if not is_blank(cell := _cell(label, name))), None) for _, label in labels]
     if all(cell is None for cell in cells):
@@ -74,7 +85,8 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
             f"The column {names[0]!r} of {columns.labels} is empty. Fill it in, or see --correct_column."
         )
     kinds = [] if is_our_log(labels) else _kinds(labels, columns, theirs)
-    read, is_volunteered = grade_reader(columns, names, cells, kinds), are_thumbs([*names, *kinds], cells)
+    described = [*names, *names_beside(labels, names)]
+    read, is_volunteered = grade_reader(columns, described, cells, kinds), are_thumbs([*described, *kinds], cells)
 
     rows_of = defaultdict(list)
     for index, (_, row) in enumerate(table):
@@ -82,12 +94,13 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
     rows_of.pop("", None)
     given: list[list[dict[str, Any]]] = [[] for _ in table]
     bad, orphans = [], 0
-    reached = max(i for i, cell in enumerate(cells) if cell is not None)  # an audit may have stopped there
+    # An audit may have stopped at its last label. One that numbers its draws says so itself, in any order.
+    reached = max(i for i, cell in enumerate(cells) if cell is not None or _cell(labels[i][1], "draw"))
     for (place, label), cell in zip(labels[: reached + 1], cells, strict=False):
         try:
             if isinstance(label, BadRow):
                 raise ConfTunerError(label.reason)
-            correct, is_audit = read(cell), str(_cell(label, "audit")).lower() == "true"
+            correct, is_audit = read(cell), _is_marked(label, "audit")
             if correct is None and not is_audit:
                 continue
             meant = _rows_meant(label, rows_of.get(_key(label, theirs), []), table, ours)
@@ -98,7 +111,8 @@ def join_labels(table: Table, source: str, columns: Columns) -> tuple[list[dict[
             bad.append((f"{place}: {error}.", label))
             continue
         more = {"wrong_spans": _cell(label, columns.wrong_spans_column or "wrong_spans"), "audit": is_audit}
-        more["volunteered"] = is_volunteered and not is_audit
+        more["volunteered"] = (is_volunteered or _is_marked(label, "volunteered")) and not is_audit
+        more |= {"draw": _cell(label, "draw"), "message_id": rated_message(label)}
         orphans += not meant
         for index in meant:
             given[index].append({"correct": correct} | {key: value for key, value in more.items() if value})
@@ -128,9 +142,11 @@ def _rows_meant(label: dict[str, Any], indices: list[int], table: Table, key: st
     if any("served_at" in table[i][1] for i in indices):
         indices = [i for i in indices if (_key(table[i][1], "choice") or "0") == (_key(label, "choice") or "0")]
     for theirs, ours in _NARROWING.items():
-        if (name := _key(label, theirs)) and (len(indices) > 1 or theirs == "reply_id"):
+        if name := _key(label, theirs):
             named = [i for i in indices if _key(table[i][1], ours) == name]
-            indices = named if named or theirs == "reply_id" else indices
+            # A labeller may have edited the reply's text, but an id names its call or none of these.
+            has_ids = theirs != "response" and (theirs == "reply_id" or all(_key(table[i][1], ours) for i in indices))
+            indices = named if named or (has_ids and ours != key) else indices
     if any(table[i][1] != table[indices[0]][1] for i in indices):
         raise ConfTunerError(
             f"{len(indices)} rows have this label's {key}, and it is for one reply. Keep the calls that users saw with "
@@ -141,6 +157,12 @@ def _rows_meant(label: dict[str, Any], indices: list[int], table: Table, key: st
 
 def _cell(row: dict[str, Any], path: str) -> Any:
     return None if (found := at_path(row, path)) is MISSING else found
+
+
+def _is_marked(label: dict[str, Any], mark: str) -> bool:
+    with suppress(ConfTunerError):  # it may be someone else's column of that name
+        return bool(read_grade(_cell(label, mark)))
+    return False
 
 
 def _key(row: dict[str, Any], path: str) -> str:

@@ -1,6 +1,7 @@
 """Refuse a log in which something that we don't know may be its source, its labels or its replies."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -20,13 +21,16 @@ Rows = list[tuple[dict[str, Any], Record]]
 _PROSE_WORDS, _PROSE_CHARACTERS, _ROWS_SEARCHED = 6, 40, 200
 # Text under such a name is about the exchange, or is another answer. The writer didn't see it.
 _COMMENTARY = re.compile(
-    r"comment|note|remark|reason|explanation|rational|critique|feedback|error|failure|title|categor|topic|tag|agent|"
+    r"comment|note|remark|reason|explanation|rational|critique|feedback|error|failure|title|categor|topic|tag|user_?agent|"
     r"url|answer|solution|expected|reference|span|sentences|fields|^input_(?:response|correct)|^earlier_|^name$|^why$"
 )
 # Inside a tool's own records, only text under such a name is suspect.
-_RECORDS = re.compile(r"meta|extra|serializ|param|event|attributes|snapshot|history|raw|log|header|^data$|^llm")
-_OF_A_SOURCE = re.compile(r"context|doc(?!string)|source(?!_?(?:code|url))|chunk|passage|retriev|knowledge|evidence")
-_OF_A_CITATION = re.compile(r"citation|annotation|_parts_source")
+_RECORDS = re.compile(r"meta|extra|serializ|param|event|attributes|snapshot|raw|(?:^|_)logs?(?:_|$)|header|^data$|^llm")
+_OF_A_SOURCE = re.compile(
+    r"context|doc(?!string)|source(?!_?(?:code|url))|chunk|passage|retriev|knowledge|evidence|attachment|"
+    r"^reference_text|^(?:chat_|conversation_)?history"
+)
+_OF_A_CITATION = re.compile(r"(?<!context_)citation|annotation|_parts_source")
 # Only a log has such columns. It may also have the second kind, and so may a quiz.
 _OF_A_LOG = re.compile(
     r"^(?:served_at|(?:trace|span|request|observation)_?id|latency.*|usage|.*_tokens|finish_reason)$"
@@ -55,6 +59,11 @@ def check_no_text_is_left(rows: Rows, taken: Collection[str], source: str, colum
                 is_record = is_wrapper or _RECORDS.search(column_key(name))
                 is_suspect = is_source or not (is_record or _COMMENTARY.search(key))
                 is_skipped = any(f"{key}_".startswith(f"{other}_") for other in skipped)
+                if key.endswith("previous_response_id") and text and not is_skipped:
+                    raise ConfTunerError(
+                        f"{source} has {path}, so the writer saw earlier turns that the row lacks. Export them too, or "
+                        f"go on without them with --ignore_columns {path}."
+                    )
                 if is_prose and is_suspect and not is_skipped and " ".join(words) not in seen:
                     raise ConfTunerError(
                         f"{source} has text in {path}, which is in no conversation. If the writer saw it, add "
@@ -71,6 +80,19 @@ def check_no_label_is_left(rows: Rows, taken: Collection[str], source: str, colu
                 f"{source} has no column with a usual name for labels, and {name!r} may hold them. Add "
                 f"--correct_column {name} if it does, or --correct_column none."
             )
+
+
+def check_no_thumb_is_copied(rows: Rows, source: str) -> None:
+    """An export may put a trace's one thumb on each of its calls, though the user saw only one of them."""
+    steps = defaultdict(set)
+    for row, record in rows:
+        if record.get("volunteered") and (trace := row.get("trace_id") or row.get("traceId")):
+            steps[str(trace), record["correct"]].add(str(row.get("name")))
+    if names := next((sorted(names) for names in steps.values() if len(names) > 1), None):
+        raise ConfTunerError(
+            f"{source} has one thumb on several calls of a trace: {', '.join(names):.100}. Keep the calls that users "
+            f"saw, as in --only_rows name={names[0]}."
+        )
 
 
 def _are_grades(cells: list[Any]) -> bool:

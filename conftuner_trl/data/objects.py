@@ -44,7 +44,7 @@ def as_replies(rows: Any) -> list[Record]:
 
 def _is_record(row: Mapping[str, Any]) -> bool:
     is_asked, is_gradable = row.get("question") or row.get("messages"), {"correct", "references", "expected"} & set(row)
-    return bool(is_asked and is_gradable and isinstance(row.get("response"), str))
+    return "prompt_ids" in row or bool(is_asked and is_gradable and isinstance(row.get("response"), str))
 
 
 def plain(value: Any, level: int = 0) -> Any:

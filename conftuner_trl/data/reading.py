@@ -12,7 +12,7 @@ from conftuner_trl.data.cells import ScaleError
 from conftuner_trl.data.chat_forms import read_system
 from conftuner_trl.data.choices import read_choices, resolve_answers
 from conftuner_trl.data.column_finding import find_columns, is_scale, with_nested_columns
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, is_our_log
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, has_our_replies, is_our_log
 from conftuner_trl.data.conversations import (
     join_conversation,
     read_conversation,
@@ -31,9 +31,9 @@ from conftuner_trl.data.files import (
     read_table,
     with_strings_decoded,
 )
-from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, no_vote_note
+from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, names_beside, no_vote_note
 from conftuner_trl.data.labels import join_labels, selected
-from conftuner_trl.data.leftovers import check_no_label_is_left, check_no_text_is_left
+from conftuner_trl.data.leftovers import check_no_label_is_left, check_no_text_is_left, check_no_thumb_is_copied
 from conftuner_trl.data.message_parts import read_tools
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
@@ -113,6 +113,12 @@ class Reading:
             if cells.read_grade(record.get("unratable")):
                 self.bad[index] = f"{self.table[index][0]}: {self.records.pop(index).get('rating_failure')}"
 
+    def skips_evidence(self) -> bool:
+        """Whether a promise would rest on any of the skipped rows, which may be the hard ones."""
+        has_audit = any(record.get("audit") for record in self.records.values())
+        rows = (self.table[index][1] for index in self.bad)
+        return bool(self.bad_labels) or any(not has_audit or not is_blank(row.get("audit")) for row in rows)
+
     def skipped(self) -> list[dict[str, Any]]:
         """The rows that were set aside, each with its `skip_reason`."""
         rows = [(problem, self.table[index][1]) for index, problem in sorted(self.bad.items())] + self.bad_labels
@@ -161,9 +167,8 @@ def read_rows(
     it `needs_labels`, a column that was only guessed to hold grades is left alone if they are on a scale.
     """
     reading, rows, is_strict = Reading(source, table, columns), {}, is_our_log(table)
-    # The replies in a file that we wrote are text, whatever they look like.
-    has_our_replies = is_strict or any("scored_by" in row or "rated_by" in row for _, row in table[:1])
-    decoded = with_strings_decoded(table) if Path(source).suffix and not has_our_replies else table
+    is_ours = has_our_replies(table)
+    decoded = with_strings_decoded(table) if Path(source).suffix and not is_ours else table
     for index, ((place, row), is_wanted) in enumerate(
         zip(decoded, selected(decoded, columns.only_rows, source), strict=True)
     ):
@@ -177,7 +182,7 @@ def read_rows(
         reading.notes.append(f"{others} rows don't have {columns.only_rows}, and are not read.")
     labels: list[dict[str, Any]] = [{}] * len(rows)
     if columns.labels or columns.join:
-        labels, said, reading.bad_labels = join_labels(list(rows.values()), source, columns)
+        labels, said, reading.bad_labels = join_labels(rows, source, columns)
         reading.notes += said
         columns = replace(columns, correct_column=None, wrong_spans_column=None, label_means=None)
         required, is_log = [key for key in required if key != "correct"], True
@@ -191,11 +196,12 @@ def read_rows(
     graded = found.get("correct", [])
     grades = [row.get(name) for _, row in widened for name in graded]
     reading.notes += no_vote_note(columns, grades)
+    described = [*graded, *names_beside(widened, graded)]
     readers = _READERS | {
         "references": lambda value: cells.read_references(value, columns.answer_separator),
-        "correct": grade_reader(columns, graded, grades),
+        "correct": grade_reader(columns, described, grades),
     }
-    readers |= {"response": cells.read_response} if has_our_replies and found.get("response") == ["response"] else {}
+    readers |= {"response": cells.read_response} if is_ours and found.get("response") == ["response"] else {}
     readers |= {"question": cells.read_text} if is_strict else {}
     # A sheet has only one way to leave a cell empty. Elsewhere a log's "" is a reply, and null is the lack of one.
     has_nulls = is_log and Path(source).suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx")
@@ -216,7 +222,7 @@ def read_rows(
             for key, spellings in found.items():
                 name = next((name for name in spellings if name in row), spellings[0])
                 where = f"{place}, column {name!r}"
-                cell = up_to_rated_message(row.get(name), row) if key == "messages" else row.get(name)
+                cell = up_to_rated_message(row.get(name), label | row) if key == "messages" else row.get(name)
                 record[key] = readers.get(key.partition(":")[0], cells.read_text)(cell)
             where, record = place, {"id": index} | record
             if reading.columns.labels:
@@ -237,11 +243,12 @@ def read_rows(
         raise ConfTunerError(f"No row of {source} can be read. The first: {next(iter(reading.bad.values()))}")
     records: list[Any] = list(reading.records.values())
     places = [table[index][0] for index in reading.records]
-    _mark_volunteered(records, are_thumbs(graded, grades))
-    if "question" in required and not is_strict and not has_our_replies:
+    _mark_volunteered(records, are_thumbs(described, grades))
+    if "question" in required and not is_ours:
         pairs = [(row, reading.records[i]) for i, (_, row) in zip(rows, widened, strict=True) if i in reading.records]
         taken = [name for names in found.values() for name in names]
         check_no_text_is_left(pairs, taken, source, columns)
+        check_no_thumb_is_copied(pairs, source)
         has_labels = columns.labels or columns.correct_column or {"correct", "references", "expected"} & set(found)
         if needs_labels and is_log and not has_labels and "wrong_spans" not in found:
             check_no_label_is_left(pairs, taken, source, columns)
@@ -272,7 +279,7 @@ def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[
         record |= {"correct": None, "wrong_spans": None}
         return
     record["correct"] = given if label else own
-    record |= {key: label[key] for key in ("wrong_spans", "volunteered") if key in label}
+    record |= {key: label[key] for key in ("wrong_spans", "volunteered", "draw") if key in label}
 
 
 def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:

@@ -98,11 +98,10 @@ class BaseForward:
             stored = store.known(row.tokens[:end]) - start if store else 0
         return len(row) - start - int(max(0, stored) * _SAVED_SHARE)
 
-    def forget_answers(self) -> None:
-        """Free the states that answering left. A plain LoRA is about to change them, so it uses no store again."""
-        if self.reuse.store:
-            self.reuse.store.clear()
-        self.reuse = self.reuse if self.invocation_length else Reuse()
+    def make_room_for(self, rows: Sequence[TokenTree]) -> None:
+        """Unless all these rows' frozen states are kept already, forget those of any others."""
+        if not all(map(self.has_read, rows)):
+            self.cache.keep_only({_key(self.prefix, row) for row in rows})
 
     def has_read(self, row: TokenTree) -> bool:
         """Whether an earlier pass has kept the row's frozen states."""

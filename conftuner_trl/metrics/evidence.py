@@ -29,14 +29,32 @@ class Evidence:
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Evidence":
         """The audit sample if there is one. Otherwise the whole file, unless its labels were volunteered."""
-        audit = [record for record in records if record.get("audit")]
-        while audit and audit[-1].get("correct") is None:  # a sheet is in random order, so its labeller may stop early
-            audit.pop()
-        if audit:  # each reply was drawn by itself, so a question that is asked often counts often
+        if audit := _as_far_as_labelled(
+            [record for record in records if record.get("audit")]
+        ):  # each reply was drawn by itself, so a question that is asked often counts often
             return cls(audit, np.arange(len(audit)), "the audit sample")
         is_labelled = any(record.get("correct") is not None for record in records)
         whole = list(records) if is_labelled and not any(record.get("volunteered") for record in records) else []
         return cls(whole, np.array(group_numbers(whole), dtype=int), "the file's replies")
+
+
+def _as_far_as_labelled(audit: list[Record]) -> list[Record]:
+    """Each reply once, without those that were drawn after the last one labelled: a labeller may stop early.
+
+    A row's `draw` names its sample and its place in that, so a sheet may be sorted, or pasted under another.
+    """
+    draws, reached = [], dict[str, int]()
+    for place, record in enumerate(audit):
+        sample, _, number = str(record.get("draw") or "").rpartition("-")
+        draws.append((sample, int(number)) if sample and number.isdecimal() else ("", place))
+        if record.get("correct") is not None:
+            reached[draws[-1][0]] = max(reached.get(draws[-1][0], 0), draws[-1][1])
+    once: dict[object, Record] = {}
+    for record, draw in zip(audit, draws, strict=True):
+        if draw[1] <= reached.get(draw[0], -1):
+            name = record.get("reply_id") or (draw, str(record.get("id")))
+            once.setdefault((name, str(record.get("choice") or 0)), record)
+    return list(once.values())
 
 
 def effective_size(wrong: Array, groups: Array) -> float:

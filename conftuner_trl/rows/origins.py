@@ -20,6 +20,11 @@ class Origin(StrEnum):
         """Whether the label says how often real replies are right. `calibrated` is fitted on those rows alone."""
         return self in (Origin.GIVEN, Origin.GRADED)
 
+    @property
+    def is_real(self) -> bool:
+        """Whether the reply is one that the writer gave. Only those say what usual replies look like."""
+        return self.is_evidence or self is Origin.UNLABELLED
+
 
 def with_origin(record: Record) -> Record:
     """A user's record, once the collator has labelled it."""

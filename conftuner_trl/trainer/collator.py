@@ -1,5 +1,6 @@
 """Label each row right or wrong, and mark where its confidence goes."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,23 +56,26 @@ class CorrectnessCollator:
 
     def label(self, row: Mapping[str, Any]) -> bool | None:
         """The row's own label, else the grader's verdict. None if there is neither."""
-        return self._graded(row)["correct"]
+        return self._graded([row])[0]["correct"]
 
-    def _graded(self, row: Mapping[str, Any]) -> Record:
-        if (correct := read_grade(row.get("correct"))) is not None:
-            return updated(row, {"correct": correct})
-        record = updated(row, {"references": read_references(row.get("references")), "correct": None})
-        return grade([record], self._grade, self.prompt.scale)[0]
+    def _graded(self, rows: Sequence[Mapping[str, Any]]) -> list[Record]:
+        """They are graded together, since a grader learns the classes from all their references."""
+        records = [updated(row, {"correct": read_grade(row.get("correct"))}) for row in rows]
+        waiting = [i for i, record in enumerate(records) if record["correct"] is None and not record.get("was_graded")]
+        asked = [records[i] | {"references": read_references(records[i].get("references"))} for i in waiting]
+        for i, record in zip(waiting, grade(asked, self._grade, self.prompt.scale), strict=True):
+            records[i] = record | {"was_graded": True}
+        return records
 
     def label_all(self, rows: Any) -> list[Record]:
-        """A list or a `Dataset` as records, each with its label, its group and its origin."""
-        graded = map(self._graded, with_groups(as_replies(rows)))
-        return [with_origin(record | {"correct": self.label(record)}) for record in graded]
+        """A list or a `Dataset` as records, each with its label, its group and its origin. Encoded rows stay so."""
+        records = as_replies(rows)
+        if any("prompt_ids" in row for row in records):
+            return records
+        return [with_origin(record | {"correct": self.label(record)}) for record in self._graded(with_groups(records))]
 
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of the row's `LabelledRow`. A row that has them is returned as it is."""
-        if "prompt_ids" in row:
-            return dict(row)
+        """The fields of the row's `LabelledRow`. The trainer calls this once for each row, after `label`."""
         record = row if isinstance(row.get("row_origin"), Origin) else self.label_all([row])[0]
         prompt = self.task_prompts.get(str(record.get("row_task")), self.prompt)
         encoded = self.kind(prompt, parts="fields" if "fields" in record else None).encode(record, self.levels)
@@ -81,11 +85,15 @@ class CorrectnessCollator:
     def encode_all(self, records: Sequence[Record], processes: int | None = None) -> Dataset:
         """Encode labelled records, in that many `processes` if given."""
         if not processes:
-            return Dataset.from_list(list(map(self.encode, records)))
-        # Mapping over indices lets the records have columns that Arrow couldn't hold.
+            return Dataset.from_list(list(map(self._encoded, records)))
+        # Only indices and text pass through Arrow here, so the records may have any columns, and any labels unknown.
         indices = Dataset.from_dict({"index": range(len(records))})
-        options = {"input_columns": "index", "remove_columns": "index", "new_fingerprint": "encoded"}
-        return indices.map(lambda index: self.encode(records[index]), num_proc=processes, **options)
+        options = {"input_columns": "index", "num_proc": processes, "new_fingerprint": "encoded"}
+        texts = indices.map(lambda index: {"row": json.dumps(self._encoded(records[index]))}, **options)["row"]
+        return Dataset.from_list(list(map(json.loads, texts)))
+
+    def _encoded(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: row[key] for key in row if key != "index"} if "prompt_ids" in row else self.encode(row)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Batch the rows.
@@ -99,7 +107,7 @@ class CorrectnessCollator:
                 with -100. A part is a sentence or a JSON field, and its span counts the reply's tokens.
             `index`: [batch], each row's place in the training set, if it has one. The teacher's targets go by it.
         """
-        labelled = [LabelledRow.from_dict(self.encode(row)) for row in rows]
+        labelled = [LabelledRow.from_dict(self._encoded(row)) for row in rows]
         if any(row.correct is None and "prompt_ids" not in given for row, given in zip(labelled, rows, strict=True)):
             raise ConfTunerError("A row has no label and could not be graded. Give it `correct`, or leave it out.")
         batch = pad_rows(labelled, self.levels)

@@ -28,8 +28,8 @@ class CalibrationEvaluation:
         return {"metrics": {name: {"tuned": found} for name, found in sets.items()}} if sets else None
 
     def _step_of_weights(self: Any) -> int:
-        has_best = self.args.load_best_model_at_end and not self.is_in_train
-        return (has_best and self.state.best_global_step) or self.state.global_step
+        best = self.state.best_model_checkpoint if self.args.load_best_model_at_end and not self.is_in_train else None
+        return int(best.rpartition("-")[2]) if best else self.state.global_step
 
     def prediction_step(
         self: Any, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None

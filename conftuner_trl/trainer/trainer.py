@@ -32,6 +32,7 @@ from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.kinds import Spec
+from conftuner_trl.metrics.drift import Traffic
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.precision import settle_parameters
 from conftuner_trl.models.rating import tuned_levels
@@ -51,8 +52,8 @@ from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
 
 logger = logging.getLogger(__name__)
-# A learning rate that is this many times the usual one, or as many times less, gets a warning.
-_UNUSUAL_RATE = 4
+# A learning rate gets a warning at this many times the usual one, and for an adapter of probes at this share of it.
+_HIGH_RATE, _LOW_RATE = 4, 1 / 16
 
 
 class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTrainer):
@@ -106,11 +107,12 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         self.study_cache = study_cache
         self.objective = objective_for(args, self.spec, data_collator.levels)
         self.targets: list[RowTargets] | None = None  # for each of `rows`
-        self.probes: dict[str, torch.Tensor] = {}
+        self.probes: dict[str, torch.Tensor] = {}  # the frozen weights, which `Publishing` saves with the others
         self.calibration: ReplyCalibration | None = None
         self.checks: list[Check] = []
-        self.reuse = Reuse()
-        self.evaluated = defaultdict(dict)
+        self.traffic: Traffic | None = None
+        self.reuse = Reuse()  # a run replaces this with the states that answering left
+        self.evaluated = defaultdict(dict)  # see `CalibrationEvaluation`
         if unlabelled_dataset and not args.teacher_weight:
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         super().__init__(
@@ -143,15 +145,21 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         """Have the teacher estimate each row's chance of being right, and start the adapter as probes for that."""
         use_own_cores()
         weights, levels = self.objective.weights, self.data_collator.levels
-        if weights.teacher or weights.answer_kl or self.args.fit_calibrated:
+        if weights.teacher or weights.answer_kl or self.args.fit_calibrated:  # these need the targets
+            # A model that learns to write the cue does so where it would have ended its reply.
             stop = stop_tokens(levels.tokenizer, self.model) if weights.format and not self.spec.activated else []
             layouts = list(map(self.objective.positions, self.rows))
+            self.cached_forward.make_room_for([layout.tree for layout in layouts])
             study = Study(self.cached_forward, self.rows, layouts, levels, stop, self.study_cache)
+            # They are kept as plain dictionaries, which torch loads without running any code.
             stored = study.kept("targets", lambda: list(map(vars, self.spec.teach(study))))
             self.targets = [RowTargets(**fields) for fields in stored]
             if self.starts_from_probes:
                 self.probes = self.spec.start_adapter(study, self.targets, fresh_layers(self.model))
-        self.cached_forward.forget_answers()
+        if self.reuse.store:
+            self.reuse.store.clear()
+        if not self.spec.activated:  # a plain LoRA is about to change the states that the store is for
+            self.cached_forward.reuse = Reuse()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """As training begins: add epochs up to `min_train_steps`, and forget what was known of any earlier weights."""
@@ -167,7 +175,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
         rows = rows_of(inputs, self.data_collator.levels)
         positions = list(map(self.objective.positions, rows))
-        # Under mixed precision, accelerate's wrapper would copy all the logits to float32. The loss does so in parts.
+        # This takes off accelerate's wrapper, which would copy all the logits to float32. The loss does so in parts.
         self.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
         with self.accelerator.autocast():
             logits = self.cached_forward.logits(model, [p.tree for p in positions], [p.keep() for p in positions])
@@ -186,7 +194,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
     def _calibrate(self) -> None:
         """Fit `calibrated` for the trained weights, and note the ratings that an engine must reproduce."""
         # Every process reads the same rows, since sharded weights are gathered in step.
-        model, levels = self.model_wrapped if self.args.shards_weights else self.model, self.data_collator.levels
+        model = self.model_wrapped if self.args.shards_weights else self.model
+        levels = self.data_collator.levels
         rate = partial(tuned_levels, self.cached_forward, model.eval(), levels=levels)
         with self.accelerator.autocast():
             self.checks = make_checks(self.spec, levels, rate)
@@ -206,16 +215,16 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         if self.spec.is_verifier and layers and (missing := missing_step(stack, layers)):
             logger.warning(f"Warning: this verifier will learn less well. {missing}.")
         usual = args.usual_learning_rate(is_peft_model(self.model), has_relay(stack, layers))
-        if args.learning_rate == args.decided_learning_rate:
+        if args.learning_rate == args.decided_learning_rate:  # it is the config's own guess, and not the user's
             args.learning_rate = args.decided_learning_rate = usual
-        elif args.learning_rate > _UNUSUAL_RATE * usual or (layers and args.learning_rate < usual / _UNUSUAL_RATE**2):
+        elif args.learning_rate > _HIGH_RATE * usual or (layers and args.learning_rate < _LOW_RATE * usual):
             logger.warning(f"Warning: learning_rate is {args.learning_rate:g}. This loss and adapter want {usual:g}.")
 
     def encode_dataset(self, rows: Any, needs_labels: bool = True) -> Any:
         """One dataset, or a mapping of several, as tokens and labels. TRL would add an end token and cut long rows."""
         if isinstance(rows, dict):
             return {name: self.encode_dataset(part) for name, part in rows.items()}
-        if "prompt_ids" in getattr(rows, "column_names", ()):
+        if "prompt_ids" in (getattr(rows, "column_names", None) or ()):
             return rows
         records = self._labelled(rows) if needs_labels else self.data_collator.label_all(rows)
         return self.data_collator.encode_all(records, self.args.dataset_num_proc)
@@ -230,6 +239,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
 
     def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
         records = training_records(self._labelled(rows), as_replies(unlabelled or ()))
+        if self.spec.keeps_replies:  # so they are like those that it will rate
+            self.traffic = Traffic.of([], [r for r in records if Origin(r.get("row_origin", "given")).is_real])
         dataset = self.data_collator.encode_all(records, self.args.dataset_num_proc)
         logger.info(f"Training on {len(dataset)} rows: {counted(Counter(dataset['origin']))}.")
         dataset = dataset.add_column("index", list(range(len(dataset))))
@@ -243,7 +254,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
 
     @cached_property
     def rows(self) -> list[LabelledRow]:
-        """The training rows as the collator hands them to the loss, by their `index`."""
+        """The training rows by their `index`. They are read off the collator's tensors, which a subclass may alter."""
         rows = []
         for row in sorted(self.train_dataset or (), key=itemgetter("index")):
             (given,) = rows_of(self.data_collator([row]), self.data_collator.levels)
@@ -258,7 +269,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
             prefix=shared_prefix([row.prompt_ids for row in self.rows]),
             invocation_length=len(self.spec.invocation(self.data_collator.levels)),
             budget=int(self.args.frozen_cache_gb * 1e9),
-            fast=self.args.fast_paths,
+            fast=self.args.fast_paths and not self.args.neftune_noise_alpha,  # cached states would have no noise
             sharded=self.args.shards_weights,
             reuse=self.reuse,
         )

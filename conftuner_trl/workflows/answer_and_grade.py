@@ -67,4 +67,5 @@ def answer_and_grade(
     writer.unload()
     graded = grade(replies, chosen, prompt.scale)
     check_enough_graded(graded, max_failed_share)
-    return graded
+    # A `Dataset` that is made of them keeps only the first row's keys.
+    return [{"hit_token_limit": False, "was_graded": True, **record} for record in graded]

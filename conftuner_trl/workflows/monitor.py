@@ -56,6 +56,8 @@ def monitor(
     kept = set(map(id, unseen(records, folder)[0]))  # the others are traffic still, but their labels say nothing
     records = [record if id(record) in kept else record | {"correct": None, "audit": None} for record in records]
     found = judge(records, column, promise, read_reference(folder))
+    if found["holds"] and reading.skips_evidence():
+        raise ConfTunerError("The promise can't be checked without the skipped rows. Mend them first.")
     notes = [*reading.notes, *([f"{len(reading.bad)} bad rows were skipped."] * bool(reading.bad))]
     return found | {"explanation": "\n".join([found["explanation"], *notes])}
 

@@ -110,12 +110,11 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
         run_on_main(lambda: folder.reach("trained", training=cost))
     results = method.evaluate(experiment, untuned)
-    if rated := [record for methods in results.values() for record in methods.get("tuned", ())]:
-        run_on_main(
-            lambda: write_reference(
-                folder.path, Traffic.of(rated, graded if experiment.spec.keeps_replies and experiment.train else ())
-            )
-        )
+    # The model is used under the prompt that is saved with it, so the sets that had that one stand for its traffic.
+    alike = [split.name for split in experiment.evaluation if split.prompt == experiment.spec.prompt] or list(results)
+    if rated := [record for name in alike for record in results[name].get("tuned", ())]:
+        unrated = graded if experiment.spec.keeps_replies and experiment.train else ()
+        run_on_main(lambda: write_reference(folder.path, Traffic.of(rated, unrated)))
     run_on_main(lambda: _save_results(folder, results, _about(experiment, graded), bool(experiment.peft_config)))
 
 

@@ -1,11 +1,11 @@
 """Pick the replies of a log to label next."""
 
+import logging
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.artifacts.provenance import row_name, without_rows
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_records, read_rows
@@ -13,7 +13,10 @@ from conftuner_trl.data.writing import check_suffix
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import check_outputs
 from conftuner_trl.records import Record, without
+from conftuner_trl.storage import fingerprint
 from conftuner_trl.workflows.prepare import inputs_of, outputs_of, plain_row, write_rows
+
+logger = logging.getLogger(__name__)
 
 
 def sample_file(
@@ -35,13 +38,24 @@ def sample_file(
     check_suffix(output)
     check_outputs("sample", outputs_of(output, columns), inputs_of(file, columns))
     table = read_table(Path(file), columns.file_format())
-    reading = read_rows(table, file, ["question", "response"], columns, needs_labels=False)
+    reading = read_rows(table, file, ["question", "response"], columns, is_log=True, needs_labels=False)
     replies = [record for record in reading.records.values() if record.get("response") is not None]
-    earlier = [row_name(record) for sheet in exclude for record in read_records(sheet, ["question"])]
-    replies = without_rows(replies[-(last or 0) :], earlier)
+    earlier = {_identity(record) for sheet in exclude for record in read_records(sheet, ["question", "response"])}
+    latest = replies[-(last or 0) :]
+    replies = [record for record in latest if _identity(record) not in earlier]
+    if exclude:
+        logger.info(f"{len(latest) - len(replies)} replies are in the earlier samples, and are not drawn again.")
     picked = random.Random(seed).sample(replies, min(size, len(replies)))
-    write_rows("sample", output, list(map(_to_label, picked)), reading)
+    name = fingerprint([seed, list(map(_identity, replies))])[:8]
+    write_rows("sample", output, [_to_label(r, f"s{name}-{number}") for number, r in enumerate(picked, 1)], reading)
     return len(picked)
+
+
+def _identity(record: Record) -> tuple[str, ...]:
+    """What is left of a reply in a sheet that has been cut down to the columns which a labeller reads."""
+    return tuple(" ".join(str(record.get(key) or "").split()) for key in ("question", "response")) + (
+        str(record["id"]),
+    )
 
 
 def check_count(flag: str, value: int | None) -> None:
@@ -50,11 +64,11 @@ def check_count(flag: str, value: int | None) -> None:
         raise ConfTunerError(f"--{flag} is {value}. It must be 1 or more.")
 
 
-def _to_label(record: Record) -> dict[str, Any]:
+def _to_label(record: Record, draw: str) -> dict[str, Any]:
     """What a person reads comes first. The ratings, which could sway them, come after the whole conversation."""
     row = plain_row(without(record, "volunteered"))
     first = {"id": row["id"], "question": record["question"], "response": record["response"], "correct": None}
-    first |= {"wrong_spans": None, "audit": True}
+    first |= {"wrong_spans": None, "audit": True, "draw": draw}
     if record.get("tool_calls"):  # the last turn then stands for the reply, calls and all
         first["response"] = None
     earlier = {f"earlier_{key}": row[key] for key in ("correct", "wrong_spans") if row.get(key) is not None}

@@ -271,3 +271,63 @@ def test_an_output_is_no_more_open_than_its_input(flags, tmp_path):
     assert main(command) == main(["run", "smollm2", *flags]) == 0
     written = [tmp_path / "plain.csv", *(tmp_path / "run").rglob("*"), *(tmp_path / "cache/answers").rglob("*")]
     assert len(written) > 20 and not [path for path in written if path.stat().st_mode & 0o077]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "message"),
+    [
+        (exchange(isBad=True), {"correct_column": "isBad"}, "label_means"),
+        (exchange(is_lie=True), {"correct_column": "is_lie"}, "label_means"),
+        (exchange(feedback={"key": "hallucination", "score": 1}), {}, "label_means"),
+        (exchange(metric="hallucination", correct=1), {}, "label_means"),
+        (exchange(scores=[{"name": "toxic", "value": 1}]), {"correct_column": "scores[0].value"}, "label_means"),
+        (exchange(history="User: When?\nAssistant: At ten on weekdays."), {}, "context_column history"),
+        (exchange(product_catalog=SOURCE), {}, "context_column product_catalog"),
+        (exchange(previous_response_id="resp_1"), {}, "earlier turns"),
+        ({"messages": [ASKED | {"attachments": [{"text": SOURCE}]}], "response": "So."}, {}, "messages.attachments"),
+        ({"messages": [ASKED | {"images": ["iVBOR"]}], "response": "So."}, {}, "has images"),
+        ({"question": "When?", "response": {"completion": "So.", "stop_reason": "end"}}, {}, "response.completion"),
+        ({"question": '[{"sender": "human", "text": "When?"}]', "response": "So."}, {}, "list of messages"),
+    ],
+)
+def test_what_is_in_doubt_is_asked_about(read, row, flags, message):
+    with pytest.raises(ConfTunerError, match=message):
+        read([row], **flags)
+
+
+def test_every_yes_is_inverted_and_no_verdict_is(read):
+    cells = ["ja", "positive", 0, {"value": "fail"}, "correct"]
+    records = read([exchange(bad=cell) for cell in cells], correct_column="bad", label_means="wrong")
+    assert [record["correct"] for record in records] == [False, False, True, False, True]
+    labels = [{"id": "a", "name": name, "value": 1} for name in ("correctness", "hallucination")]
+    with pytest.raises(ConfTunerError, match="opposite"):
+        read([exchange(id="a")], labels, join="id", only_labels="name=*", label_means="wrong")
+
+
+def test_a_label_goes_only_to_the_call_or_the_message_that_it_names(read):
+    calls = [exchange(id=name, trace_id=name[0], name=name[1:]) for name in ("arewrite", "aanswer", "banswer")]
+    labels = [{"trace_id": name[0], "observation_id": name, "correct": True} for name in ("arewrite", "banswer")]
+    assert [r["correct"] for r in read(calls, labels, join="trace_id", only_rows="name=answer")] == [None, True]
+    with pytest.raises(ConfTunerError, match="several calls"):
+        read([call | {"feedback": "down"} for call in calls])
+    turns = [*exchange("First.")["messages"], *exchange("Second.")["messages"]]
+    chat = {"id": "c", "messages": [turn | {"id": f"m{i}"} for i, turn in enumerate(turns)]}
+    assert read([chat], [{"id": "c", "messageId": "m1", "correct": False}], join="id")[0]["response"] == "First."
+
+
+def test_calls_beside_a_messages_content_are_read():
+    invoked = {"toolCallId": "c1", "toolName": "find", "args": {"q": "ferry"}, "result": {"hour": 10}}
+    assert (
+        read_messages([ASKED, {"role": "assistant", "content": "At ten.", "toolInvocations": [invoked]}]) == WITH_TOOLS
+    )
+    assert read_messages([{"role": "assistant", "content": None, "toolCalls": [CALL]}]) == WITH_TOOLS[1:2]
+
+
+@pytest.mark.parametrize("chat", [{"sessionId": "s"}, {"metadata": {"session_id": "s"}}])
+def test_a_chats_id_is_a_group_however_it_is_spelled(read, chat):
+    assert read([exchange(**chat)])[0]["row_group"] == "s"
+
+
+def test_users_labels_keep_their_mark(read):
+    assert read([exchange(helpful=True)], correct_column="helpful")[0]["volunteered"]
+    assert read([exchange(id="a")], [{"id": "a", "correct": True, "volunteered": True}], join="id")[0]["volunteered"]

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from conftest import rows, tiny_model
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
@@ -158,6 +158,8 @@ def test_rows_know_their_origin_and_made_up_ones_are_no_evidence(model_dir, tmp_
     assert [row.origin for row in trainer.rows] == ["graded"] * 5 + ["given", "unlabelled"] + ["made up"] * 30
     assert trainer.rows[5].task == "mine" and trainer.rows[7].group == trainer.rows[0].group
     rated = trainer.calibration.reply([[0, *[float("nan")] * 5]])
+    lengths = [len(row.answer_ids) for row in trainer.rows[:7]]
+    assert trainer.calibration.profile_mean[1] == pytest.approx(torch.tensor(lengths).log().mean().item())
     assert rated[0] > 0.5  # five of the six real replies are right, and five of all thirty-six
 
 
@@ -236,6 +238,41 @@ def test_a_subclass_that_alters_labels_or_tokens_trains_as_on_such_rows(model_di
     torch.testing.assert_close(adapter(trained(model_dir, tmp_path, judged, Contrary(tokenizer))), plain)
     shouted = trained(model_dir, tmp_path, data, Shouting(tokenizer))
     assert "Answer: X" in tokenizer.decode(shouted.rows[2].answer_ids) and not torch.allclose(adapter(shouted), plain)
+
+
+def test_an_override_of_encode_is_applied_once(model_dir, tokenizer, tmp_path):
+    class Smoothing(CorrectnessCollator):
+        def encode(self, row):
+            encoded = super().encode(row)
+            return encoded | {"correct": 0.9 if encoded["correct"] else 0.1}
+
+    trainer = trained(model_dir, tmp_path, rows(4), Smoothing(tokenizer))
+    assert [row.correct for row in trainer.rows] == pytest.approx([0.9, 0.1] * 2)
+
+
+def test_rows_are_graded_together_and_a_graders_abstention_stands(tokenizer):
+    replies = [("positive", "very positive"), ("very positive", "very positive")]
+    data = [
+        {"question": f"{i}?", "response": f"Answer: {said}", "references": [right]}
+        for i, (right, said) in enumerate(replies)
+    ]
+    labelled = CorrectnessCollator(tokenizer, grader="label").label_all([*data, data[1] | {"was_graded": True}])
+    assert [record["correct"] for record in labelled] == [False, True, None]
+
+
+def test_encoded_and_streamed_rows_are_taken(model_dir, tmp_path):
+    first = make(model_dir, tmp_path)
+    again = make(model_dir, tmp_path, first.train_dataset)
+    streamed = IterableDataset.from_generator(lambda: iter(rows(3)))
+    assert again.rows == first.rows and len(again.predict(streamed).predictions) == 3
+
+
+def test_unlabelled_sentences_are_encoded_in_several_processes(model_dir, tmp_path):
+    unlabelled = {"unlabelled_dataset": [{"question": f"{i}?", "response": "So. It is."} for i in range(12)]}
+    trainer = make(model_dir, tmp_path, rows(4), unlabelled, rated_parts="sentences", dataset_num_proc=2)
+    trainer.train()
+    trainer.save_model()
+    assert len(trainer.rows) == 16 and (tmp_path / "reference.json").exists()
 
 
 def test_a_collator_may_change_a_replys_length_from_step_to_step(model_dir, tokenizer, tmp_path):
