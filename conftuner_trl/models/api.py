@@ -47,3 +47,4 @@ class Api:
     async def close(self) -> None:
         """Free the connections of `post_async`."""
         await self._async_client.close()
+        del self._async_client  # another server may use this model, on another event loop

@@ -196,7 +196,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         # Every process reads the same rows, since sharded weights are gathered in step.
         model = self.model_wrapped if self.args.shards_weights else self.model
         levels = self.data_collator.levels
-        rate = partial(tuned_levels, self.cached_forward, model.eval(), levels=levels)
+        model.eval()
+        rate = partial(tuned_levels, self.cached_forward, model, levels=levels)
         with self.accelerator.autocast():
             self.checks = make_checks(self.spec, levels, rate)
             if self.targets and self.args.fit_calibrated:

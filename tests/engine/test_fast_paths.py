@@ -98,7 +98,7 @@ def test_an_unsuitable_model_takes_the_plain_path_and_says_so_once(tokenizer, ca
     model.set_attn_implementation("eager")
     assert not enable_layouts(model) and not enable_layouts(model)
     assert caplog.text.count("Using padded batches") == 1 and "not eager" in caplog.text
-    model = tiny_model(tokenizer, "gemma2", attn_implementation="sdpa")
+    model = tiny_model(tokenizer, attn_logit_softcapping=50.0)
     assert not enable_layouts(model) and "softcapping" in caplog.text
 
 

@@ -275,18 +275,14 @@ def test_unlabelled_sentences_are_encoded_in_several_processes(model_dir, tmp_pa
     assert len(trainer.rows) == 16 and (tmp_path / "reference.json").exists()
 
 
-def test_a_collator_may_change_a_replys_length_from_step_to_step(model_dir, tokenizer, tmp_path):
-    class Dropping(CorrectnessCollator):
-        rng = random.Random(0)
-
-        def __call__(self, rows):
-            batch = super().__call__(rows)
-            for mask, start in zip(batch["attention_mask"], batch["answer_position"], strict=True):
-                mask[start + 1] = self.rng.random() < 0.5
-            return batch
-
-    weights = adapter(trained(model_dir, tmp_path, rows(), Dropping(tokenizer)))
-    assert weights.any() and weights.isfinite().all()
+def test_a_token_that_a_collator_masks_is_one_that_the_reply_lacks(model_dir, tmp_path):
+    trainer = trained(model_dir, tmp_path, rows())
+    collate, row = trainer.data_collator, trainer.train_dataset[0]
+    masked = collate([row])
+    masked["attention_mask"][0, masked["answer_position"][0] + 1] = 0
+    shorter = collate([row | {"answer_ids": row["answer_ids"][:1] + row["answer_ids"][2:]}])
+    losses = [trainer.compute_loss(trainer.model.train(), batch) for batch in (masked, shorter, collate([row]))]
+    assert losses[0].isfinite() and losses[0] == losses[1] != losses[2]
 
 
 def test_repeated_rows_each_count_and_thumbs_are_labels(model_dir, tmp_path):

@@ -162,11 +162,9 @@ def test_qlora_on_gpus(flags, config, needed, tmp_path):
     assert weights(tmp_path / "run").any() and weights(tmp_path / "run").isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "storage"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")]
-)
-def test_4bit_weights_are_stored_as_floats_only_for_sharding(dtype, storage, monkeypatch):
-    recipe = load_recipe("ministral", ["--dtype", dtype])
+@pytest.mark.parametrize(("bf16", "storage"), [("true", "bfloat16"), ("false", "float32")])
+def test_4bit_weights_are_stored_as_floats_only_for_sharding(bf16, storage, monkeypatch):
+    recipe = load_recipe("ministral", ["--bf16", bf16])
     assert recipe.source().bnb_4bit_quant_storage is None
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     assert recipe.source().bnb_4bit_quant_storage == storage

@@ -13,6 +13,7 @@ from conftest import metrics, read_jsonl, weights
 
 from conftuner_trl.cli import main
 from conftuner_trl.models import cache
+from conftuner_trl.teacher import study
 from conftuner_trl.trainer import trainer
 
 STEPS = ["--max_steps", "3", "--save_steps", "1", "--per_device_train_batch_size", "3"]
@@ -80,7 +81,7 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_only_one_interval(flags, tmp_
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr(trainer.Study, "read", None)  # the first run's passes are reused
+    monkeypatch.setattr(study, "_save", None)  # the first run's passes are reused, so there is none to store
     with monkeypatch.context() as patch:
         patch.setattr(trainer.ConfTunerTrainer, "_save_optimizer_and_scheduler", fill_disk)
         assert main([*command, "--save_total_limit", "2"]) == 1 and "Could not write" in capsys.readouterr().err
