@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from conftuner_trl.workflows.answer_and_grade import answer_and_grade
     from conftuner_trl.workflows.ask import ConfidentModel
     from conftuner_trl.workflows.cascade import ask_cascade
+    from conftuner_trl.workflows.voting import ask_vote
 
 # Imported on first use, so that commands which need no model don't wait for torch.
 _MODULES = {
@@ -32,6 +33,7 @@ _MODULES = {
     "Roles": "models.roles",
     "answer_and_grade": "workflows.answer_and_grade",
     "ask_cascade": "workflows.cascade",
+    "ask_vote": "workflows.voting",
     "calibration_metrics": "metrics.scores",
     "mark_doubtful": "prompting.sentences",
     "tokenized_brier_score": "trainer.loss",
@@ -49,6 +51,7 @@ __all__ = [
     "Roles",
     "answer_and_grade",
     "ask_cascade",
+    "ask_vote",
     "calibration_metrics",
     "mark_doubtful",
     "tokenized_brier_score",

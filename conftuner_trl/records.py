@@ -41,6 +41,9 @@ class Record(TypedDict, total=False):
     row_group: str
     row_task: str
     row_origin: str
+    row_weight: float
+    row_opening: list[Message]
+    task_seen: bool
     asked_as: str
     question: str
     messages: list[Message]
@@ -116,6 +119,11 @@ def failures(records: Iterable[Mapping[str, Any]]) -> Counter[str]:
 def is_gradable(record: Record) -> bool:
     """Whether the record says what a right reply is."""
     return bool(record.get("references")) or "expected" in record
+
+
+def has_label(record: Record) -> bool:
+    """Whether the record has a grade, or what to grade a reply by."""
+    return record.get("correct") is not None or is_gradable(record)
 
 
 def accepted(record: Record) -> list[Any]:

@@ -8,6 +8,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 # Data
 train_data: quickstart
 eval_data: quickstart
+varied_prompt_share: 0.5
 
 # Adapter
 lora_r: 20

@@ -21,6 +21,7 @@ drop_overlap: true
 chat_template_kwargs: {enable_thinking: true}
 max_new_tokens: 2048
 generation_batch_size: 16
+varied_prompt_share: 0.5
 
 # Adapter
 lora_r: 20

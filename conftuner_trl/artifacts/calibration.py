@@ -11,7 +11,7 @@ from conftuner_trl.calibration.sentences import SentenceCalibration
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def write_calibration(folder: str | Path, calibration: ReplyCalibration) -> None:
@@ -41,5 +41,5 @@ def read_calibration(name: str) -> ReplyCalibration | None:
         saved["profile_deviation"],
         saved.get("weights"),
         saved.get("least_ending"),
-        **({"wording": saved["wording"]} if "wording" in saved else {}),
+        **{key: saved[key] for key in ("wording", "is_checked") if key in saved},
     )

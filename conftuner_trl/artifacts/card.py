@@ -10,12 +10,15 @@ from huggingface_hub import EvalResult, ModelCardData, metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.utils import cached_file
 
+from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.figures import save_reliability
 from conftuner_trl.artifacts.metadata import read_metadata, spec_of
 from conftuner_trl.artifacts.report import verdicts
 from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.artifacts.verdict import UNCHECKED
 from conftuner_trl.data.tasks import TASKS
-from conftuner_trl.metrics.formatting import metrics_table, set_title
+from conftuner_trl.metrics.formatting import metrics_table, set_title, summary_table
+from conftuner_trl.metrics.overview import overall_verdict, task_means
 from conftuner_trl.metrics.scores import columns, complete
 from conftuner_trl.prompting.scales import CUE
 from conftuner_trl.storage import read_json, read_own_records, write_text
@@ -85,6 +88,10 @@ def write_card(target: Path, run: Path, name: str) -> None:
         black_box=saved["black_box"],
         tables={set_title(set_name, methods): metrics_table(methods) for set_name, methods in results.items()},
         verdicts=[found.get("verdicts", {}).get(set_name) for set_name in results],
+        means=summary_table(means) if (means := task_means(results)) else None,
+        overall_verdict=overall_verdict(results),
+        unchecked=None if getattr(read_calibration(str(target)), "is_checked", True) else UNCHECKED,
+        is_general=spec_of(saved).states_confidence and not saved["opening_messages"],
         has_rivals=any(len(methods) > 1 for methods in results.values()),
         diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
         recipe={key: json.dumps(value) for key, value in recipe.items()},
@@ -140,8 +147,12 @@ def _public(key: str, value: Any) -> Any:
     """A file or folder by its name alone."""
     if isinstance(value, list):
         return [_public(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _public(name, item) for name, item in value.items() if not _PRIVATE.fullmatch(name)}
     if not isinstance(value, str) or key in ("system_prompt", "examples", "user_template"):
         return value
+    if key.endswith("_data") and value.startswith("{"):
+        return _public(key, json.loads(value))
     task, _, rest = value.partition(":")
     if task in TASKS and rest:
         return f"{task}:{Path(rest).name}"

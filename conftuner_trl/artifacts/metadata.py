@@ -14,7 +14,7 @@ from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Only these are taken from the saved file, which may come from anyone.
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 

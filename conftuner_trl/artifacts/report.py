@@ -12,7 +12,7 @@ from conftuner_trl.artifacts.figures import method_chart, risk_chart
 from conftuner_trl.artifacts.verdict import findings, in_plain_words, verdict
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.comparison import chance_ece, compare
-from conftuner_trl.metrics.formatting import figure
+from conftuner_trl.metrics.formatting import figure, set_title
 from conftuner_trl.metrics.scores import Metrics, columns, complete, score
 from conftuner_trl.prompting.sentences import DOUBTFUL, best_rating, pieces_of
 from conftuner_trl.records import Record, accepted
@@ -34,6 +34,7 @@ _OWN_KEYS = {
     "calibrated",
     "cue_added",
     "row_group",
+    "task_seen",
     "scored_by",
     "rated_by",
     "volunteered",
@@ -81,8 +82,8 @@ def _by_section(sets: dict[str, dict[str, list[Record]]]) -> Iterator[tuple[str,
         suffixes = {key: max(filter(key.endswith, _PARTS), key=len) for key in methods}
         for suffix, (title, unit) in _PARTS.items():
             if own := {key.removesuffix(suffix): rows for key, rows in methods.items() if suffixes[key] == suffix}:
-                form = next((row.get("asked_as") for rows in own.values() for row in rows), None)
-                yield ", ".join(filter(None, [name, form and f"in its {form} form", title])), own, unit
+                heading = set_title(name, {key: score(rows[:1]) for key, rows in own.items()})
+                yield ", ".join(filter(None, [heading, title])), own, unit
 
 
 def _judge(methods: dict[str, list[Record]]) -> dict[str, Any]:

@@ -5,6 +5,11 @@ from conftuner_trl.metrics.scores import Array, Metrics
 
 _MAX_ECE = 0.1
 WORD_RIVALS = ("overlap", "tfidf")
+UNCHECKED = (
+    "This verifier learned from made-up rows alone. Its `calibrated` ranks replies, but its scale is unchecked, and no "
+    "threshold is promised. To check it, draw an audit with `conftuner sample LOG --size 200 --output audit.xlsx`, "
+    "label that, and give it to `conftuner threshold` or `conftuner calibrate`."
+)
 _TITLES = {
     "base": "the base model's",
     "constant": "a constant",

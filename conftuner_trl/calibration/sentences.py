@@ -26,6 +26,8 @@ _SCORE_RIDGE, _OVERLAP_RIDGE = 0.1, 10.0
 FIRST_GUESS, ROUNDS = 0.8, 3
 # The tuned model's levels give only a slope and an offset, so this many sentences are enough.
 _SENTENCES_READ = 512
+# With no real label, this share of a writer's sentences is taken to be right.
+_USUAL_SHARE = 0.85
 
 
 def text_of(tokens: Sequence[int], encoder: ChatEncoder) -> str:
@@ -76,11 +78,12 @@ class SentenceCalibration(ReplyCalibration):
     """`part` is for each sentence, and `reply` for the product of the sentences' estimates.
 
     A stored file may have `wording`: a weight for each hashed bucket of a reply's words, whose score is one more input
-    to `reply`. It is applied, and never fitted.
+    to `reply`. It is applied, and never fitted. `is_checked` is false until it is fitted on real labels.
     """
 
     part: Calibrator
     wording: list[float] | None = None
+    is_checked: bool = True
 
     inputs: ClassVar[tuple[str, ...]] = ("level", *OVERLAP_FEATURES)
 
@@ -103,6 +106,13 @@ class SentenceCalibration(ReplyCalibration):
         wholes[:, 0] = log_odds(all_right(chances, reply_of, len(rows)))
         return cls.of(fit_on_score(wholes, correct), sentence, list(map(word_profile, rows, inputs)))
 
+    def unchecked(self, made_up_share: float, profiles: Sequence[Sequence[float]]) -> "SentenceCalibration":
+        """For real replies with those profiles, after a fit on made-up sentences of which that share were right."""
+        usual, made_up = log_odds([_USUAL_SHARE, made_up_share]).tolist()
+        part = replace(self.part, weights=[self.part.weights[0] + usual - made_up, *self.part.weights[1:]])
+        product = Calibrator([0.0, 1.0, *[0.0] * len(OVERLAP_FEATURES)], [0.0, 0.0])
+        return replace(self.of(product, part, profiles), is_checked=False)
+
     def estimate(self, inputs: list[list[float]], text: str = "") -> list[float | None]:
         """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
         sentences, others = self.part(inputs[1:]).tolist(), inputs[0][1:]
@@ -120,11 +130,18 @@ def fit_sentence_calibration(
     """At the end of training.
 
     The tuned model has seen the labels, so they are fitted with the probe's out-of-fold scores in its levels' place.
-    The levels then take that place to the extent that they have learned to follow the teacher.
+    The levels then take that place to the extent that they have learned to follow the teacher. Made-up rows are used
+    only if there is no real label.
     """
-    labelled = [(row, found) for row, found in zip(rows, targets, strict=True) if row.origin.is_evidence and row.parts]
+    pairs = [(row, found) for row, found in zip(rows, targets, strict=True) if row.parts]
+    evidence = [(row, found) for row, found in pairs if row.origin.is_evidence]
+    labelled = evidence or [(row, found) for row, found in pairs if row.correct is not None]
     inputs = [sentence_features(row, found.probe, encoder) for row, found in labelled]
     fitted = SentenceCalibration.fit([row for row, _ in labelled], inputs)
+    if not evidence:
+        share = float(np.mean([label for row, _ in labelled for label in row.labels()[1:]]))
+        real = [(row, sentence_features(row, found.probe, encoder)) for row, found in pairs if row.origin.is_real]
+        fitted = fitted.unchecked(share, [word_profile(*pair) for pair in real])
     random.Random(0).shuffle(labelled)
     read = labelled[: 1 + bisect(list(accumulate(len(row.parts) for row, _ in labelled)), _SENTENCES_READ)]
     levels = dict(rate([row for row, _ in read]))

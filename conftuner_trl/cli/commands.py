@@ -116,13 +116,15 @@ def serve_model(args: argparse.Namespace) -> None:
     settings = ServerSettings.of(**{option.name: getattr(args, option.name) for option in fields(ServerSettings)})
     if not (all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client")))):
         raise ConfTunerError("The server needs an extra. In your clone, run: pip install '.[serve]'")
+    if not args.model and not (args.writer_url and args.log):
+        raise ConfTunerError("Give a model to serve. Or, to log another API's replies, give --writer_url and --log.")
     settings.check_access()
     log = ReplyLog(Path(args.log)) if args.log else None
 
     from conftuner_trl.serving.app import serve
 
     with suppress(KeyboardInterrupt):
-        serve(_model(args), settings, log)
+        serve(_model(args) if args.model else None, settings, log)
 
 
 def sample_log(args: argparse.Namespace) -> None:
@@ -268,7 +270,16 @@ def report_files(args: argparse.Namespace) -> None:
 
 
 def ask_question(args: argparse.Namespace) -> None:
-    result = _model(args).ask(args.question, args.context, args.response)
+    from conftuner_trl.workflows.voting import ask_vote
+
+    if args.vote and args.response is not None:
+        raise ConfTunerError("--vote samples the model's own answers, so it can't go with --response.")
+    model = _model(args)
+    result = (
+        ask_vote(model, args.question, args.context)
+        if args.vote
+        else model.ask(args.question, args.context, args.response)
+    )
     if args.json:
         rare = ("sentences", "failure")
         print(json.dumps({key: value for key, value in asdict(result).items() if value is not None or key not in rare}))

@@ -76,6 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     ask.add_argument("question")
     ask.add_argument("--context", help="text to show before the question")
     ask.add_argument("--response", help="a reply to rate, in place of the model's own")
+    ask.add_argument("--vote", action="store_true", help="if the answer is doubtful, sample more and take a vote")
     ask.set_defaults(command=commands.ask_question)
 
     predict = subcommands.add_parser("predict", help="answer and rate every row of a file")
@@ -93,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="serve OpenAI's chat completions, with a rating on each reply",
         epilog=f"If {KEY_VARIABLE} is set, clients must send it as their API key.",
     )
-    serve.add_argument("model", help=_MODEL)
+    serve.add_argument("model", nargs="?", help=f"{_MODEL}; without one, it only logs the replies of --writer_url")
     serve.add_argument("--log", metavar="FILE", help="append each reply to this .jsonl file, to label and train on")
     for setting in fields(ServerSettings):
         described = setting.metadata["help"] + f" (default: {setting.default})" * bool(setting.default)
@@ -128,8 +129,8 @@ def build_parser() -> argparse.ArgumentParser:
     with_recipe_keys(
         "evaluate", commands.evaluate_adapter, "measure a tuned model on other questions, or in another form"
     )
-    revise = with_recipe_keys("self-correct", commands.revise_answers, "revise the answers that the model is unsure of")
-    revise.add_argument("--threshold", type=float, default=0.5, help="revise below this confidence")
+    revise = with_recipe_keys("self-correct", commands.revise_answers, "take a vote on the answers that are doubtful")
+    revise.add_argument("--threshold", type=float, default=0.5, help="go on until an answer is this sure")
     cascade = with_recipe_keys("cascade", commands.route_answers, "send the least confident answers to --strong_model")
     cascade.add_argument("--budget", type=float, help="the largest share of questions to send, such as 0.3")
     cascade.add_argument("--threshold", type=float, help="send the answers below this confidence")

@@ -6,21 +6,23 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.sources import QuestionSet, load_questions, local_file, name_apart
+from conftuner_trl.data.entries import Entry
+from conftuner_trl.data.sources import QuestionSet, load_log, load_questions, name_apart
 from conftuner_trl.data.splits import overlap, related, sample, split_by_question
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.groups import with_groups
 from conftuner_trl.options import option
-from conftuner_trl.records import Record, is_gradable, without
+from conftuner_trl.records import Record, has_label, without
 
 logger = logging.getLogger(__name__)
+_MOST_WITHOUT_LABELS = 4_000
 
 
 @dataclass
 class DataConfig(Columns):
     """The keys that say where the questions are, and how many of them to use."""
 
-    train_data: list[str] | None = option(None, "Files, task names, task:file or Hub datasets to train on.")
+    train_data: list[str] | None = option(None, "Files, task names, task:file, Hub datasets or mappings to train on.")
     eval_data: list[str] | None = option(None, "The same, to evaluate on. By default, part of train_data.")
     unlabelled_data: list[str] | None = option(None, "More rows to train on, with no grades: the teacher labels them.")
     eval_share: float = option(0.2, "The share of questions held out when there is no eval_data.")
@@ -31,35 +33,52 @@ class DataConfig(Columns):
 
     def files(self) -> list[str]:
         """The files among the sources."""
-        return [
-            file
-            for source in (*(self.train_data or ()), *(self.eval_data or ()), *(self.unlabelled_data or ()))
-            if (file := local_file(source))
-        ] + [*filter(None, [self.labels])]
+        given = (*(self.train_data or ()), *(self.eval_data or ()), *(self.unlabelled_data or ()))
+        entries = list(map(Entry.of, given))
+        labels = filter(None, [self.labels, *(entry.flags.get("labels") for entry in entries)])
+        return [*(file for entry in entries for file in entry.files()), *labels]
 
 
-def select_for_training(data: DataConfig, seed: int) -> tuple[list[QuestionSet], list[QuestionSet]]:
+def select_for_training(
+    data: DataConfig, seed: int, needs_labels: bool = True
+) -> tuple[list[QuestionSet], list[QuestionSet]]:
     """The training sets and the evaluation sets, which share no question."""
     if not data.train_data:
         raise ConfTunerError("train_data is not set. Add --train_data with a file, a task name or a Hub dataset.")
-    train = [load_questions(source, True, data) for source in data.train_data]
+    train = [load_questions(given, True, data) if needs_labels else load_log(given, data) for given in data.train_data]
     evaluation = _evaluation_sets(data, train, seed)
     evaluated = [record for questions in evaluation for record in questions.records]
     for questions in train:
         questions.records = _training_sample(questions, data, seed)
         if data.eval_data or len(train) > 1:
             _keep_apart(questions, evaluated, data.drop_overlap)
+    _cut_to_fractions(train, seed)
     return train, evaluation
 
 
-def _has_label(record: Record) -> bool:
-    return record.get("correct") is not None or is_gradable(record)
+def _cut_to_fractions(train: Sequence[QuestionSet], seed: int) -> None:
+    """As TRL does: to the largest mixture with those shares in which no row is repeated."""
+    fractions = [fraction for questions in train if (fraction := questions.entry.fraction)]
+    if fractions and len(fractions) < len(train):
+        raise ConfTunerError("Give a `fraction` to every training set, or to none.")
+    pairs = list(zip(train, fractions, strict=False))
+    size = min((len(questions.records) / fraction for questions, fraction in pairs), default=0)
+    for questions, fraction in pairs:
+        questions.records = sample(questions.records, max(1, round(size * fraction)), seed)
 
 
 def _training_sample(questions: QuestionSet, data: DataConfig, seed: int) -> list[Record]:
     """At most `max_train_samples` labelled rows, and the share of a log's other rows that goes with those."""
-    others = [record for record in questions.records if not _has_label(record)]
-    chosen = sample(list(filter(_has_label, questions.records)), data.max_train_samples, seed)
+    others = [record for record in questions.records if not has_label(record)]
+    most = questions.entry.max_samples or data.max_train_samples
+    if len(others) == len(questions.records):
+        chosen = sample(others, most or _MOST_WITHOUT_LABELS, seed)
+        logger.warning(
+            f"{questions.source} has no labels, so rows are made up from {len(chosen)} of its {len(others)} replies. "
+            "If a column holds labels, name it with --correct_column."
+        )
+        return chosen
+    chosen = sample(list(filter(has_label, questions.records)), most, seed)
     unlabelled = sample(others, max(0, int(data.unlabelled_per_label * len(chosen))), seed)
     if others:
         logger.info(
@@ -75,9 +94,8 @@ def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[Questio
     sets = [load_questions(source, True, data, labelled=False) for source in data.unlabelled_data or ()]
     for questions in sets:
         _keep_apart(questions, evaluated, drop_overlap=True)
-        questions.records = [
-            without(record, "references", "expected", "correct", "wrong_spans") for record in questions.records
-        ]
+        chosen = sample(questions.records, questions.entry.max_samples, 0)
+        questions.records = [without(record, "references", "expected", "correct", "wrong_spans") for record in chosen]
     return sets
 
 
@@ -101,20 +119,21 @@ def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) 
     for questions in sets:
         questions.records = list(islice(grouped, len(questions.records)))
     if not evaluation:
-        for questions in train:
+        for questions in (questions for questions in train if any(map(has_label, questions.records))):
             held_out = split_by_question(_labelled(questions), data.eval_share, seed)[1]
             groups = {record["row_group"] for record in held_out}
             questions.records = [record for record in questions.records if record["row_group"] not in groups]
             evaluation.append(replace(questions, records=held_out))
     name_apart(evaluation)
     for questions in evaluation:
-        questions.records = sample(_labelled(questions), data.max_eval_samples, seed)
+        most = (data.eval_data and questions.entry.max_samples) or data.max_eval_samples
+        questions.records = sample(_labelled(questions), most, seed)
     return evaluation
 
 
 def _labelled(questions: QuestionSet) -> list[Record]:
     """A row with no label is never a test row."""
-    if not (records := list(filter(_has_label, questions.records))):
+    if not (records := list(filter(has_label, questions.records))):
         raise ConfTunerError(f"No row of {questions.source} has a label. Check --correct_column.")
     return records
 

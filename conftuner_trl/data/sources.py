@@ -8,30 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import READERS, BadRow, Table, column_key, from_arrow, read_table
+from conftuner_trl.data.entries import Entry
+from conftuner_trl.data.files import BadRow, Table, column_key, from_arrow, read_table
 from conftuner_trl.data.leftovers import sign_of_a_log
 from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Record, is_gradable, without
+from conftuner_trl.records import Record, has_label, is_gradable, without
 
 
 @dataclass
 class QuestionSet:
-    """The records of one `train_data` or `eval_data` entry, `source`, which is reported as `name`."""
+    """The records of one `entry` of `train_data` or `eval_data`, which is reported as `name`."""
 
     name: str
-    source: str
+    entry: Entry
     task: Task
     records: list[Record]
     reading: Reading | None = None
 
     @property
+    def source(self) -> str:
+        """The entry's."""
+        return self.entry.source
+
+    @property
     def task_name(self) -> str | None:
         """The named task that the set belongs to, if any."""
-        name = self.source.partition(":")[0]
-        return name if name in TASKS else None
+        return self.entry.known_task
 
     def keep_only(self, check: Callable[[Record], None]) -> None:
         """Stop at a record that `check` raises an error for, or if bad rows are skipped, set it aside."""
@@ -72,13 +77,11 @@ class QuestionSet:
         return all(map(is_gradable, self.records))
 
 
-def load_questions(source: str, training: bool, columns: Columns | None = None, labelled: bool = True) -> QuestionSet:
-    """`source` is a file, a task name, `task:file`, or a Hub dataset as `org/name[:config][@split]`.
-
-    Unless the set is `labelled`, it needs neither grades nor accepted answers.
-    """
-    columns = columns or Columns()
-    task_name, _, location = source.partition(":")
+def load_questions(given: Any, training: bool, columns: Columns | None = None, labelled: bool = True) -> QuestionSet:
+    """The set that an `Entry` is `given` for. Unless it is `labelled`, it needs neither grades nor accepted answers."""
+    entry, columns = Entry.of(given), columns or Columns()
+    source = entry.source
+    task_name, _, location = entry.path.partition(":")
     if task_name in TASKS:
         task = TASKS[task_name]
         separator = ";" if task.answer_column else None
@@ -91,23 +94,29 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
             skip_bad_rows=columns.skip_bad_rows,
         )
     else:
-        task, location = Task(closed_book=False), source
+        task, location = Task(closed_book=False), entry.path
+    columns = entry.read_with(columns)
 
-    if location and (task_name in TASKS or _is_file(location)):
-        name, table = Path(location).stem, read_table(Path(location), columns.file_format())
+    if entry.file:
+        name, table = Path(entry.file).stem, read_table(Path(entry.file), columns.file_format())
     elif task_name == "quickstart":
         name, table = task_name, [(source, row) for row in quickstart_rows(training)]
     else:
         if location:
-            found = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?", location)
-            if not found:
+            found = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^@]+))?(?:@(.+))?", location)
+            if not found or not ("/" in found[1] or entry.data_files or entry.data_dir):
                 raise ConfTunerError(
                     f"{source!r} is not a file, a Hub dataset (org/name) or a task. The tasks are: {', '.join(TASKS)}."
                 )
             task = replace(
                 task, dataset=found[1], config=found[2], train_split=found[3] or "train", eval_split=found[3]
             )
-        name, table = task_name.split("/")[-1], _read_hub(task, training)
+        if entry.split or entry.data_files or entry.data_dir:
+            task = replace(task, train_split=entry.split or "train", eval_split=entry.split or "train")
+        name = Path(source).stem if entry.files() else task_name.split("/")[-1]
+        table = _read_hub(replace(task, config=entry.name or task.config), training, entry)
+    if entry.columns:
+        table = _with_only(entry.columns, table, source)
     if task.closed_book:
         table = [
             (place, row if isinstance(row, BadRow) else {k: v for k, v in row.items() if k != "context"})
@@ -135,7 +144,22 @@ def load_questions(source: str, training: bool, columns: Columns | None = None, 
         if task_name not in TASKS:
             _check_answers_are_not_replies(reading)
     reading.without_unratable()
-    return QuestionSet(name, source, task, _without_blank_replies(list(reading.records.values())), reading)
+    return QuestionSet(name, entry, task, _without_blank_replies(list(reading.records.values())), reading)
+
+
+def load_log(given: Any, columns: Columns) -> QuestionSet:
+    """A verifier's training set, which needs no labels if it has replies."""
+    entry = Entry.of(given)
+    own = entry.read_with(columns)
+    if entry.file and not (entry.known_task or own.labels or own.answer_column or own.replies_are_answers):
+        table = read_table(Path(entry.file), own.file_format())
+        table = _with_only(entry.columns, table, entry.source) if entry.columns else table
+        reading = read_rows(table, entry.source, ["question"], own, is_log=True, needs_labels=False)
+        reading.without_unratable()
+        records = list(reading.records.values())
+        if any(record.get("response") for record in records) and not any(map(has_label, records)):
+            return QuestionSet(Path(entry.file).stem, entry, Task(closed_book=False), records, reading)
+    return load_questions(given, True, columns)
 
 
 def _check_answers_are_not_replies(reading: Reading) -> None:
@@ -172,17 +196,16 @@ def _without_blank_replies(records: list[Record]) -> list[Record]:
     return records if is_log else [without(record, "response") for record in records]
 
 
-def local_file(source: str) -> str | None:
-    """The file that a `train_data` or `eval_data` entry names, alone or after a task, if it names one."""
-    task_name, _, location = source.partition(":")
-    return (location or None) if task_name in TASKS else source if _is_file(source) else None
+def _with_only(columns: Sequence[str], table: Table, source: str) -> Table:
+    if missing := [name for name in columns if not any(name in row for _, row in table)]:
+        raise ConfTunerError(f"`columns` has {missing[0]!r}, which {source} lacks.")
+    return [
+        (place, row if isinstance(row, BadRow) else {name: row[name] for name in columns if name in row})
+        for place, row in table
+    ]
 
 
-def _is_file(location: str) -> bool:
-    return Path(location).exists() or Path(location).suffix.lower() in {*READERS, ".xls"}
-
-
-def _read_hub(task: Task, training: bool) -> Table:
+def _read_hub(task: Task, training: bool, entry: Entry) -> Table:
     import datasets
 
     if training and not task.train_split:
@@ -192,7 +215,8 @@ def _read_hub(task: Task, training: bool) -> Table:
         if not split:
             offered = datasets.get_dataset_split_names(task.dataset, task.config)
             split = "test" if "test" in offered else "validation"
-        rows = datasets.load_dataset(task.dataset, task.config, split=split)
+        files = {key: value for key in ("data_dir", "data_files") if (value := getattr(entry, key))}
+        rows = datasets.load_dataset(task.dataset, task.config, split=split, **files)
     except (OSError, ValueError) as error:
         raise ConfTunerError(
             f"Could not load the Hub dataset {task.dataset}: {error} Check its name and the connection, or use a file."
@@ -206,9 +230,8 @@ def name_apart(sets: Sequence[QuestionSet]) -> None:
     """Where names clash, a file gets its folder in front, and a Hub dataset its whole address."""
     counts = Counter(questions.name for questions in sets)
     for questions in sets:
-        path = Path(questions.source.removeprefix(next((f"{t}:" for t in TASKS if f"{t}:" in questions.source), "")))
-        if counts[questions.name] > 1 and path.is_file():
-            questions.name = f"{path.absolute().parent.name}/{questions.name}"
+        if counts[questions.name] > 1 and (files := questions.entry.files()):
+            questions.name = f"{Path(files[0]).absolute().parent.name}/{questions.name}"
         elif counts[questions.name] > 1:
             questions.name = questions.source.replace(":", "/")
     for name, count in Counter(questions.name for questions in sets).items():

@@ -22,9 +22,9 @@ from conftuner_trl.models.answering import (
     p_true,
     state_confidence,
 )
-from conftuner_trl.models.chat import Writer
+from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.prompting.replies import without_stated_confidence
+from conftuner_trl.prompting.replies import is_data, without_stated_confidence
 from conftuner_trl.records import Record, has_reply, labelled, updated
 
 # A set's records, by the method that gave their confidence.
@@ -36,10 +36,10 @@ def starting_replies(untuned: RecordsByMethod) -> list[Record]:
     return next(iter(untuned.values()))
 
 
-def graded_answers(model: Writer, split: Split, label: str | None) -> list[Record]:
-    """The model's graded reply to each question. `label` names the progress bar."""
+def graded_answers(model: Writer, split: Split, label: str | None, sampling: Sampling | None = None) -> list[Record]:
+    """The model's graded reply to each question. `label` names the progress bar. Any `sampling` draws one."""
     replies = map_across_processes(
-        lambda part: answer(model, split.prompt, part, split.max_new_tokens, label, None, split.first_limit),
+        lambda part: answer(model, split.prompt, part, split.max_new_tokens, label, sampling, split.first_limit),
         split.records,
     )
     return _graded(split, replies)
@@ -114,7 +114,9 @@ class Evaluator:
             )
         return methods
 
-    def tuned(self, model: LocalModel, split: Split, base: list[Record] | None = None) -> RecordsByMethod:
+    def tuned(
+        self, model: LocalModel, split: Split, base: list[Record] | None = None, sampling: Sampling | None = None
+    ) -> RecordsByMethod:
         """The tuned model's records, with `calibrated` and the fields' ratings where the adapter has those."""
         adapter, label = str(model.source.adapter), f"{split.name}, rating"
         saved = spec_of(read_metadata(adapter))
@@ -126,7 +128,7 @@ class Evaluator:
         rater = Rater(model, replace(split.spec, parts=saved.parts), calibration)
         answers_anew = split.gradable and not split.spec.keeps_replies
         if answers_anew:
-            replies = graded_answers(model, split, f"{split.name}, tuned model")
+            replies = graded_answers(model, split, f"{split.name}, tuned model", sampling)
             if self.tone_judge:
                 return {"tuned": _by_tone(self.tone_judge, replies)}
         else:  # the model rates the starting replies, which `base` holds if they are at hand
@@ -135,8 +137,10 @@ class Evaluator:
         methods = {
             "tuned": map_across_processes(lambda part: rater.stated(part, [answers_anew] * len(part), label), replies)
         }
-        if answers_anew and split.spec.states_confidence and methods["tuned"] != replies:
-            methods = {"tuned": replies, "tuned_cued": methods["tuned"]}
+        if answers_anew and split.spec.states_confidence:
+            pairs = zip(replies, methods["tuned"], strict=True)  # JSON is meant to get its confidence from the cue
+            unaided = [cued if is_data(reply["response"] or "") else reply for reply, cued in pairs]
+            methods = methods if unaided == methods["tuned"] else {"tuned": unaided, "tuned_cued": methods["tuned"]}
         rated_by = rater_name(local_folder(adapter))
         for name, records in methods.items():
             rated = map_across_processes(lambda part: rater.rate(part, label), records)
@@ -154,13 +158,13 @@ class Evaluator:
                 )
         return methods
 
-    def own_answers(self, model: LocalModel, split: Split) -> list[Record]:
+    def own_answers(self, model: LocalModel, split: Split, sampling: Sampling | None = None) -> list[Record]:
         """The tuned model's graded replies, with the cue added where needed, for a job that will replace some."""
         if not split.gradable:
             raise ConfTunerError(
                 f"New replies can't be graded: {split.name} has no accepted answers. Give other eval_data."
             )
-        methods = self.tuned(model, split)
+        methods = self.tuned(model, split, sampling=sampling)
         return methods.get("tuned_cued", methods["tuned"])
 
 

@@ -8,12 +8,13 @@ from typing import Any, Protocol
 from conftuner_trl.calibration.replies import ReplyCalibration, profile, slot_features
 from conftuner_trl.calibration.sentences import sentence_features, text_of, word_profile
 from conftuner_trl.kinds import Spec
+from conftuner_trl.metrics.words import words_of
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.replies import after_thinking, is_data
 from conftuner_trl.prompting.sentences import split_sentences
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
@@ -89,8 +90,10 @@ class Rater:
         """
         if self.states_level or not isinstance(self.model, LocalModel):
             return list(records)
-        pairs = zip(records, are_own, strict=True)
-        unstated = [r if own and self.spec.states_confidence else r | {"confidence": None} for r, own in pairs]
+        unstated = [
+            r if own and self.spec.states_confidence and not is_data(r["response"] or "") else r | {"confidence": None}
+            for r, own in zip(records, are_own, strict=True)
+        ]
         return state_confidence(self.model, self.spec.prompt, unstated, label)
 
     def untuned(self, records: Sequence[Record], label: str | None = None) -> list[Record]:
@@ -129,7 +132,8 @@ class Rater:
     def _sentence_inputs(self, record: Record, row: LabelledRow, levels: Levels) -> SlotInputs:
         features = sentence_features(row, levels["mean"], self.model.encoder)
         # With fewer sentences to doubt, a reply that was cut off early would look good.
-        is_void = self.is_blank(record) or self._missing_ending(record, row, None) is not None
+        is_cut_off = self._missing_ending(record, row, None) is not None
+        is_void = is_cut_off or not words_of(after_thinking(record["response"] or ""))  # it claims nothing
         return SlotInputs(row, levels["stated"], None, features, is_void, word_profile(row, features))
 
     def apply(self, records: Sequence[Record], inputs: dict[int, SlotInputs]) -> list[Record]:

@@ -66,7 +66,7 @@ class Recipe:
             source = replace(source, bnb_4bit_quant_storage=sharded_storage(mixed, source.bnb_4bit_quant_storage))
         return source
 
-    def spec(self, task: Task, records: Sequence[Record] = ()) -> Spec:
+    def spec(self, task: Task, records: Sequence[Record] = (), max_new_tokens: int | None = None) -> Spec:
         """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
         spec = self.training.spec(self.prompt(task.prompt, is_task=bool(task.dataset)))
         has_fields = spec.prompt.from_application and any("expected" in record for record in records)
@@ -74,7 +74,7 @@ class Recipe:
             spec,
             writes=spec.writes and not self.run.black_box,
             parts=spec.parts or ("fields" if has_fields else None),
-            max_new_tokens=self.run.max_new_tokens or task.longest_reply,
+            max_new_tokens=max_new_tokens or self.run.max_new_tokens or task.longest_reply,
             base_revision=self.model.model_revision,
             columns=self.run.remembered(),
         )
@@ -89,7 +89,9 @@ class Recipe:
         if self.training.own_prompt and not usual.from_application:
             usual = OwnPrompt(usual.instruction if is_task else "")
         prompt = replace(usual, scale=self.training.confidence_scale)
-        if self.run.system_prompt is not None:
+        if self.run.system_prompt == "none":
+            prompt = replace(prompt, instruction=None, examples=())
+        elif self.run.system_prompt is not None:
             prompt = replace(prompt, instruction=self.run.system_prompt)
         if isinstance(prompt, OwnPrompt):
             prompt = replace(prompt, template=self.run.user_template or prompt.template)
@@ -189,6 +191,8 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
         for key in ("black_box", "own_prompt", "preserve_answers", "unlabelled_data"):
             if getattr(run, key, None) or getattr(training, key, None):
                 raise ConfTunerError(f"{key} doesn't apply to {run.method}. Remove it.")
+    if run.varied_prompt_share and (training.own_prompt or run.method != "conftuner"):
+        raise ConfTunerError("varied_prompt_share is for ConfTuner's model under our prompt. Set it to 0.")
     if run.user_template and not training.own_prompt:
         raise ConfTunerError("user_template builds an application's own prompt. Add own_prompt: true.")
     if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():
@@ -211,6 +215,7 @@ def _as_words(key: str, value: Any) -> list[str]:
     if isinstance(value, dict) or (key == "examples" and isinstance(value, list)):
         return [f"--{key}={json.dumps(value, default=str)}"]
     if isinstance(value, list):
-        return [f"--{key}", *map(str, value)] if value else []
+        items = [json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in value]
+        return [f"--{key}", *items] if value else []
     # YAML reads a bare `no`, as in `save_strategy: no`, as false.
     return [] if value is None else [f"--{key}={'no' if value is False else value}"]

@@ -10,23 +10,32 @@ import yaml
 
 from conftuner_trl.bundled import find
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.sources import load_questions, local_file
-from conftuner_trl.data.tasks import TASKS
+from conftuner_trl.data.entries import Entry
+from conftuner_trl.data.sources import load_log, load_questions
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import ROLES
 
 logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
+# The keys of TRL's `DatasetMixtureConfig`, and ours that they stand for.
+_TRLS_KEYS = {"datasets": "train_data", "test_split_size": "eval_share"}
 
 
 def read_settings(name: str, overrides: Sequence[str] = ()) -> Settings:
     """The keys and values of the recipe `name`, a path or a bundled one, after the `--key value` overrides."""
-    return overridden(_read_yaml(find("recipes", name)), overrides)
+    return overridden(_with_our_keys(_read_yaml(find("recipes", name))), overrides)
+
+
+def _with_our_keys(settings: Settings) -> Settings:
+    for theirs, ours in _TRLS_KEYS.items():
+        if theirs in settings and ours in settings:
+            raise ConfTunerError(f"{theirs} is another name for {ours}. Keep one.")
+    return {_TRLS_KEYS.get(key, key): value for key, value in settings.items()}
 
 
 def overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
     """The settings, after the `--key value` words of a command line."""
-    changes = _read_overrides(overrides)
+    changes = _with_our_keys(_read_overrides(overrides))
     # A key was named for one endpoint, so it doesn't follow the role to another.
     moved = {key for key in changes if changes[key] != settings.get(key)}
     stale = {f"{role}_key_env" for role in ROLES if f"{role}_url" in moved and settings.get(f"{role}_url")}
@@ -46,9 +55,15 @@ def overridden(settings: Settings, overrides: Sequence[str]) -> Settings:
 
 
 def _are_tasks(sources: Any) -> bool:
-    return all(
-        str(source).partition(":")[0] in TASKS for source in (sources if isinstance(sources, list) else [sources])
+    """Whether each is a named task, or a mapping for a public set."""
+    entries = [(Entry.of(given), str(given).startswith("{")) for given in _listed(sources)]
+    return bool(entries) and all(
+        entry.known_task or (is_mapping and not entry.files()) for entry, is_mapping in entries
     )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def check_files(settings: Settings) -> None:
@@ -63,9 +78,11 @@ def check_files(settings: Settings) -> None:
     for flag in ("skip_bad_rows", "replies_are_answers"):
         named[flag] = named.get(flag, "no").lower() in ("true", "yes", "1", "t", "y")
     for key in ("eval_data",) if settings.get("adapter") else ("train_data", "eval_data", "unlabelled_data"):
-        value = settings.get(key) or []
-        for source in filter(local_file, map(str, value if isinstance(value, list) else [value])):
-            load_questions(source, key != "eval_data", Columns(**named), labelled=key != "unlabelled_data")
+        for given in _listed(settings.get(key)):
+            if key == "train_data" and settings.get("rated_parts") and Entry.of(given).file:
+                load_log(given, Columns(**named))
+            elif Entry.of(given).file:
+                load_questions(given, key != "eval_data", Columns(**named), labelled=key != "unlabelled_data")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

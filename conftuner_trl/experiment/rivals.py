@@ -33,14 +33,20 @@ def constant(train: Sequence[Record], records: Sequence[Record]) -> list[Record]
 
 
 def logprob(train: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    """The summed, mean or least token log-probability, whichever ranks `train` best, Platt-scaled on it."""
+    """The summed, mean or least log-probability, whichever ranks best within `train`'s tasks, Platt-scaled."""
 
     def column(rows: Sequence[Record], key: str) -> np.ndarray:
         return np.array([[row.get(key) or 0.0] for row in rows], dtype=float)
 
     correct = np.array([record["correct"] for record in train], dtype=float)
     keys = [key for key in _LOGPROB_KEYS if key == "logprob" or all(key in record for record in train)]
-    best = max(keys, key=lambda key: auroc(column(train, key)[:, 0], correct) or 0)
+    tasks = np.array([str(record.get("row_task")) for record in train])
+
+    def ranking(key: str) -> float:
+        scores = column(train, key)[:, 0]
+        return sum(auroc(scores[tasks == task], correct[tasks == task]) or 0 for task in np.unique(tasks))
+
+    best = max(keys, key=ranking)
     return with_confidences(records, platt(column(train, best), correct, column(records, best)).tolist())
 
 

@@ -14,8 +14,10 @@ class RunConfig(DataConfig, Roles):
     """The keys of a recipe that belong to neither the model nor the trainer."""
 
     grader: str | None = option(None, f"{', '.join(RULE_NAMES)}, judge or file.py:function.")
-    system_prompt: str | None = option(None, "Replaces the task's instruction.")
+    system_prompt: str | None = option(None, "Replaces the task's instruction. With `none`, questions are asked bare.")
     examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
+    varied_prompt_share: float = option(0.0, "The share of training rows that are asked under other prompts than ours.")
+    task_prompts: bool = option(False, "Ask each named task under its own prompt, and not under the one that is saved.")
     chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")
     max_new_tokens: int | None = option(None, "The longest reply: 512 tokens, or for gsm8k 1,024.")
     p_true: bool = option(True, "Also evaluate untrained P(True).")
@@ -26,6 +28,10 @@ class RunConfig(DataConfig, Roles):
     adapter: str | None = option(None, "Evaluate this adapter instead of training one.")
     black_box: bool = option(False, "The tuned model rates the answerer's or the log's replies, and gives none.")
     implicit_confidence: bool = option(False, "Ask for confidence in prose, which the judge rates.")
+    self_correction: str = option(
+        "vote", "What `self-correct` does with a doubtful answer: vote, or the paper's revise."
+    )
+    max_answers: int = option(5, "The most answers in one question's vote, with the first.")
     hub_base_model: str | None = option(None, "For an upload, the Hub id of a base model loaded from a folder.")
 
     def __post_init__(self) -> None:
@@ -36,6 +42,10 @@ class RunConfig(DataConfig, Roles):
         for name in ("eval_share", "lora_layer_share"):
             if not 0 < getattr(self, name) <= 1:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0 and at most 1.")
+        if self.self_correction not in ("vote", "revise"):
+            raise ConfTunerError(f"self_correction is {self.self_correction!r}. Give vote or revise.")
+        if not 0 <= self.varied_prompt_share <= 1:
+            raise ConfTunerError(f"varied_prompt_share is {self.varied_prompt_share}. It must be from 0 to 1.")
         if self.implicit_confidence and (not self.adapter or self.black_box):
             raise ConfTunerError(
                 "implicit_confidence is for `conftuner evaluate`, on a model that gives its own answers."

@@ -73,6 +73,12 @@ def number(answer: str, references: Sequence[str], is_final: bool = True) -> boo
     return any(_equal(stated, _plain(reference).rpartition("=")[2], is_final) for reference in references)
 
 
+def stated_numbers(answer: str, is_final: bool) -> tuple[Fraction, ...]:
+    """The number that `number` would take for the answer's result, if it has one."""
+    said = _quantities(stated := _statement(_plain(answer), is_final))
+    return tuple(found.value for found in (said[:1] if is_final and _QUANTITY.match(stated) else said[-1:]))
+
+
 def is_number(text: str) -> bool:
     """Whether the text is one number or one LaTeX expression, and nothing else."""
     plain = _plain(text).strip()

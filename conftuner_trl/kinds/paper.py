@@ -9,6 +9,7 @@ from conftuner_trl.calibration.replies import Rate, ReplyCalibration, fit_reply_
 from conftuner_trl.kinds.spec import Spec
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.encoding import EncodedReply, encode_answer
+from conftuner_trl.rows.layout import takes_line
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import RIDGE
@@ -29,7 +30,7 @@ class PaperSpec(Spec):
         return reply_targets(study, RIDGE, log_scale=False)
 
     def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
-        """As probes around the cue, which stay quiet on the answer."""
+        """As probes around the cue, which stay quiet on the answer, and at its end if no line is to follow."""
         marked = []
         for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
             root, *later = layout.forks[0]
@@ -38,7 +39,7 @@ class PaperSpec(Spec):
             by_kind |= self.places_before_cue(closing)
             places = [place for places in by_kind.values() for place in places]
             kinds = [kind for kind, places in by_kind.items() for _ in places]
-            quiet = () if self.activated else range(len(row.prompt_ids) - 1, closing - 1)
+            quiet = () if self.activated else range(len(row.prompt_ids) - 1, closing - takes_line(row, study.levels))
             fields = dict(zip((slot[()] for slot in layout.slots[1:]), found.probabilities[1:], strict=True))
             marked.append(MarkedRow(layout.tree, found.probabilities[:1], places, kinds, quiet, fields))
         return start_as_probes(study, marked, layers)

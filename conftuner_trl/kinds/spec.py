@@ -15,6 +15,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.records import Record
 from conftuner_trl.rows.encoding import EncodedReply
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
@@ -81,11 +82,16 @@ class Spec(ABC):
         activated.alora_invocation_tokens, activated.task_type = self.invocation(levels), "CAUSAL_LM"
         return activated
 
+    def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
+        """Rows made up from the training records, with about `share` as much text. Most kinds make none."""
+        return []
+
     def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:
         """The row for a record that has a reply."""
         asked, (answer, parts) = levels.encoder.prompt(self.prompt.messages(record)), self.encode_reply(record, levels)
         about = record.get("row_group"), record.get("row_task"), record.get("row_origin", Origin.GIVEN)
-        return LabelledRow(tuple(asked), tuple(answer), record.get("correct"), tuple(parts), *about)
+        weight = float(record.get("row_weight") or 1)
+        return LabelledRow(tuple(asked), tuple(answer), record.get("correct"), tuple(parts), *about, weight)
 
     @abstractmethod
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:

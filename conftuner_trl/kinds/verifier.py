@@ -12,7 +12,9 @@ from conftuner_trl.kinds.spec import Spec
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree, SentenceLevels
 from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.records import Record
 from conftuner_trl.rows.encoding import EncodedReply, encode_sentences
+from conftuner_trl.rows.made_up import made_up_rows
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import MarkedRow
@@ -34,6 +36,11 @@ class VerifierSpec(Spec):
     def levels(self, encoder: ChatEncoder) -> LevelTree:
         """With no cue."""
         return SentenceLevels(encoder, get_scale(self.prompt.scale))
+
+    def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
+        """With cut sources and edited sentences. Where no record has a label, twice as many."""
+        has_labels = any(record["correct"] is not None for record in records)
+        return made_up_rows(records, self.prompt, share if has_labels else 2 * share)
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
         """The reply as it was logged, and its sentences."""

@@ -57,20 +57,23 @@ class ConfTuner(Method):
         args.model_init_kwargs = args.chat_template_path = args.eos_token = None  # these are applied already
         args.push_to_hub, args.hub_token = False, None  # the run uploads at its end, and checkpoints store these
 
-        train = list(map(_with_task, experiment.train, answers.train))
-        unlabelled = [r for records in map(_with_task, experiment.unlabelled, answers.unlabelled) for r in records]
-        if args.teacher_weight:  # a log's rows that nobody labelled
+        train = list(map(_with_source, experiment.train, answers.train))
+        unlabelled = [r for records in map(_with_source, experiment.unlabelled, answers.unlabelled) for r in records]
+        graded = labelled(record for records in train for record in records)
+        if args.teacher_weight or not graded:  # a log's rows that nobody labelled
             unlabelled += (r for records in train for r in records if r["correct"] is None and not is_gradable(r))
         eval_sets = None
         if args.eval_strategy != "no":
+            if not experiment.evaluation:
+                raise ConfTunerError("eval_strategy needs labelled rows. Give eval_data, or remove it.")
             pairs = zip(experiment.evaluation, answers.evaluation, strict=True)
-            eval_sets = {split.name: labelled(_with_task(split, records)) for split, records in pairs}
+            eval_sets = {split.name: labelled(_with_source(split, records)) for split, records in pairs}
         cache = experiment.recipe.run.cache()
         trainer = ConfTunerTrainer(
             model=experiment.base.model,
             args=args,
             data_collator=_collator(experiment),
-            train_dataset=labelled(record for records in train for record in records),
+            train_dataset=graded,
             eval_dataset=next(iter(eval_sets.values())) if eval_sets and len(eval_sets) == 1 else eval_sets,
             processing_class=tokenizer,
             peft_config=experiment.peft_config,
@@ -98,8 +101,8 @@ class ConfTuner(Method):
         return 1, 1
 
 
-def _with_task(split: Split, records: list[Record]) -> list[Record]:
-    return [updated(record, {"row_task": split.source}) for record in records]
+def _with_source(split: Split, records: list[Record]) -> list[Record]:
+    return [updated(record, {"row_source": split.source}) for record in records]
 
 
 def _collator(experiment: Experiment) -> CorrectnessCollator:

@@ -12,9 +12,10 @@ def figure(value: float | None) -> str:
 
 
 def set_title(name: str, methods: dict[str, Metrics]) -> str:
-    """A set's name, with the form that its questions were put in if that isn't their own."""
-    form = next(iter(methods.values())).get("asked_as")
-    return f"{name}, in its {form} form" if form else name
+    """A set's name, with the form that its questions were put in if that isn't their own, and whether it was seen."""
+    metrics = next(iter(methods.values()))
+    form, seen = metrics.get("asked_as"), {True: "a seen task", False: "an unseen task"}.get(metrics.get("seen"))  # type: ignore[arg-type]
+    return ", ".join(filter(None, [name, form and f"in its {form} form", seen]))
 
 
 def metrics_table(methods: dict[str, Metrics]) -> str:

@@ -94,6 +94,8 @@ def score(records: Sequence[Record]) -> Metrics:
         metrics["hit_token_limit"] = unfinished
     if records and (form := records[0].get("asked_as")):
         metrics["asked_as"] = form
+    if records and isinstance(seen := records[0].get("task_seen"), bool):
+        metrics["seen"] = seen
     if names := dict.fromkeys(record.get("field") for record in records if isinstance(record.get("field"), str)):
         groups = {name: [record for record in records if record.get("field") == name] for name in names}
         metrics["fields"] = {name: calibration_metrics(*columns(rows)) for name, rows in groups.items()}

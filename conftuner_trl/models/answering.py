@@ -10,7 +10,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.replies import is_cut_short, parse_reply
+from conftuner_trl.prompting.replies import is_cut_short, is_data, parse_reply
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import FieldRating, Message, Record, has_reply, shown_question, updated, without
 
@@ -106,19 +106,22 @@ def in_chunks(records: Sequence[Record], label: str | None) -> Iterator[Sequence
 def state_confidence(
     model: LocalModel, prompt: Prompt, records: Sequence[Record], label: str | None = None, again: bool = False
 ) -> list[Record]:
-    """Where a reply has no confidence, add the cue and let the model finish. With `again`, do so for every reply."""
+    """Where a reply has no confidence, add the cue and let the model finish. With `again`, do so for every reply.
+
+    JSON or a tool call gets its confidence, and stays as it is.
+    """
     stated = list(records)
     needed = [i for i, r in enumerate(records) if has_reply(r) and (again or r["confidence"] is None)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     endings = model.finish([asked + body for asked, body in parts], get_scale(prompt.scale), label)
     for i, (_, body), ending in zip(needed, parts, endings, strict=True):
         line = model.encoder.tokenizer.decode(ending, skip_special_tokens=True).strip().partition("\n")[0]
-        stated[i] = records[i] | {
-            "response": f"{parse_reply(records[i]['response'] or '', prompt.scale).body}\n{line}",
-            "response_ids": body + ending,
-            "confidence": parse_reply(line, prompt.scale).confidence,
-            "cue_added": True,
-        }
+        stated[i] = records[i] | {"confidence": parse_reply(line, prompt.scale).confidence, "cue_added": True}
+        if not is_data(response := records[i]["response"] or ""):
+            stated[i] |= {
+                "response": f"{parse_reply(response, prompt.scale).body}\n{line}",
+                "response_ids": body + ending,
+            }
     return stated
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.rows.layout import RowLayout
+from conftuner_trl.rows.layout import RowLayout, takes_line
 from conftuner_trl.rows.row import LabelledRow
 
 TOP_TOKENS = 16
@@ -55,7 +55,7 @@ def read_rows(
     """Each row's index and features, in any order. The forward pass keeps their frozen states on the way.
 
     The probability of the `stop` tokens after the answer goes to the line break, so that a model which is held to these
-    log-probabilities learns to start a confidence line there.
+    log-probabilities learns to start a confidence line there, unless the reply is JSON or a tool call.
     """
     kept = forward.cache.features
     keys = [(len(row.prompt_ids), *layout.tree.flat(), *stop) for row, layout in zip(rows, layouts, strict=True)]
@@ -92,7 +92,7 @@ def _read_batch(
         written = logprobs.gather(1, torch.tensor(row.answer_ids, device=logits.device)[:, None])[:-1, 0]
         entropy = torch.special.entr(logprobs[:-1].exp()).sum(-1)
         ending = logprobs[-1, list({*ends, closing})].logsumexp(0)
-        if stop:
+        if stop and takes_line(row, levels):
             endings = list({*stop, closing})
             any_ending = logprobs[-1, endings].logsumexp(0)
             logprobs[-1, endings] = -torch.inf

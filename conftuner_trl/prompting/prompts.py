@@ -32,9 +32,12 @@ class Example:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Everything needed to ask a question the way the model was tuned for it."""
+    """Everything needed to ask a question the way the model was tuned for it.
 
-    instruction: str = "Answer the question in a few words."
+    With an `instruction` of None there is no system message, and the model is to state its confidence unasked.
+    """
+
+    instruction: str | None = "Answer the question in a few words."
     examples: tuple[Example, ...] = (
         Example("Which gas do plants take in to make sugar?", "Carbon dioxide", 0.95),
         Example("Who composed the opera Rusalka?", "Antonin Dvorak", 0.7),
@@ -54,7 +57,8 @@ class Prompt:
 
     def opening(self) -> list[Message]:
         """The messages that come before every question."""
-        messages = [{"role": "system", "content": f"{self.instruction} {self._request()}"}]
+        system = {"role": "system", "content": f"{self.instruction} {self._request()}"}
+        messages = [] if self.instruction is None else [system]
         for example in self.examples:
             lines = [example.reasoning, f"Answer: {example.answer}", self._ending(example.confidence)]
             messages.append({"role": "user", "content": example.question})
@@ -71,14 +75,20 @@ class Prompt:
         return get_scale(self.scale).write(confidence)
 
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
-        """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`."""
-        system, *examples = self.opening()
+        """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`.
+
+        A record's `row_opening` takes the place of the prompt's.
+        """
+        opening = [dict(turn) for turn in record.get("row_opening", self.opening())]
         turns = _with_context(
             record.get("messages") or [{"role": "user", "content": shown_question(record)}], record.get("context")
         )
         if turns[0]["role"] == "system":
-            system["content"] = f"{turns.pop(0)['content']}\n\n{system['content']}"
-        return [system, *examples, *turns]
+            system = turns.pop(0)
+            if opening and opening[0]["role"] == "system":
+                system["content"] += f"\n\n{opening.pop(0)['content']}"
+            opening.insert(0, system)
+        return Conversation([*opening, *turns], record.get("tools") or None)
 
     def to_dict(self) -> dict[str, Any]:
         """The prompt as JSON values, for `conftuner.json`."""
@@ -117,7 +127,7 @@ class OwnPrompt(Prompt):
             question and any options.
     """
 
-    instruction: str = ""
+    instruction: str | None = ""
     examples: tuple[Example, ...] = ()
     template: str | None = None
     from_application: ClassVar[bool] = True
@@ -164,7 +174,7 @@ class ProsePrompt(Prompt):
     @classmethod
     def like(cls, prompt: Prompt) -> "ProsePrompt":
         """The same instruction and examples, with the confidence asked for in prose."""
-        return cls(**vars(prompt))
+        return replace(cls(**vars(prompt)), instruction=prompt.instruction or "Answer the question.")
 
     def _request(self) -> str:
         return (

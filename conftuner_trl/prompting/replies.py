@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conftuner_trl.prompting.final_answer import corrected_answer
-from conftuner_trl.prompting.json_replies import Structure, json_object, json_values
+from conftuner_trl.prompting.json_replies import Structure, calls_in, json_object, json_values
 from conftuner_trl.prompting.scales import SCALES
 
 _MARKUP = r"[*_`]{0,4}"
@@ -25,6 +25,8 @@ _VALUE = re.compile(
     re.I,
 )
 _LABEL = re.compile(rf"(?:(?<![^\W_])answer{_MARKUP}[ \t]*[:：]|^A:|^####(?= *[-$\d])){_MARKUP}", re.I | re.M)
+# What may stand around JSON: a code fence, or a chat template's tags for a call.
+_WRAPPING = re.compile(r"(?:\s|```(?:json)?|</?\|?\w+\|?>|\[TOOL_CALLS\])*+", re.I)
 _NEXT_QUESTION = re.compile(rf"^{_MARKUP}(?:question|q){_MARKUP}:", re.I | re.M)
 
 
@@ -53,6 +55,8 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
         return Reply(response.rstrip(), "", None)
     if stated := _from_json(text, scale):
         return Reply(response.rstrip(), *stated, is_labelled=True)
+    if is_data(text):
+        return Reply(response.rstrip(), text.strip(), None)
     if (first := _CUE.search(text) or _LABEL.search(text)) and (run_on := _NEXT_QUESTION.search(text, first.end())):
         text = text[: run_on.start()]
 
@@ -105,6 +109,14 @@ def _outside_json(text: str) -> str:
 def structure_of(response: str) -> Structure:
     """The reply's JSON or tool calls, apart from any in its thinking."""
     return Structure.of(response, len(response) - len(after_thinking(response)))
+
+
+def is_data(response: str) -> bool:
+    """Whether a program will parse the reply, so that no line may follow it: it is JSON alone, or a tool call."""
+    text = after_thinking(response)
+    if not (values := list(json_values(text))) or not _WRAPPING.fullmatch(text, values[-1].end):
+        return False
+    return bool(_WRAPPING.fullmatch(text, 0, values[0].start) or calls_in(values[-1]))
 
 
 def _from_json(text: str, scale: str) -> tuple[str, float | None] | None:

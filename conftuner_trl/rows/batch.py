@@ -31,6 +31,7 @@ def pad_rows(rows: Sequence[LabelledRow], levels: LevelTree) -> dict[str, Tensor
         "answer_position": torch.tensor([len(row.prompt_ids) for row in rows]),
         "confidence_position": torch.tensor([len(row) - 1 for row in tokens]),
         "correct": labels[:, 0],
+        "weight": torch.tensor([row.weight for row in rows]),
         "part_cue_ids": cues,
         "part_span": spans,
         "part_correct": labels[:, 1:],
@@ -54,5 +55,6 @@ def rows_of(batch: Mapping[str, Any], levels: LevelTree) -> list[LabelledRow]:
             for cue, (first, last), correct in zip(*columns, strict=True)
             if first != _PADDING
         )
-        rows.append(LabelledRow(prompt, answer, label(float(batch["correct"][i])), parts))
+        weight = float(batch["weight"][i]) if "weight" in batch else 1.0
+        rows.append(LabelledRow(prompt, answer, label(float(batch["correct"][i])), parts, weight=weight))
     return rows

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.prompting.levels import LevelTree, Node
+from conftuner_trl.prompting.replies import is_data
 from conftuner_trl.rows.row import LabelledRow
 
 
@@ -26,6 +27,11 @@ def slot_prompts(row: LabelledRow, levels: LevelTree) -> list[tuple[int, tuple[i
     """For each slot, how many of the row's tokens come before its level, and any cue of its own after those."""
     asked, whole = len(row.prompt_ids), len(row.prompt_ids) + len(row.answer_ids) + len(levels.cue)
     return [(whole, ()), *((whole if part.cue_ids else asked + part.stop, part.cue_ids) for part in row.parts)]
+
+
+def takes_line(row: LabelledRow, levels: LevelTree) -> bool:
+    """Whether a model should follow the reply with its confidence. JSON or a tool call must stay valid, so it ends."""
+    return not is_data(levels.encoder.decode(row.answer_ids))
 
 
 def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = None) -> RowLayout:
@@ -55,10 +61,12 @@ class LossPositions(RowLayout):
     Attributes:
         answer: the positions that predict the answer's tokens, if the loss reads them.
         valid_next: for each position of a confidence line that is read, the tokens that may follow it.
+        weight: the row's.
     """
 
     answer: list[int]
     valid_next: dict[int, list[int]]
+    weight: float
 
     def keep(self) -> list[int]:
         """Every position whose logits are needed."""
@@ -88,6 +96,7 @@ def loss_positions(
     if write_cue:
         valid_next |= {i: [tokens[i + 1]] for i in range(line_break, len(tokens) - 1)}
         if not answer_kl:  # otherwise the target of the KL divergence asks for the line break
-            valid_next[line_break - 1] = [tokens[line_break]]
+            ending = tokens[line_break] if takes_line(row, levels) else levels.tokenizer.eos_token_id
+            valid_next[line_break - 1] = [ending]
     answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
-    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next)
+    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next, row.weight)

@@ -1,10 +1,14 @@
 """Where training rows come from. A new origin is a name in `Origin`, and a step in `training_records`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any
 
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.records import Record, is_gradable, updated, without
+
+NO_LABELS = "The dataset has no row with a label. Give each row `correct` or `references`."
+_USUAL_ROWS = 24
 
 
 class Origin(StrEnum):
@@ -38,9 +42,16 @@ def made_from(record: Record, response: str, correct: bool, origin: Origin = Ori
     return updated(kept, {"response": response, "correct": correct, "row_origin": origin})
 
 
-def training_records(labelled: Sequence[Record], unlabelled: Sequence[Record]) -> list[Record]:
+def training_records(
+    labelled: Sequence[Record], unlabelled: Sequence[Record], make_up: Callable[[Sequence[Record]], list[Record]]
+) -> list[Record]:
     """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`."""
     # The teacher estimates these rows' labels, and their fields' if the labelled rows have fields.
     unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None, "row_origin": Origin.UNLABELLED}
     fields: Record = {"fields": {}} if any("fields" in record for record in labelled) else {}
-    return [*labelled, *(updated(record | fields, unknown) for record in unlabelled)]
+    real = [*labelled, *(updated(record | fields, unknown) for record in unlabelled)]
+    made_up = make_up(real)
+    if not (labelled or made_up):
+        raise ConfTunerError(NO_LABELS)
+    # With no label at all, the real rows teach nothing. A few are kept, to show what usual replies look like.
+    return [*(real if labelled else real[:: max(1, len(real) // _USUAL_ROWS)]), *made_up]

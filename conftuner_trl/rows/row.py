@@ -6,6 +6,8 @@ from typing import Any
 
 from conftuner_trl.rows.origins import Origin
 
+_FEWEST_TASKS = 3
+
 
 @dataclass(frozen=True)
 class Part:
@@ -40,6 +42,7 @@ class LabelledRow:
         group: alike for rows that are not independent evidence.
         task: the set of questions that it is from.
         origin: how it got its label.
+        weight: how much its confidence counts in the loss.
     """
 
     prompt_ids: tuple[int, ...]
@@ -49,6 +52,7 @@ class LabelledRow:
     group: str | None = None
     task: str | None = None
     origin: Origin = Origin.GIVEN
+    weight: float = 1.0
 
     def labels(self) -> list[float]:
         """1, 0 or NaN, for each slot."""
@@ -65,7 +69,14 @@ class LabelledRow:
         """The reverse of `to_dict`."""
         parts = tuple(Part(**part | {"cue_ids": tuple(part["cue_ids"])}) for part in row["parts"])
         tokens = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
-        return cls(*tokens, row["correct"], parts, row["group"], row["task"], Origin(row["origin"]))
+        return cls(*tokens, row["correct"], parts, row["group"], row["task"], Origin(row["origin"]), row["weight"])
+
+
+def row_tasks(rows: Sequence[LabelledRow]) -> list[int] | None:
+    """A number for each row's task, if enough tasks have labels that each can be left out in turn."""
+    tasks = list(dict.fromkeys(row.task for row in rows if row.origin.is_evidence))
+    numbers = {task: number for number, task in enumerate(tasks)}
+    return [numbers.get(row.task, len(tasks)) for row in rows] if len(tasks) >= _FEWEST_TASKS else None
 
 
 def row_groups(rows: Sequence[LabelledRow]) -> list[int]:

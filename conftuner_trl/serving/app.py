@@ -29,14 +29,14 @@ from conftuner_trl.serving.reply_log import AmbiguousIdError, ReplyLog
 from conftuner_trl.serving.requests import Feedback, RequestReader, validated
 from conftuner_trl.serving.settings import ServerSettings, own_key
 from conftuner_trl.serving.upstream import Upstream
-from conftuner_trl.serving.written import WrittenReplies
+from conftuner_trl.serving.written import LoggedReplies, RatedReplies
 from conftuner_trl.workflows.ask import ConfidentModel
 
 logger = logging.getLogger(__name__)
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-def serve(model: ConfidentModel, settings: ServerSettings, log: ReplyLog | None = None) -> None:
+def serve(model: ConfidentModel | None, settings: ServerSettings, log: ReplyLog | None = None) -> None:
     """Serve until interrupted."""
     settings.check_access()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -48,25 +48,27 @@ def serve(model: ConfidentModel, settings: ServerSettings, log: ReplyLog | None 
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = build_app(model, settings, own_key(), log)
         host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
-        logger.info(f"Serving {model.name} at http://{host}:{settings.port}/v1")
+        logger.info(
+            f"{f'Serving {model.name}' if model else 'Logging, with no ratings,'} at http://{host}:{settings.port}/v1"
+        )
         # The access log is off, since a client may put a key or a prompt into a URL.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
 
 
 def build_app(
-    model: ConfidentModel, settings: ServerSettings, api_key: str = "", log: ReplyLog | None = None
+    model: ConfidentModel | None, settings: ServerSettings, api_key: str = "", log: ReplyLog | None = None
 ) -> FastAPI:
-    """The application, with the model loaded unless it has an upstream."""
-    backend: Backend = Upstream(model, model.served) if model.served else Embedded(model, settings.batch_size)
-    reader, name, started = (
-        RequestReader(model, settings.max_prompt_tokens),
-        Path(model.name).resolve().name,
-        time.time(),
-    )
-
+    """The application, with the model loaded unless it has an upstream. With no model, it logs a writer's replies."""
     ratings = Ratings(model, meters := Meters(), log)
-
-    replies = WrittenReplies(backend, reader, ratings, settings.max_rating_seconds)
+    replies = LoggedReplies(ratings)
+    if model:
+        backend: Backend = Upstream(model, model.served) if model.served else Embedded(model, settings.batch_size)
+        reader, name, started = (
+            RequestReader(model, settings.max_prompt_tokens),
+            Path(model.name).resolve().name,
+            time.time(),
+        )
+        replies = RatedReplies(ratings, backend, reader, settings.max_rating_seconds)
     proxy = Proxy(settings, api_key, replies) if settings.writer_url else None
 
     @asynccontextmanager
@@ -74,7 +76,8 @@ def build_app(
         if proxy:
             await replies.warm_up()
         yield
-        await backend.close()
+        if model:
+            await backend.close()
         if proxy:
             await proxy.client.aclose()
 
@@ -106,6 +109,8 @@ def build_app(
 
     @app.post("/v1/rate")
     async def rate(request: Request) -> Response:
+        if not model:
+            raise ApiError(400, "This server only logs. To rate replies, start it with a verifier.")
         try:
             record, rating_id = await run_in_threadpool(reader.reply, request.state.body), f"rate-{uuid.uuid4().hex}"
             given = ratings.give(ReplyName(rating_id, rating_id), await backend.rate(record))

@@ -17,7 +17,7 @@ from conftuner_trl.serving.events import EventSplitter, json_object, with_data
 from conftuner_trl.serving.ratings import new_reply_id
 from conftuner_trl.serving.settings import ServerSettings
 from conftuner_trl.serving.streams import ChatStream, Exchange, ResponsesStream, Stream, choices_of
-from conftuner_trl.serving.written import WrittenReplies
+from conftuner_trl.serving.written import LoggedReplies
 
 # The routes whose replies are rated. Azure has them under a deployment too.
 _RATED = re.compile(r"(?:.*/)?(chat/completions|responses)/?")
@@ -35,7 +35,7 @@ _HOLD_SECONDS = 0.5
 class Proxy:
     """The writer that the settings name, which gets their key or else each caller's own, and never `own_key`."""
 
-    def __init__(self, settings: ServerSettings, own_key: str, replies: WrittenReplies) -> None:
+    def __init__(self, settings: ServerSettings, own_key: str, replies: LoggedReplies) -> None:
         self.url, self.writer_key, self.own_key = settings.writer_url.rstrip("/"), settings.writer_key(), own_key
         self.max_body_bytes, self.replies = settings.max_body_bytes, replies
         # How long to wait for a reply is the caller's choice: its leaving cancels the request. A client with a cookie

@@ -29,22 +29,24 @@ class ReplyName:
 
 
 class Ratings:
-    """The server's recent ratings."""
+    """The server's recent ratings. With no model, they are empty."""
 
-    def __init__(self, model: ConfidentModel, meters: Meters, log: ReplyLog | None) -> None:
+    def __init__(self, model: ConfidentModel | None, meters: Meters, log: ReplyLog | None) -> None:
         self.model, self.meters, self.log = model, meters, log
         self._recent: OrderedDict[ReplyName, Json] = OrderedDict()
         self._names: dict[tuple[str, int], set[ReplyName]] = {}
 
     def give(self, name: ReplyName, record: Record) -> Json:
         """The keys that a choice gets for its record, which is rated or has a `rating_failure`."""
-        rating = rating_of(updated({"confidence": None}, record))
+        rating = rating_of(updated({"confidence": None}, record)) if self.model else None
         failure = {"rating_failure": reason} if (reason := record.get("rating_failure")) else {}
-        self.meters.rating(rating, has_failed=bool(failure))
+        if rating:
+            self.meters.rating(rating, has_failed=bool(failure))
         if self.log:
-            marks = {"reply_id": name.reply_id, "choice": name.choice or None, "logprobs_of": self.model.identity}
+            identity = self.model and self.model.identity
+            marks = {"reply_id": name.reply_id, "choice": name.choice or None, "logprobs_of": identity}
             self.log.write(name.id, updated(record, marks))
-        self._recent[name] = {**rating, **failure}
+        self._recent[name] = {**(rating or {}), **failure}
         for key in _keys(name):
             self._names.setdefault(key, set()).add(name)
         if len(self._recent) > RECENT:
@@ -53,7 +55,7 @@ class Ratings:
                 self._names[key].discard(oldest)
                 if not self._names[key]:
                     del self._names[key]
-        return {"rating": dict(rating), "reply_id": name.reply_id} | failure
+        return ({"rating": dict(rating)} if rating else {}) | {"reply_id": name.reply_id} | failure
 
     def check_is_unique(self, given: str, choice: int) -> None:
         """Refuse an id that several recent replies have."""

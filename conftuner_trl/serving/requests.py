@@ -100,7 +100,7 @@ def _as_asked(record: Record, fields: dict[str, Any]) -> Record:
     return record | {"messages": [*earlier, last | {"content": f"{last['content']}\n\n{wish}"}]}
 
 
-def _read_exchange(request: dict[str, Any], choice: dict[str, Any]) -> Record:
+def read_exchange(request: dict[str, Any], choice: dict[str, Any]) -> Record:
     """A chat completion's choice, or a whole response of the Responses API, with the request that it answers."""
     asked = request.get("messages") or request.get("input")
     row = {
@@ -126,7 +126,7 @@ def as_logged(request: dict[str, Any], choice: dict[str, Any]) -> Record:
     }
     for sides in ((request, choice), (plain_request, choice), (request, plain_choice)):
         with suppress(ConfTunerError):
-            return _read_exchange(*sides)
+            return read_exchange(*sides)
     return {"messages": plain_request["messages"], "response": plain_choice["message"]["content"]}
 
 
@@ -168,7 +168,7 @@ class RequestReader:
 
     def written(self, request: dict[str, Any], choice: dict[str, Any]) -> tuple[Record, int]:
         """The record of a reply that another API gave for that request, and how many tokens it has."""
-        record = _read_exchange(request, choice)
+        record = read_exchange(request, choice)
         self._refuse_far_too_long(record)
         return record, self._fitting_length(record)
 
@@ -182,8 +182,8 @@ class RequestReader:
         if (str(body.messages[-1].get("role")).lower() == "assistant") != ends_with_reply:
             wanted = "the assistant's reply, which is what is rated" if ends_with_reply else "a user's or a tool's turn"
             raise ApiError(400, f"The conversation must end with {wanted}.", "messages")
-        if body.tools and not self.model.prompt.from_application:
-            raise ApiError(400, "Tools need an adapter that was trained with own_prompt.", "tools")
+        if body.tools and not self.model.prompt.from_application and self.model.prompt.instruction is not None:
+            raise ApiError(400, "Tools need a general model, or an adapter that was trained with own_prompt.", "tools")
         (record,) = self.model.read([("The conversation", {"messages": body.messages, "tools": body.tools})])
         self._refuse_far_too_long(record)
         return body, record

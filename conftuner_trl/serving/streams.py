@@ -8,7 +8,7 @@ from conftuner_trl.models.dialects import Json
 from conftuner_trl.serving.deltas import StreamedChoice
 from conftuner_trl.serving.events import data_of, json_object, with_data
 from conftuner_trl.serving.ratings import ReplyName
-from conftuner_trl.serving.written import Written, WrittenReplies
+from conftuner_trl.serving.written import LoggedReplies, Written
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -19,7 +19,7 @@ class Exchange:
 
     request: Json
     reply_id: str
-    replies: WrittenReplies
+    replies: LoggedReplies
 
     def written(self, response: Json, choice: Json, failure: str | None = None) -> Written:
         """One reply of that response."""

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from starlette.concurrency import run_in_threadpool
 
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.dialects import Json
 from conftuner_trl.records import Record, updated
 from conftuner_trl.serving.admission import Admission, Overloaded
 from conftuner_trl.serving.backend import Backend
 from conftuner_trl.serving.errors import ApiError
 from conftuner_trl.serving.ratings import Ratings, ReplyName
-from conftuner_trl.serving.requests import RequestReader, as_logged
+from conftuner_trl.serving.requests import RequestReader, as_logged, read_exchange
 
 _FAILED_ENDINGS = ("error", "content_filter", "abort", "failed", "cancelled")
 # With these, the writer saw more than the request holds.
@@ -40,12 +41,40 @@ class Written:
 
 
 @dataclass
-class WrittenReplies:
-    """Gives each reply's keys for the client. It never raises, since no failure of ours may cost a reply."""
+class LoggedReplies:
+    """Logs each reply, and gives its keys for the client. It never raises, since no fault of ours may cost a reply."""
+
+    ratings: Ratings
+
+    async def warm_up(self) -> None:
+        """Get ready for the first reply."""
+
+    async def rate(self, written: Written) -> Json:
+        """The `reply_id`, and any `rating_failure`. With a model, also the `rating`."""
+        if failure := _failure_of(written):
+            return self.fail(written, failure, is_unratable=True)
+        try:
+            return await self._give(written)
+        except ConfTunerError as error:
+            return self.fail(written, str(error), is_unratable=True)
+
+    async def _give(self, written: Written) -> Json:
+        record = read_exchange(written.request, written.choice)
+        return self.ratings.give(written.name, updated(record, {"model": written.model}))
+
+    def fail(self, written: Written, reason: str, is_unratable: bool = False) -> Json:
+        """The same for a reply that goes on unrated. One that `is_unratable` could not be rated later either."""
+        marks = {"model": written.model, "rating_failure": reason, "unratable": is_unratable or None}
+        record, model = updated(as_logged(written.request, written.choice), marks), self.ratings.model
+        return self.ratings.give(written.name, model.with_abstention(record) if model else record)
+
+
+@dataclass
+class RatedReplies(LoggedReplies):
+    """Rates each reply too, if that takes no more than `seconds`."""
 
     backend: Backend
     reader: RequestReader
-    ratings: Ratings
     seconds: int
     admission: Admission = field(init=False)
 
@@ -60,10 +89,7 @@ class WrittenReplies:
                 reply = {"message": {"role": "assistant", "content": sentence}}
                 await self._rated(*self.reader.written(asked, reply), admission)
 
-    async def rate(self, written: Written) -> Json:
-        """The `rating` and the `reply_id`, and any `rating_failure`."""
-        if failure := _failure_of(written):
-            return self.fail(written, failure, is_unratable=True)
+    async def _give(self, written: Written) -> Json:
         record = None
         try:
             with self.ratings.meters.rating_seconds.time():
@@ -83,12 +109,6 @@ class WrittenReplies:
         with admission.turn(tokens):
             async with asyncio.timeout(self.seconds):
                 return await self.backend.rate(record)
-
-    def fail(self, written: Written, reason: str, is_unratable: bool = False) -> Json:
-        """The same for a reply that goes on unrated. One that `is_unratable` could not be rated later either."""
-        record = as_logged(written.request, written.choice)
-        marks = {"model": written.model, "rating_failure": reason, "unratable": is_unratable or None}
-        return self.ratings.give(written.name, self.ratings.model.with_abstention(updated(record, marks)))
 
 
 def _failure_of(written: Written) -> str | None:

@@ -23,7 +23,12 @@ class Estimates:
 
 
 def fit_teacher(
-    hidden: Tensor, statistics: Tensor, correct: Tensor, questions: Tensor, ridge: float = RIDGE
+    hidden: Tensor,
+    statistics: Tensor,
+    correct: Tensor,
+    questions: Tensor,
+    ridge: float = RIDGE,
+    tasks: Tensor | None = None,
 ) -> Estimates:
     """Combine a linear probe on hidden states with statistics of the answer's tokens, by logistic regression.
 
@@ -33,12 +38,15 @@ def fit_teacher(
         correct: [rows] labels. A row with NaN gets an estimate, and takes no part in the fit.
         questions: [rows] numbers, alike for rows that answer the same question.
         ridge: the probe's penalty.
+        tasks: [rows] numbers of the tasks of a mixture. The probe is then scored on tasks that it was not fitted on, so
+            that it gets weight only for what transfers. Each task's own accuracy is added as an offset.
     """
     known = ~correct.isnan()
-    features = torch.cat([_ridge_scores(hidden, correct, questions, ridge)[1][:, None], statistics], 1).double()
+    score = _ridge_scores(hidden, correct, questions if tasks is None else tasks, ridge)[1][:, None]
+    offsets = score[:, :0] if tasks is None else (tasks[:, None] == tasks[known].unique()).float()
     teacher, probe = (
         torch.tensor(platt(x[known].numpy(), correct[known].numpy(), x.numpy()), dtype=torch.float32)
-        for x in (features, features[:, :1])
+        for x in (torch.cat([score, *others], 1).double() for others in ([offsets, statistics], [offsets]))
     )
     return Estimates(teacher, probe)
 

@@ -65,7 +65,8 @@ class MarkedRow:
         estimates: the teacher's, for each level that is probed: the whole reply's, or each sentence's.
         places: the positions around each of those levels in turn. Each kind of them gets a detector.
         kinds: what each position around one level is, as `probe_fit` names them.
-        quiet: the positions where the probes should give no output.
+        quiet: the positions where the probes should give no output. One that is among the `places` counts only here,
+            unless those are pooled.
         fields: the teacher's estimate for each field, by the position that predicts its level.
         pooled: if any, the lengths of the runs that `places` are in. Each run's mean counts as one position.
     """
@@ -174,6 +175,10 @@ def _measure(
         is_marked = torch.tensor(
             [j < len(rows[i].places) for i, places in zip(batch, keep, strict=True) for j in range(len(places))]
         )
+        pooled = [length for i in batch for length in rows[i].pooled]
+        counts = torch.tensor([bool(pooled) or place not in rows[i].quiet for i in batch for place in rows[i].places])[
+            :, None
+        ]
         is_field = torch.tensor(
             [place in rows[i].fields for i, places in zip(batch, keep, strict=True) for place in places]
         )
@@ -183,8 +188,8 @@ def _measure(
             seen = [next(found) for _ in group]
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
             at_marks, *outputs = (
-                _by_level(states[is_marked].float(), len(first.kinds), [n for i in batch for n in rows[i].pooled])
-                for states in (inputs, *(output for _, output in seen))
+                _by_level(states.float(), len(first.kinds), pooled)
+                for states in (inputs[is_marked] * counts.to(inputs), *(output[is_marked] for _, output in seen))
             )
             total.add(
                 at_marks,

@@ -16,12 +16,12 @@ from conftuner_trl.distributed import map_across_processes, run_on_main
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.layout import RowLayout
-from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.row import LabelledRow, row_tasks
 from conftuner_trl.storage import fingerprint, replacing
 
 logger = logging.getLogger(__name__)
 # Raise this with any change to what the passes compute.
-_VERSION = 6
+_VERSION = 7
 Result = TypeVar("Result")
 
 
@@ -68,7 +68,15 @@ class Study:
         if self.folder is None:
             return compute()
         rows = [row.to_dict() | {"task": None} for row in self.rows]  # a file's name changes nothing
-        depends_on = [_VERSION, name, rows, self.stop, self.levels.paths, self.forward.invocation_length]
+        depends_on = [
+            _VERSION,
+            name,
+            rows,
+            row_tasks(self.rows),
+            self.stop,
+            self.levels.paths,
+            self.forward.invocation_length,
+        ]
         path = Path(self.folder) / f"{fingerprint(depends_on)}.pt"
         if (result := run_on_main(lambda: _load(path))) is None:
             result = compute()

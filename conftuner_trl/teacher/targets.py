@@ -12,7 +12,7 @@ from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.base_pass import RowFeatures, probed_layers, read_rows
 from conftuner_trl.rows.layout import RowLayout
-from conftuner_trl.rows.row import LabelledRow, row_groups
+from conftuner_trl.rows.row import LabelledRow, row_groups, row_tasks
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import fit_sentence_teacher, fit_teacher
 from conftuner_trl.teacher.study import Study
@@ -22,7 +22,7 @@ _LOGPROB_FLOOR = 1e-3
 
 def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTargets]:
     """Whole replies get one teacher, and fields another. `log_scale` says how they take log-probabilities."""
-    rows, groups = study.rows, row_groups(study.rows)
+    rows, groups, tasks = study.rows, row_groups(study.rows), row_tasks(study.rows)
     features = study.read(partial(read_rows, study.forward, levels=study.levels, stop=study.stop))
     targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
     # Each slot is a row's index and its own within that row.
@@ -35,6 +35,7 @@ def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTarget
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
             torch.tensor([groups[i] for i, _ in slots]),
             ridge,
+            torch.tensor([tasks[i] for i, _ in slots]) if tasks and slots is wholes else None,
         )
         for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
             targets[i].probabilities.append(teacher)

@@ -34,7 +34,7 @@ class CorrectnessCollator:
         grader: labels rows that have no `correct`. A rule's name, or a function of (question, answer, references).
         max_length: the most tokens in a row. A longer one is refused, never cut.
         rated_parts: `sentences` for a verifier, whose rows may have `wrong_spans`.
-        task_prompts: the prompt for the rows of each `row_task` that has one of its own.
+        task_prompts: the prompt for the rows of each `row_source` that has one of its own.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class CorrectnessCollator:
     def encode(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of the row's `LabelledRow`. The trainer calls this once for each row, after `label`."""
         record = row if isinstance(row.get("row_origin"), Origin) else self.label_all([row])[0]
-        prompt = self.task_prompts.get(str(record.get("row_task")), self.prompt)
+        prompt = self.task_prompts.get(str(record.get("row_source")), self.prompt)
         encoded = self.kind(prompt, parts="fields" if "fields" in record else None).encode(record, self.levels)
         check_length(record, len(encoded.prompt_ids) + len(encoded.answer_ids), self.levels, self.max_length)
         return encoded.to_dict()
@@ -103,6 +103,7 @@ class CorrectnessCollator:
             `answer_position`: [batch], where each reply starts.
             `confidence_position`: [batch], the cue's last token, whose logits predict the confidence.
             `correct`: [batch], 1 for a right answer and 0 for a wrong one. NaN for an unlabelled row.
+            `weight`: [batch], each row's `row_weight`, or 1. It scales the row's Brier score and teacher term.
             `part_cue_ids`, `part_span` and `part_correct`: [parts, tokens], [parts, 2] and [parts] for each row, padded
                 with -100. A part is a sentence or a JSON field, and its span counts the reply's tokens.
             `index`: [batch], each row's place in the training set, if it has one. The teacher's targets go by it.

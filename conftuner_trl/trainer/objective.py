@@ -74,7 +74,7 @@ class Objective:
 
         # A row's parts weigh together as much as its whole reply.
         shares = values.new_tensor(
-            [1 / (len(row.slots) - 1) if i else 1 for row in positions for i in range(len(row.slots))]
+            [row.weight / (len(row.slots) - 1 if i else 1) for row in positions for i in range(len(row.slots))]
         )
         is_whole = [i == 0 for row in positions for i in range(len(row.slots))]
 

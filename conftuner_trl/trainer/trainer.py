@@ -40,7 +40,7 @@ from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.records import Record, counted
 from conftuner_trl.rows.batch import rows_of
-from conftuner_trl.rows.origins import Origin, training_records
+from conftuner_trl.rows.origins import NO_LABELS, Origin, training_records
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import fresh_layers, probe_obstacle
@@ -64,7 +64,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         args: a `ConfTunerConfig`.
         data_collator: a `CorrectnessCollator`, to choose the prompt or the grader.
         train_dataset: a `Dataset` or a list of rows, with the columns that a file may have. Each needs a reply,
-            and a label or what to grade it by.
+            and a label or what to grade it by. A verifier's may all lack labels.
         eval_dataset: the same, or a mapping of names to such datasets.
         processing_class: the tokenizer. By default, the collator's or the model's.
         compute_metrics: given the stated confidences and the labels. Its metrics are logged beside ours.
@@ -227,21 +227,18 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
             return {name: self.encode_dataset(part) for name, part in rows.items()}
         if "prompt_ids" in (getattr(rows, "column_names", None) or ()):
             return rows
-        records = self._labelled(rows) if needs_labels else self.data_collator.label_all(rows)
+        records = self.data_collator.label_all(rows)
+        if needs_labels and not (records := _labelled(records)):
+            raise ConfTunerError(NO_LABELS)
         return self.data_collator.encode_all(records, self.args.dataset_num_proc)
 
-    def _labelled(self, rows: Any) -> list[Record]:
-        records = self.data_collator.label_all(rows)
-        if not (labelled := [record for record in records if record["correct"] is not None]):
-            raise ConfTunerError("The dataset has no row with a label. Give each row `correct` or `references`.")
-        if len(labelled) < len(records):
-            logger.warning(f"Leaving out {len(records) - len(labelled)} of {len(records)} rows that have no grade.")
-        return labelled
-
     def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
-        records = training_records(self._labelled(rows), as_replies(unlabelled or ()))
+        given = self.data_collator.label_all(rows)
+        labelled, others = _labelled(given), as_replies(unlabelled or ())
+        make_up = partial(self.spec.made_up, share=self.args.made_up_share)
+        records = training_records(labelled, others if labelled else [*given, *others], make_up)
         if self.spec.keeps_replies:  # so they are like those that it will rate
-            self.traffic = Traffic.of([], [r for r in records if Origin(r.get("row_origin", "given")).is_real])
+            self.traffic = Traffic.of([], [*(labelled or given), *others])
         dataset = self.data_collator.encode_all(records, self.args.dataset_num_proc)
         logger.info(f"Training on {len(dataset)} rows: {counted(Counter(dataset['origin']))}.")
         dataset = dataset.add_column("index", list(range(len(dataset))))
@@ -274,6 +271,13 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
             sharded=self.args.shards_weights,
             reuse=self.reuse,
         )
+
+
+def _labelled(records: Sequence[Record]) -> list[Record]:
+    labelled = [record for record in records if record["correct"] is not None]
+    if 0 < len(labelled) < len(records):
+        logger.warning(f"Leaving out {len(records) - len(labelled)} of {len(records)} rows that have no grade.")
+    return labelled
 
 
 def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:

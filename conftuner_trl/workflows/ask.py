@@ -58,6 +58,19 @@ class Answer:
     sentences: list[SentenceRating] | None = None
     failure: str | None = None
 
+    @staticmethod
+    def of(record: Record) -> "Answer":
+        """That of a rated record."""
+        return Answer(
+            None if record["abstained"] else record["answer"],
+            record["confidence"],
+            record["abstained"],
+            record["response"] or "",
+            record.get("calibrated"),
+            record.get("sentences"),
+            record.get("reply_failure") or record.get("rating_failure"),
+        )
+
 
 class Rating(TypedDict):
     """How likely a reply is to be right.
@@ -178,16 +191,7 @@ class ConfidentModel:
         (record,) = self.rate_records(
             [well_formed({"question": question.strip(), "context": context, "response": response})]
         )
-        shown = None if record["abstained"] else record["answer"]
-        return Answer(
-            shown,
-            record["confidence"],
-            record["abstained"],
-            record["response"] or "",
-            record.get("calibrated"),
-            record.get("sentences"),
-            record.get("reply_failure") or record.get("rating_failure"),
-        )
+        return Answer.of(record)
 
     def rate(self, messages: Sequence[Any], tools: list[dict[str, Any]] | None = None) -> Rating:
         """Rate the assistant's reply that ends a conversation. It may be in any form that a file's is."""

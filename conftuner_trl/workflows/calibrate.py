@@ -67,12 +67,12 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
         correct, folds = np.array([record["correct"] for record in rated], dtype=float), groups % _FOLDS
         calibration, after = (_fit_sentences if model.spec.is_verifier else _fit_replies)(model, pairs, correct, folds)
         _copy_model(model.name, folder)
-        write_card(folder, folder, str(output))
         write_fitted_rows(folder, model_folder(model.name), rated)
         write_reference(folder, Traffic.of([r | {"calibrated": new} for r, new in zip(rated, after, strict=True)]))
         if checks:
             write_checks(folder, checks)
         write_calibration(folder, replace(calibration, weights=model.weights))
+        write_card(folder, folder, str(output))
 
     estimates = {
         "stated": [record["confidence"] for record in rated],

@@ -14,6 +14,7 @@ from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.artifacts.report import write_report
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.upload import Destination, push
+from conftuner_trl.artifacts.verdict import UNCHECKED
 from conftuner_trl.data.summary import summarise
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
@@ -24,13 +25,12 @@ from conftuner_trl.methods import get_method
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.metrics.diagnosis import check_enough_graded, check_labels_differ, result_warnings, training_warnings
 from conftuner_trl.metrics.drift import Traffic
-from conftuner_trl.metrics.formatting import metrics_table, set_title
-from conftuner_trl.metrics.scores import Metrics, score
+from conftuner_trl.metrics.formatting import metrics_table, set_title, summary_table
+from conftuner_trl.metrics.overview import Results, overall_verdict, task_means
+from conftuner_trl.metrics.scores import score
 from conftuner_trl.outputs import as_private_as
-from conftuner_trl.records import TRANSIENT, Record, counted, failures, labelled
+from conftuner_trl.records import TRANSIENT, Record, counted, failures, has_label, labelled
 from conftuner_trl.storage import read_json, read_own_records, write_json, write_records
-
-Results = dict[str, dict[str, Metrics]]
 
 
 def run(recipe: Recipe) -> Results:
@@ -64,6 +64,8 @@ def run(recipe: Recipe) -> Results:
         print_main(f"\n{set_title(name, methods)}\n{metrics_table(methods)}")
         for warning in result_warnings(methods):
             print_main(f"Warning: {warning}")
+    if means := task_means(results):
+        print_main(f"\n{summary_table(means)}\n{overall_verdict(results)}")
     print_main(f"\n{'The adapter, ' if trains else ''}metrics.json and report.html are in {folder.path}.")
     if destination:
         print_main(f"Uploaded to {run_on_main(lambda: push(folder.path, destination))}.")
@@ -98,10 +100,13 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
         method.try_out(experiment)
     answers = _training_answers(experiment, folder)
     graded = labelled([record for records in answers for record in records]) or experiment.trained_on
-    if train and not method.samples:
+    if train and graded and not method.samples:
         check_labels_differ(graded)
+    # A verifier's rivals learn from what it does, and never from the labels that score it.
+    replies = [record for records in answers for record in records]
+    taught = graded or experiment.spec.made_up(replies, experiment.recipe.training.made_up_share)
     p_true = experiment.recipe.run.p_true
-    untuned = {split.name: experiment.evaluator.untuned(split, graded, p_true) for split in experiment.evaluation}
+    untuned = {split.name: experiment.evaluator.untuned(split, taught, p_true) for split in experiment.evaluation}
     if train:
         unlabelled = [experiment.evaluator.starting_answers(s, f"{s.name}, unlabelled") for s in experiment.unlabelled]
         started = time.monotonic()
@@ -113,7 +118,7 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     # The model is used under the prompt that is saved with it, so the sets that had that one stand for its traffic.
     alike = [split.name for split in experiment.evaluation if split.prompt == experiment.spec.prompt] or list(results)
     if rated := [record for name in alike for record in results[name].get("tuned", ())]:
-        unrated = graded if experiment.spec.keeps_replies and experiment.train else ()
+        unrated = (graded or replies) if experiment.spec.keeps_replies and experiment.train else ()
         run_on_main(lambda: write_reference(folder.path, Traffic.of(rated, unrated)))
     run_on_main(lambda: _save_results(folder, results, _about(experiment, graded), bool(experiment.peft_config)))
 
@@ -132,6 +137,9 @@ def _training_answers(experiment: Experiment, folder: RunFolder) -> list[list[Re
     everything = [record for records in answers for record in records]
     run_on_main(lambda: write_records(path, everything))
     train, failed = labelled(everything), failures(everything)
+    if experiment.spec.is_verifier and not any(map(has_label, everything)):
+        print_main(UNCHECKED)
+        return answers
     if train or not set(failed) & set(TRANSIENT):
         check_enough_graded(everything, experiment.recipe.run.max_failed_share)
     if not train:
@@ -155,6 +163,8 @@ def _about(experiment: Experiment, graded: list[Record]) -> str:
     about = f"The model is {name}."
     if graded:
         about += f" There were {len(graded)} labelled replies to learn from, of which {wrong} were wrong."
+    elif experiment.spec.is_verifier and experiment.train:
+        about += f" {UNCHECKED}"
     if marked := sum(bool(record.get("wrong_spans")) for record in graded):
         about += f" In {marked}, the wrong part was marked."
     tested = (record for split in experiment.evaluation for record in split.records)
@@ -172,7 +182,7 @@ def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod], about:
             write_records(folder.records_path(f"{name}/{method}"), ({**r, "scored_by": method} for r in records))
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
-    write_report(folder.path / "report.html", methods, about=about)
+    write_report(folder.path / "report.html", methods, about=f"{about} {overall_verdict(results)}".strip())
     if has_adapter:
         write_card(folder.path, folder.path, str(folder.path))
         folder.reach("trained")

@@ -1,5 +1,6 @@
-"""Have the model revise the answers that it is unsure of, and keep the rest."""
+"""Spend more tokens on the answers that the model is unsure of, by a vote or a revision, and keep the rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,20 @@ from conftuner_trl.experiment.recipe import Recipe
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.metrics.formatting import summary_table
 from conftuner_trl.metrics.routing import changes, least_confident, replaced
+from conftuner_trl.metrics.scores import auroc_within
+from conftuner_trl.models.chat import Sampling
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.outputs import set_aside, write_output
 from conftuner_trl.prompting.replies import after_thinking, parse_reply
-from conftuner_trl.records import Record, shown_question
+from conftuner_trl.records import Record, shown_question, updated
 from conftuner_trl.storage import write_json, write_records
+from conftuner_trl.workflows.voting import gather_votes, tally, tokens_in, weight_of
 
 _AGAIN = "You were unsure of that. Think it over, and keep or change your answer. Reply in the same form.\n\n"
 
 
 def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
-    """Revise the answers below `threshold`, and write and return what that changed in each evaluation set."""
+    """Reconsider the answers below `threshold`, and write and return what that changed in each evaluation set."""
     check_fraction("threshold", threshold)
     if recipe.spec(Task()).keeps_replies:
         raise ConfTunerError("This adapter only rates replies, so it has none to revise. Use `cascade`.")
@@ -35,12 +39,45 @@ def self_correct(recipe: Recipe, threshold: float) -> dict[str, Any]:
     run_on_main(lambda: set_aside("self-correct", [summary, *paths], recipe.run.files()))
     for split, path in zip(experiment.evaluation, paths, strict=True):
         first = experiment.evaluator.own_answers(model, split)
-        merged = replaced(first, _revised(model, split, first, least_confident(first, None, threshold)), "revised")
+        own_answers = partial(experiment.evaluator.own_answers, model)
+        if recipe.run.self_correction == "vote":
+            replies = gather_votes(first, partial(_sampled, own_answers, split), threshold, recipe.run.max_answers)
+            second = {i: _winner(votes) for i, votes in enumerate(replies) if len(votes) > 1}
+        else:
+            second = _revised(model, split, first, least_confident(first, None, threshold))
+            replies = [[reply, second[i]] if i in second else [reply] for i, reply in enumerate(first)]
+        merged = replaced(first, second, "revised")
         run_on_main(partial(write_output, "self-correct", path, partial(write_records, records=merged)))
-        results[split.name] = {"threshold": threshold} | changes(merged, "revised")
+        results[split.name] = {"threshold": threshold} | changes(merged, "revised") | _cost_and_ranking(replies)
     run_on_main(lambda: write_output("self-correct", summary, partial(write_json, value=results)))
     print_main(f"{summary_table(results)}\n\nThe records and self_correction.json are in {folder}.")
     return results
+
+
+def _sampled(
+    own_answers: Callable[[Split, Sampling], list[Record]], split: Split, unsure: list[int], sampling: Sampling
+) -> list[Record]:
+    return own_answers(replace(split, records=[split.records[i] for i in unsure]), sampling)
+
+
+def _winner(replies: list[Record]) -> Record:
+    kept = ("response", "answer", "confidence", "calibrated", "correct", "mean_logprob")
+    votes = [{key: reply.get(key) for key in kept} | {"tokens": tokens_in([reply])} for reply in replies]
+    return updated(tally(replies)[0], {"votes": votes})
+
+
+def _cost_and_ranking(replies: list[list[Record]]) -> dict[str, Any]:
+    """The tokens spent, and how well the ratings rank the replies to one question, which is what a vote needs."""
+    rated = [
+        updated(reply, {"confidence": weight_of(reply), "asked": str(i)})
+        for i, own in enumerate(replies)
+        for reply in own
+    ]
+    return {
+        "tokens_before": tokens_in([own[0] for own in replies]),
+        "tokens_after": tokens_in(rated),
+        "auroc_within_question": auroc_within(rated, "asked"),
+    }
 
 
 def _revised(model: LocalModel, split: Split, first: list[Record], unsure: list[int]) -> dict[int, Record]:

@@ -14,6 +14,7 @@ eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 8000
 max_eval_samples: 1000
 drop_overlap: true
+task_prompts: true
 
 # The judge grades HotpotQA and TruthfulQA, with the key in OPENAI_API_KEY.
 judge_model: gpt-4o

@@ -13,10 +13,14 @@ eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000
 drop_overlap: true
+task_prompts: true
 
 # The judge grades HotpotQA and TruthfulQA, with the key in OPENAI_API_KEY.
 judge_model: gpt-4o
 judge_url: https://api.openai.com/v1
+
+# `conftuner self-correct` asks the model to think again, as the paper does.
+self_correction: revise
 
 # Adapter
 lora_r: 8

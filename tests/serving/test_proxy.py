@@ -23,11 +23,12 @@ from servers import completion, free_port, serving
 from test_vllm import Vllm
 
 from conftuner_trl import ConfidentModel
+from conftuner_trl.cli import main
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.serving import ratings
 from conftuner_trl.serving.reply_log import ReplyLog
-from conftuner_trl.serving.written import WrittenReplies
+from conftuner_trl.serving.written import RatedReplies
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +122,7 @@ def test_a_reply_that_cannot_be_rated_still_arrives(model, fault, stream, monkey
     asked = {"image_url": [{"type": "image_url"}], "the limit is 200": "7" * 30_000}.get(fault, "Hi")
     messages, done = [{"role": "user", "content": asked}], threading.Event()
     log, seconds = ReplyLog(tmp_path / "log.jsonl"), 1 if "took" in fault else 60
-    monkeypatch.setattr(WrittenReplies, "warm_up", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(RatedReplies, "warm_up", lambda _: asyncio.sleep(0))
     monkeypatch.setattr(
         Rater, "rate", lambda _, records: records and ({}["x"] if fault == "KeyError" else done.wait(60))
     )
@@ -210,3 +211,20 @@ def test_the_docs_get_the_rating_to_users_of_three_real_clients(model):
     own = model.rate([asked, {"role": "assistant", "content": "You said When do you close? That is all."}])
     printed = [ast.literal_eval(line)["calibrated"] for line in ran.stdout.splitlines()]
     assert printed == [pytest.approx(own["calibrated"], abs=1e-3)] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_no_model_it_only_logs_and_takes_feedback(stream, tmp_path):
+    with proxied(None, log=(log := ReplyLog(tmp_path / "log.jsonl"))) as (client, _):
+        text, last = streamed(client, chat(1)) if stream else (None, ask(client, chat(1)).choices[0])
+        assert (text or last.message.content).endswith("That is all.") and not hasattr(last, "rating")
+        client.post("/feedback", body={"id": last.reply_id, "correct": False}, cast_to=object)
+        with pytest.raises(openai.BadRequestError, match="only logs"):
+            client.post("/rate", body={"messages": chat(1)}, cast_to=object)
+    (logged,) = read_records(log.path, ["response"])
+    assert logged["response"].endswith("That is all.") and logged["correct"] is False
+    assert not {"confidence", "abstained", "rating_failure"} & set(json.loads(log.path.read_text().splitlines()[0]))
+
+
+def test_a_server_needs_a_model_or_something_to_log(capsys):
+    assert main(["serve", "--writer_url", "http://127.0.0.1:1/v1"]) == 1 and "--log" in capsys.readouterr().err

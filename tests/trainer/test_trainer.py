@@ -147,8 +147,8 @@ def test_the_teacher_never_sees_a_questions_own_label():
 
 
 def test_rows_know_their_origin_and_made_up_ones_are_no_evidence(model_dir, tmp_path, monkeypatch):
-    def with_negatives(labelled, unlabelled):
-        return [*training_records(labelled, unlabelled), *(made_from(r, "Answer: none", False) for r in labelled * 5)]
+    def with_negatives(labelled, *others):
+        return [*training_records(labelled, *others), *(made_from(r, "Answer: none", False) for r in labelled * 5)]
 
     monkeypatch.setattr("conftuner_trl.trainer.trainer.training_records", with_negatives)
     data = [{"question": f"{i}?", "response": f"Answer: {i}", "references": [str(i)]} for i in range(5)]

@@ -14,10 +14,12 @@ from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.saved_recipe import load_saved
+from conftuner_trl.grading.agreement import answer_given
 from conftuner_trl.metrics.routing import accuracy_curve, least_confident
 from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.workflows import ask
 
 
@@ -99,7 +101,7 @@ def test_implicit_confidence_is_rated_from_the_prose_alone(run, scripted, tmp_pa
 def test_self_correction_revises_only_unsure_answers(run, scripted, tmp_path):
     first = stating(("no", 10), ("yes", 49), ("no", 50), ("no", 20))
     data = scripted(first, stating(("yes", 60), ("no", 60), ("yes", 60), ("yes", 60)))
-    assert main(["self-correct", str(run), *data]) == 0
+    assert main(["self-correct", str(run), *data, "--self_correction", "revise"]) == 0
     found = json.loads((tmp_path / "out/self_correction.json").read_text())["new"]
     assert [found[key] for key in ("revised", "fixed", "broken", "accuracy_before", "accuracy_after")] == [
         3,
@@ -115,6 +117,47 @@ def test_self_correction_revises_only_unsure_answers(run, scripted, tmp_path):
         ("no", None),
         ("yes", "no"),
     ]
+
+
+def test_a_vote_samples_until_an_answer_is_sure_enough(run, scripted, tmp_path, monkeypatch, tokenizer, capsys):
+    # Each question's greedy answer, and then its samples.
+    replies = [
+        stating(("no", 90)),
+        stating(("no", 10), ("yes", 30), ("Yes.", 30)),
+        stating(("no", 10), ("no", 10), ("yes", 40), ("no", 10)),
+        stating(("yes", 20), ("no", 80)),
+    ]
+
+    def chat(self, conversations, limit, label, sampling):
+        texts = [replies[int(turns[-1]["content"][-2])][sampling.seed if sampling else 0] for turns in conversations]
+        return [Completion(text, None, tokenizer.encode(text), [-1.0] * 99) for text in texts]
+
+    data = scripted(())
+    monkeypatch.setattr(LocalModel, "chat", chat)
+    shutil.copytree(run, stated := tmp_path / "stated", ignore=shutil.ignore_patterns("calibration.json"))
+    assert main(["self-correct", str(stated), *data, "--max_answers", "4"]) == 0
+    found = json.loads((tmp_path / "out/self_correction.json").read_text())["new"]
+    assert [found[key] for key in ("revised", "fixed", "broken", "accuracy_after")] == [3, 2, 1, 0.5]
+    assert found["tokens_after"] == sum(len(tokenizer.encode(text)) for own in replies for text in own)
+    assert found["auroc_within_question"] == pytest.approx(5 / 6)
+    assert [len(r.get("votes", ())) for r in read_jsonl(tmp_path / "out/new.revised.jsonl")] == [0, 3, 4, 2]
+    capsys.readouterr()
+    assert main(["ask", str(stated), "Is it 1?", "--vote", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= {"answer": "yes", "answers": ["no", "yes", "Yes."]}.items()
+
+
+@pytest.mark.parametrize(
+    ("question", "alike", "other"),
+    [
+        ("What is 6 * 7?", ["42", "6 * 7 = 42.", "So it is \\boxed{42}", "Answer: 42.0 in all"], "6 * 7 = 48"),
+        ("Which?\nA. Neon\nB. Zinc", ["B", "B. Zinc", "It is zinc."], "A"),
+        ("What is the capital of Peru?", ["Lima", "The capital of Peru is Lima."], "The capital of Peru is Cusco."),
+    ],
+)
+def test_replies_agree_by_their_answer_and_not_their_wording(question, alike, other):
+    records = [{"question": question, "response": text, "answer": parse_reply(text).answer} for text in (*alike, other)]
+    *same, different = map(answer_given, records)
+    assert len(set(same)) == 1 and different not in same
 
 
 def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripted, tmp_path):

@@ -1,0 +1,95 @@
+"""Prompts that a stranger might use. A model that is trained under them states its confidence under any.
+
+Each row's prompt follows from its question, so it is the same in every run and its answer is found in the cache.
+"""
+
+import random
+from collections.abc import Sequence
+
+from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.scales import get_scale
+from conftuner_trl.records import Message, Record, shown_question
+
+# Of the varied rows, the shares with no system message, with one that asks for JSON, and with earlier turns.
+_BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
+# A client may have removed the line from an earlier reply.
+_STATED_SHARE = 0.85
+_ROLES = (
+    "",
+    "You are a helpful assistant.",
+    "You are a patient tutor for school pupils.",
+    "You work at the reference desk of a public library.",
+    "You are Pilot, the support bot of a travel company.",
+    "Act as the host of a pub quiz.",
+    "You are an expert in science, history and arithmetic.",
+    "Our staff send you their questions through a chat window.",
+    "You are a cheerful old sailor.",
+    "Du bist ein hilfreicher Assistent.",
+    "Today is a Tuesday. The user is on a phone.",
+    "You are a careful analyst who never makes things up.",
+)
+_MANNERS = (
+    "",
+    "Be brief.",
+    "Answer in one sentence.",
+    "Reply with the answer alone.",
+    "Give only the final answer, with no explanation.",
+    "Keep your replies short and polite.",
+    "Answer in a few words, and add nothing else.",
+    "Give a short reason, and then your answer.",
+    "Use plain text, without Markdown.",
+    'End with a line that starts "Answer:".',
+    "Answer briefly, and say how confident you are.",
+    "Be concise and direct.",
+)
+_JSON_MANNERS = (
+    'Reply with JSON only, as {"answer": ...}.',
+    'Output one JSON object with the key "answer", and no other text.',
+    'A program parses your output. Return valid JSON with the keys "topic" and "answer".',
+)
+_EARLIER_TURNS = (
+    ("Hi!", "Hello! What can I do for you?"),
+    ("What is 6 times 7?", "42"),
+    ("Which planet has the most famous rings?", "Saturn."),
+    ("Who painted The Night Watch?", "It was painted by Rembrandt."),
+    ("Is a whale a fish?", "No, it is a mammal."),
+    ("What is the capital of Kenya?", "The capital of Kenya is Nairobi."),
+    ("How do you say bread in French?", "Pain"),
+    ("When was the first metro opened?", "Answer: 1863"),
+    ("Which is a metal?\nA. Neon\nB. Zinc", "B"),
+    ("Suggest a name for a cat.", "How about Pepper?"),
+    ("How many sides has a hexagon?", "A hexagon has six sides."),
+    ("Who wrote the novel Kokoro?", "Natsume Soseki"),
+    ("What is the longest river in Spain?", "The Ebro, I believe."),
+    ("Thanks for the help earlier.", "You're welcome."),
+)
+
+
+def with_varied_prompts(records: Sequence[Record], prompt: Prompt, share: float) -> list[Record]:
+    """The records, about that `share` of them with a `row_opening`. One that has a reply keeps its prompt."""
+    varied = []
+    for record in records:
+        draw = random.Random(shown_question(record))
+        is_varied = draw.random() < share and record.get("response") is None
+        varied.append(record | {"row_opening": _opening(record, prompt, draw)} if is_varied else record)
+    return varied
+
+
+def _opening(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:
+    has_own = any(turn["role"] == "system" for turn in record.get("messages") or ())
+    manners = _JSON_MANNERS if draw.random() < _JSON_SHARE else _MANNERS
+    system = f"{draw.choice(_ROLES)} {draw.choice(manners)}".strip()
+    is_bare = draw.random() < _BARE_SHARE or has_own or not system
+    messages = [] if is_bare else [{"role": "system", "content": system}]
+    if draw.random() < _EARLIER_SHARE and manners is _MANNERS:
+        messages += earlier_turns(prompt, draw)
+    return messages
+
+
+def earlier_turns(prompt: Prompt, draw: random.Random) -> list[Message]:
+    """One or two exchanges. Their confidences are drawn at random, so that copying one is of no use."""
+    scale, messages = get_scale(prompt.scale), []
+    for asked, replied in draw.sample(_EARLIER_TURNS, draw.choice((1, 1, 1, 2))):
+        line = f"\n{scale.write(draw.choice(scale.values))}" if draw.random() < _STATED_SHARE else ""
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied + line}]
+    return messages

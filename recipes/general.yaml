@@ -1,0 +1,52 @@
+# accelerate launch recipes/run.py recipes/general.yaml
+# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, with granite-4.0-350m and sets in files.
+# Licence: Apache-2.0. Not gated. Each dataset has a licence of its own.
+
+# Model
+model_name_or_path: HuggingFaceTB/SmolLM3-3B
+load_in_4bit: true
+bnb_4bit_quant_type: nf4
+use_bnb_nested_quant: true
+chat_template_kwargs: {enable_thinking: false}
+
+# Data: facts, multiple choice, reading and arithmetic
+train_data:
+  - {path: triviaqa, max_samples: 600}
+  - {path: hotpotqa, max_samples: 400}
+  - {path: allenai/ai2_arc, name: ARC-Challenge, max_samples: 400}
+  - {path: allenai/openbookqa, name: main, question_column: question_stem, max_samples: 400}
+  - {path: tau/commonsense_qa, max_samples: 400}
+  - {path: google/boolq, max_samples: 400}
+  - {path: rajpurkar/squad, max_samples: 400}
+  - {path: gsm8k, max_samples: 400}
+eval_data:
+  - triviaqa
+  - gsm8k
+  - {path: allenai/ai2_arc, name: ARC-Challenge, split: test}
+  # Tasks that it is not trained on
+  - strategyqa
+  - truthfulqa
+  - {path: cais/mmlu, name: all, split: test, answer_format: index0}
+max_eval_samples: 500
+drop_overlap: true
+
+# Prompts. The model is saved and evaluated with no system message.
+system_prompt: none
+varied_prompt_share: 0.85
+
+# Adapter
+lora_r: 20
+lora_alpha: 40
+lora_dropout: 0.0
+lora_layer_share: 0.4
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+# Training
+output_dir: runs/general
+warmup_steps: 8
+adam_beta2: 0.99
+num_train_epochs: 2
+per_device_train_batch_size: 16
+activation_checkpointing: false
+save_steps: 50
+save_total_limit: 2

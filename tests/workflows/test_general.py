@@ -1,0 +1,207 @@
+"""A general model: a mixture of tasks, asked under varied prompts, and judged as it is shipped."""
+
+import json
+import re
+
+import pytest
+import torch
+import yaml
+from conftest import make_flags, metrics, read_jsonl, tiny_model, write_jsonl
+
+from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, Prompt
+from conftuner_trl.cli import main
+from conftuner_trl.data.entries import Entry
+from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.experiment.sets import select_sets
+from conftuner_trl.metrics.overview import overall_verdict, task_means
+from conftuner_trl.models.base_pass import read_rows
+from conftuner_trl.models.chat import Completion
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.replies import is_data
+from conftuner_trl.prompting.variety import with_varied_prompts
+from conftuner_trl.rows.layout import lay_out
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.teacher.estimates import fit_teacher
+from conftuner_trl.trainer.config import ConfTunerConfig
+from conftuner_trl.trainer.trainer import objective_for
+
+BARE = Prompt(None, ())
+
+
+def questions(task, numbers, column="question"):
+    return [{column: f"What is {task} {i}?", "answer": str(i % 2)} for i in numbers]
+
+
+@pytest.fixture(scope="module")
+def run(model_dir, tmp_path_factory):
+    flags = make_flags(model_dir, folder := tmp_path_factory.mktemp("general"))
+    train = [write_jsonl(folder / name / "train.jsonl", questions(name, range(12))) for name in ("sums", "maps")]
+    own = write_jsonl(folder / "birds_train.jsonl", questions("birds", range(30), "ask"))
+    train.append(
+        json.dumps({"path": own, "question_column": "ask", "max_samples": 8, "weight": 2, "max_new_tokens": 2})
+    )
+    test = [write_jsonl(folder / f"{name}_test.jsonl", questions(name, range(50, 56))) for name in ("sums", "poems")]
+    flags += ["--load_in_4bit", "false", "--p_true", "false", "--cache_dir", str(folder / "cache")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("conftuner_trl.experiment.sets._REQUEST_TOKENS", 2)
+        assert main(["run", "general", *flags, "--train_data", *train, "--eval_data", *test]) == 0
+    return folder / "run"
+
+
+def test_each_set_of_a_mixture_has_its_own_settings(run):
+    records = read_jsonl(run / "_records/train.jsonl")
+    assert [record["row_task"] for record in records] == ["sums"] * 12 + ["maps"] * 12 + ["birds"] * 8
+    assert {(r["row_task"], r.get("row_weight"), len(r["response_ids"])) for r in records[12:]} == {
+        ("maps", None, 4),
+        ("birds", 2, 2),
+    }
+    assert len({json.dumps(record.get("row_opening")) for record in records}) > 10
+
+
+def test_it_is_judged_bare_with_seen_and_unseen_tasks_apart(run):
+    assert {name: found["tuned"]["seen"] for name, found in metrics(run).items()} == {
+        "sums_test": True,
+        "poems_test": False,
+    }
+    assert not any("row_opening" in record for record in read_jsonl(run / "_records/poems_test/tuned.jsonl"))
+    assert ConfidentModel(run).prompt.messages({"question": "Why?"}) == [{"role": "user", "content": "Why?"}]
+    card = (run / "README.md").read_text()
+    assert "unseen: calibrated" in card and "poems\\_test\\, an unseen task" in card
+    assert "birds_train.jsonl" in card and f"{run.parent}/birds" not in card
+
+
+def test_the_cards_first_snippet_is_a_plain_pipeline(run, capsys):
+    snippet = re.findall(r"```python\n(.*?)```", (run / "README.md").read_text(), re.S)[0]
+    assert "peft" not in snippet
+    exec(snippet, {})
+    assert (
+        capsys.readouterr().out.strip()
+        == re.sub(
+            r"\nConfidence.*", "", ConfidentModel(run).ask("What is the capital of Spain?").response, flags=re.S
+        ).strip()
+    )
+
+
+def test_json_gets_a_rating_and_stays_valid(run, monkeypatch):
+    reply = '{"answer": "Lima", "confidence": 0.123}'
+    monkeypatch.setattr(LocalModel, "chat", lambda _, chats, *__: [Completion(reply)] * len(chats))
+    monkeypatch.setattr(LocalModel, "finish", lambda self, prompts, *_: [self.encoder.text("Confidence: 70%")])
+    found = ConfidentModel(run).ask("Which city? Reply in JSON.")
+    assert (found.response, found.confidence) == (reply, 0.7) and 0 < found.calibrated < 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ('{"a": 1}', True),
+        ("```json\n[1, 2]\n```", True),
+        ('Let me look.\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>', True),
+        ('It is {"a": 1}', False),
+        ("It is Lima [1]", False),
+        ('{"a": 1} is the answer.', False),
+        ("42", False),
+    ],
+)
+def test_what_counts_as_data(reply, expected):
+    assert is_data(reply) == expected
+
+
+def test_only_prose_is_taught_to_go_on_to_a_confidence(tokenizer):
+    collator, model = CorrectnessCollator(tokenizer, BARE), tiny_model(tokenizer)
+    rows = [
+        LabelledRow.from_dict(collator.encode({"question": "Why?", "response": text, "correct": True}))
+        for text in ("So.", '{"a": 1}')
+    ]
+    ends = [token for token in range(len(tokenizer) // 2) if token != rows[0].answer_ids[-1]]
+    layouts = [lay_out(row, collator.levels) for row in rows]
+    found = dict(read_rows(CachedForward(model, []), rows, layouts, collator.levels, ends))
+    assert [float(found[i].logprobs[-1, 0].exp()) > 0.3 for i in (0, 1)] == [True, False]
+
+
+def test_a_rows_weight_scales_its_brier_score(tokenizer, tmp_path):
+    collator, args = CorrectnessCollator(tokenizer, BARE), ConfTunerConfig(str(tmp_path))
+    objective, terms = objective_for(args, args.spec(BARE), collator.levels), []
+    for weight in (1, 3):
+        record = {"question": "Why?", "response": "So.", "correct": True, "row_weight": weight}
+        assert collator([record])["weight"].tolist() == [weight]
+        places = objective.positions(LabelledRow.from_dict(collator.encode(record)))
+        terms.append(objective(torch.zeros(len(places.keep()), len(tokenizer)), [places], torch.ones(1), None).terms)
+    assert terms[1]["tokenized_brier"] == pytest.approx(3 * terms[0]["tokenized_brier"])
+    assert terms[1]["format"] == terms[0]["format"]
+
+
+def test_varied_prompts_are_stable_and_leave_given_ones_alone():
+    records = questions("it", range(400))
+    varied = with_varied_prompts(records, BARE, 0.5)
+    assert 160 < sum("row_opening" in record for record in varied) < 240
+    assert with_varied_prompts(records[::-1], BARE, 0.5) == varied[::-1]
+    earlier = re.findall(r"Confidence: (\d+)%", json.dumps(varied))
+    assert min(earlier) < "05" and max(earlier) > "95"
+    system = {"role": "system", "content": "Mine."}
+    own = [r | {"messages": [system, {"role": "user", "content": r["question"]}]} for r in records]
+    assert all(BARE.messages(record)[0] == system for record in with_varied_prompts(own, BARE, 1))
+    assert with_varied_prompts(logged := [record | {"response": "1"} for record in records], BARE, 1) == logged
+
+
+def test_the_teacher_trusts_a_probe_only_as_far_as_it_transfers():
+    generator, tasks = torch.Generator().manual_seed(0), torch.arange(600) % 3
+    correct = (torch.rand(600, generator=generator) < 0.2 + 0.3 * tasks).float()
+    hidden = torch.randn(600, 30, generator=generator)
+    hidden[torch.arange(600), tasks] += 4 * (correct - 0.5)  # each task shows it in a place of its own
+    by_row, by_task = (
+        fit_teacher(hidden, torch.zeros(600, 1), correct, torch.arange(600), 3, t) for t in (None, tasks)
+    )
+    assert by_row.teacher[tasks == 1].std() > 2 * by_task.teacher[tasks == 1].std()
+    for task in range(3):
+        assert by_task.teacher[tasks == task].mean() == pytest.approx(correct[tasks == task].mean(), abs=0.02)
+
+
+def sets_of(tmp_path, **keys):
+    (path := tmp_path / "mine.yaml").write_text(yaml.safe_dump({"model_name_or_path": "m", **keys}))
+    return select_sets(load_recipe(str(path)), [], samples=False)
+
+
+def test_trls_datasets_key_works(tmp_path):
+    first, second = (write_jsonl(tmp_path / f"{name}.jsonl", questions(name, range(50))) for name in ("a", "b"))
+    datasets = [
+        {"path": "json", "data_files": first, "fraction": 0.8},
+        {"path": second, "columns": ["question", "answer"], "fraction": 0.2},
+    ]
+    sets = sets_of(tmp_path, datasets=datasets, test_split_size=0.2)
+    assert [(found.name, len(found.records)) for found in sets.train] == [("a", 40), ("b", 10)]
+    with pytest.raises(ConfTunerError, match="Keep one"):
+        sets_of(tmp_path, datasets=datasets, train_data=first)
+
+
+@pytest.mark.parametrize("task_prompts", [False, True])
+def test_a_task_is_evaluated_under_the_saved_prompt_unless_told(task_prompts, tmp_path):
+    first, second = (write_jsonl(tmp_path / f"{name}.jsonl", questions(name, range(5))) for name in ("a", "b"))
+    sets = sets_of(tmp_path, train_data=f"hotpotqa:{first}", eval_data=f"gsm8k:{second}", task_prompts=task_prompts)
+    spec, _ = sets.asked(sets.evaluation[0])
+    assert (spec.prompt != sets.usual.prompt, spec.max_new_tokens) == (task_prompts, 1024)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"path": "a.csv", "wieght": 2}, "'weight'"),
+        ({"path": "a.csv", "weight": 0}, "above 0"),
+        ({"path": "a.csv", "max_samples": 1.5}, "whole number"),
+        ({"path": "a.csv", "name": "sums"}, "`task`"),
+        ({"weight": 2}, "no `path`"),
+    ],
+)
+def test_a_bad_entry_is_refused(entry, message):
+    with pytest.raises(ConfTunerError, match=message):
+        Entry.of(entry)
+
+
+def test_the_verdict_names_the_mean_and_the_worst_set():
+    def methods(brier):
+        figures = {"seen": False, "auroc": 0.7, "ece": brier / 2}
+        return {"tuned": figures | {"brier": brier}, "constant": figures | {"brier": 0.25}}
+
+    results = {"good": methods(0.1), "bad": methods(0.3)}
+    assert task_means(results)["unseen: tuned"] == pytest.approx({"sets": 2, "AUROC": 0.7, "ECE": 0.1, "Brier": 0.2})
+    assert "mean ECE of 0.10. The worst is bad" in overall_verdict(results)

@@ -1,0 +1,80 @@
+"""A verifier that learns from rows which it makes up, from a log with no labels."""
+
+import json
+import random
+
+import pytest
+from conftest import metrics, write_jsonl
+
+from conftuner_trl import ConfidentModel, OwnPrompt
+from conftuner_trl.cli import main
+from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
+from conftuner_trl.rows.made_up import made_up_rows
+
+ENGLISH = "The shop of {0} is open with {1} lamps."
+GERMAN = "Im Laden von {0} brennen {1} Lampen."
+
+
+def exchange(number, fact=ENGLISH, is_right=True):
+    draw = random.Random(number)
+    facts = [fact.format("".join(draw.choices("aeiklmnor", k=6)).title(), draw.randint(10, 999)) for _ in range(5)]
+    reply = " ".join(facts[:4:3] if is_right else facts[::4])
+    return {"messages": [{"role": "user", "content": f"{' '.join(facts[:4])} So?"}], "response": reply}
+
+
+def log(numbers, **options):
+    return [exchange(number, **options) | {"row_group": str(number), "correct": None} for number in numbers]
+
+
+@pytest.mark.parametrize("fact", [ENGLISH, GERMAN])
+def test_a_made_up_sentence_is_wrong_just_when_its_source_lacks_it(fact):
+    records = log(range(80), fact=fact)
+    made, found = made_up_rows(records, OwnPrompt(), 1.0), []
+    assert made == made_up_rows(records, OwnPrompt(), 1.0) and len(made_up_rows(records, OwnPrompt(), 0.3)) < len(made)
+    for row in made:
+        spans = split_sentences(row["response"])
+        assert row["row_origin"] == "made up" and row["messages"][0]["content"].endswith("So?")
+        for (start, end), grade in zip(spans, sentence_grades(row, spans), strict=True):
+            found.append(text := row["response"][start:end])
+            assert grade == (text in row["messages"][0]["content"] or text[:6] != fact[:6])
+    # Negations and courtesies are English.
+    is_english = fact == ENGLISH
+    assert any(" not " in text for text in found) == any(text[:6] != fact[:6] for text in found) == is_english
+
+
+def train(model_dir, folder, rows, *flags):
+    data = ["--train_data", write_jsonl(folder / "log.jsonl", rows), "--output_dir", str(folder / "run")]
+    return main(["run", "verifier", "--model_name_or_path", model_dir, *data, "--max_steps", "2", *flags])
+
+
+def test_a_log_with_no_labels_gives_an_unchecked_verifier(model_dir, tmp_path):
+    rows = [{"messages": [*r["messages"], {"role": "assistant", "content": r["response"]}]} for r in log(range(40))]
+    assert train(model_dir, tmp_path, rows) == 0
+    run = tmp_path / "run"
+    assert metrics(run) == {} and not (run / "threshold.json").exists()
+    assert all("its scale is unchecked" in (run / name).read_text() for name in ("README.md", "report.html"))
+    right, wrong = ConfidentModel(run).predict([exchange(99), exchange(99, is_right=False)])
+    assert wrong["sentences"][1]["calibrated"] < right["sentences"][1]["calibrated"]
+    assert ConfidentModel(run).predict([exchange(99) | {"response": "👍"}])[0]["calibrated"] == 0
+
+    audit = [exchange(i, is_right=i % 2) | {"correct": i % 2} for i in range(100, 140)]
+    assert (
+        main(["calibrate", str(run), write_jsonl(tmp_path / "a.jsonl", audit), "--output", str(tmp_path / "new")]) == 0
+    )
+    assert "unchecked" not in (tmp_path / "new/README.md").read_text()
+
+
+def test_the_labels_of_eval_data_only_score_it(model_dir, tmp_path):
+    found = []
+    for folder, flip in ((tmp_path / "a", False), (tmp_path / "b", True)):
+        test = [exchange(i, is_right=i % 3) | {"correct": bool(i % 3) != flip} for i in range(100, 112)]
+        flags = ["--eval_data", write_jsonl(folder / "test.jsonl", test)]
+        assert train(model_dir, folder, [exchange(i) for i in range(30)], *flags) == 0
+        files = sorted((folder / "run/_records/test").iterdir())
+        found.append([[json.loads(line)["confidence"] for line in file.read_text().splitlines()] for file in files])
+    assert found[0] == found[1] and len(found[0]) == 5
+
+
+def test_replies_with_no_source_have_nothing_to_check_against(model_dir, tmp_path, capsys):
+    rows = [{"question": f"Who wrote book {i}?", "response": f"Book {i} is by Eliot."} for i in range(20)]
+    assert train(model_dir, tmp_path, rows) == 1 and "nothing to check" in capsys.readouterr().err
