@@ -10,8 +10,12 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from conftuner_trl import OwnPrompt
 from conftuner_trl.artifacts.verdict import WORD_RIVALS
+from conftuner_trl.data.reading import read_records
 from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.experiment.rivals import for_verifier
+from conftuner_trl.groups import with_groups
 from conftuner_trl.metrics.comparison import compare
 from conftuner_trl.metrics.formatting import figure, markdown_table
 from conftuner_trl.metrics.scores import score
@@ -75,6 +79,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="the logs to run; by default, all")
     parser.add_argument("--split", default="test", help="the file to score on; choose settings on `validation`")
     parser.add_argument("--without_spans", action="store_true", help="train on the replies' labels alone")
+    parser.add_argument("--without_labels", action="store_true", help="train on no label; the rivals get them all")
     args, overrides = parser.parse_known_args()
     table: list[list[str]] = []
     by_unit: dict[str, list[Methods]] = {}
@@ -83,11 +88,19 @@ def main() -> None:
         if args.without_spans:
             rows = [row | {"wrong_spans": None} for row in read_own_records(train)]
             write_records(train := args.output / f"{name}_without_spans.jsonl", rows)
+        labelled = with_groups(read_records(train, ["response"]))
+        if args.without_labels:
+            rows = [{"messages": row["messages"]} for row in read_own_records(train)]
+            write_records(train := args.output / f"{name}_without_labels.jsonl", rows)
         files = [f"--train_data={train}", f"--eval_data={args.folder / name / args.split}.jsonl"]
         with contextlib.redirect_stdout(sys.stderr):
             run(load_recipe("verifier", [*files, f"--output_dir={folder}", *overrides]))
+        scored = folder / "_records" / args.split
+        rivals = for_verifier(labelled, read_own_records(scored / "tuned.jsonl"), OwnPrompt())
         for unit, suffix in (("replies", ""), ("sentences", "_sentences")):
-            if methods := read_methods(folder / "_records" / args.split, suffix):
+            if methods := read_methods(scored, suffix):
+                if args.without_labels:
+                    methods |= {rival: rivals[rival + suffix] for rival in WORD_RIVALS}
                 table += lines(f"{name}, {len(methods['tuned'])} {unit}", methods)
                 by_unit.setdefault(unit, []).append(methods)
     print(markdown_table(HEADINGS, table), end="\n\n")

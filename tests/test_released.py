@@ -75,7 +75,7 @@ def test_a_checkpoint_resumes_to_the_same_adapter(saved, name, capsys):
 @pytest.mark.slow
 @each_run
 def test_a_new_run_has_the_same_losses(saved, name):
-    assert run(name, "new", "--cache_dir", "empty") == 0
+    assert run(name, "new", "--cache_dir", "empty", "--varied_prompt_share", "0") == 0
     logs = (Path("new/checkpoint-6/trainer_state.json"), FIXTURE / f"{name}.trainer_state.json")
     for found, pinned in zip(*(json.loads(path.read_text())["log_history"] for path in logs), strict=True):
         terms = {"loss", "tokenized_brier", "format", "teacher", "answer_kl"}.intersection(pinned)
@@ -88,7 +88,7 @@ def test_the_answer_cache_is_read(saved, monkeypatch):
     from conftuner_trl.experiment.recipe import load_recipe
 
     monkeypatch.setattr(ModelSource, "load", lambda self: pytest.fail("the model was loaded"))
-    experiment = Experiment(load_recipe("smollm2", FLAGS.split()))
+    experiment = Experiment(load_recipe("smollm2", [*FLAGS.split(), "--varied_prompt_share", "0"]))
     answers = experiment.evaluator.starting_answers(experiment.train[0], "")
     assert [r["response"] for r in answers] == [r["response"] for r in read_jsonl("plain/_records/train.jsonl")]
 

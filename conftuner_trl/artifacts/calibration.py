@@ -41,5 +41,5 @@ def read_calibration(name: str) -> ReplyCalibration | None:
         saved["profile_deviation"],
         saved.get("weights"),
         saved.get("least_ending"),
-        **{key: saved[key] for key in ("wording", "is_checked") if key in saved},
+        **{key: saved[key] for key in ("wording", "conflict_weights", "norm", "is_checked") if key in saved},
     )

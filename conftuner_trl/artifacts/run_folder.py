@@ -46,6 +46,8 @@ _INCIDENTAL = {
     "endpoint_timeout",
     *(f"{role}_key_env" for role in ROLES),
 }
+# A run.json that lacks one of these settings was made with this value, which is no longer what a recipe gives.
+_UNRECORDED = {"varied_prompt_share": 0.0, "made_up_share": 0.0, "task_prompts": True}
 
 
 class RunFolder:
@@ -65,6 +67,13 @@ class RunFolder:
         if manifest["format_version"] > FORMAT_VERSION:
             raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
         return {"method": _method_of_early_run(manifest["resolved_recipe"])} | manifest
+
+    def unrecorded_settings(self) -> dict[str, Any]:
+        """Those that the results or checkpoints in here were made with, before a recipe had keys for them."""
+        earlier = self.read()
+        if not earlier or not (earlier["stage"] == "finished" or self.has_training()):
+            return {}
+        return {key: value for key, value in _UNRECORDED.items() if key not in earlier["resolved_recipe"]}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -125,9 +134,12 @@ class RunFolder:
     def _changes(self, earlier: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
         """The settings and fingerprints that make this another run than the earlier one."""
         then, now = (side["recipe"] | side["fingerprints"] for side in (earlier, manifest))
-        keys = {*then, *now} - _INCIDENTAL
+        keys = {*then, *now, *_UNRECORDED} - _INCIDENTAL
         # A key that only one side gives is no change if the other has that value by default.
-        then, now = earlier.get("resolved_recipe", {}) | then, manifest["resolved_recipe"] | now
+        then, now = (
+            _UNRECORDED | earlier.get("resolved_recipe", {}) | then,
+            _UNRECORDED | manifest["resolved_recipe"] | now,
+        )
         changed = sorted(key for key in keys if then.get(key) != now.get(key))
         # A checkpoint belongs to one way of splitting the batch.
         mid_training = earlier["stage"] == "started" and self.has_training()

@@ -19,7 +19,12 @@ def log_odds(probabilities: Array | Sequence[float]) -> Array:
 
 
 def fit_logistic(
-    x: Any, correct: Array, ridge: Array, lasso: Array | float = 0.0, bounds: Bounds | None = None
+    x: Any,
+    correct: Array,
+    ridge: Array,
+    lasso: Array | float = 0.0,
+    bounds: Bounds | None = None,
+    counts: Array | float = 1.0,
 ) -> tuple[Array, float]:
     """The intercept followed by the weights, and the penalised loss at those.
 
@@ -29,12 +34,13 @@ def fit_logistic(
         ridge: [1 + features] penalties on half the square of the intercept and of each weight.
         lasso: penalties on the weights themselves, for those that `bounds` keep from being negative.
         bounds: the least and the most of the intercept and of each weight.
+        counts: [rows] how much each row counts.
     """
 
     def loss(w: Array) -> tuple[float, Array]:
         z = w[0] + x @ w[1:]
-        errors = expit(z) - correct
-        value = np.sum(np.logaddexp(0, z) - correct * z) + np.sum(ridge * w**2 / 2 + lasso * w)
+        errors = counts * (expit(z) - correct)
+        value = np.sum(counts * (np.logaddexp(0, z) - correct * z)) + np.sum(ridge * w**2 / 2 + lasso * w)
         return value, np.r_[errors.sum(), x.T @ errors] + ridge * w + lasso
 
     fitted = minimize(loss, np.zeros(len(ridge)), jac=True, method="L-BFGS-B", bounds=bounds)

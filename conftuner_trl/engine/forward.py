@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from conftuner_trl.engine.base_forward import BaseForward, Positions, shifted
+from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates, joined_states
 from conftuner_trl.engine.layers import (
     adapting_every_token,
@@ -49,6 +50,20 @@ class CachedForward(BaseForward):
                 hooks.enter_context(skipping(self.layers[top + 1 :]))
             batch.run(self.model, [indices[:1] for indices in keep], **adapter)
         return [seen[module] for module in modules]
+
+    @torch.no_grad()
+    def read_on(self, row: TokenTree, keep: Sequence[int], length: int) -> Tensor:
+        """[kept, vocabulary] logits of a plain LoRA, from after what the store has. It then has `length` tokens."""
+        store = self.reuse.store
+        assert store
+        start = store.known(row.tokens[: min(keep)])
+        earlier = store.find(row.tokens[:start], 0)
+        past, layers = PastKeyValues(rows=[earlier]), range(len(self.layers))
+        packed = Packed([], [row.after(start)], self.model.device, past, layers)
+        logits, _ = run_continued(self.model, packed, [None], [], shifted([keep], [start]))
+        key_values = packed.recorded if earlier is None else torch.cat([earlier.to(packed.recorded), packed.recorded])
+        store.extend(row.tokens[:length], key_values[:length])
+        return logits
 
     @contextmanager
     def _batch(

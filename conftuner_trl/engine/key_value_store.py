@@ -59,6 +59,14 @@ class KeyValueStore:
         while self.used > self.budget:
             self._drop(next(iter(self._entries)))
 
+    def extend(self, tokens: Sequence[int], key_values: Tensor) -> None:
+        """Keep a sequence, in the place of any that it goes on from."""
+        length, nearest = self._longest(tuple(tokens))
+        if length < len(tokens):
+            if 0 < length == len(nearest):
+                self._drop(nearest)
+            self.add(tokens, key_values[:0].clone(), FrozenStates(key_values=key_values))
+
     def _drop(self, tokens: Tokens) -> None:
         prefix, rest = self._entries.pop(tokens)
         del self._sorted[bisect_left(self._sorted, tokens)]

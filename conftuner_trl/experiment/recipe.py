@@ -1,6 +1,7 @@
 """A recipe's settings, parsed into the config classes of this package and of TRL."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -35,6 +36,7 @@ _RENAMED = {"torch_dtype": "dtype", "max_seq_length": "max_length", "warmup_rati
 _LLAMA_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 # The usual reply under an application's own prompt, unless a task says.
 APPLICATION_TOKENS = 256
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -192,7 +194,8 @@ def parse_recipe(settings: Settings, name: str) -> Recipe:
             if getattr(run, key, None) or getattr(training, key, None):
                 raise ConfTunerError(f"{key} doesn't apply to {run.method}. Remove it.")
     if run.varied_prompt_share and (training.own_prompt or run.method != "conftuner"):
-        raise ConfTunerError("varied_prompt_share is for ConfTuner's model under our prompt. Set it to 0.")
+        logger.warning("Prompts are not varied for a baseline or with own_prompt, so varied_prompt_share is not used.")
+        run = replace(run, varied_prompt_share=0.0)
     if run.user_template and not training.own_prompt:
         raise ConfTunerError("user_template builds an application's own prompt. Add own_prompt: true.")
     if training.resume_from_checkpoint and not Path(training.resume_from_checkpoint).is_dir():

@@ -12,7 +12,7 @@ from conftuner_trl.kinds.spec import Spec
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree, SentenceLevels
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, updated
 from conftuner_trl.rows.encoding import EncodedReply, encode_sentences
 from conftuner_trl.rows.made_up import made_up_rows
 from conftuner_trl.rows.row import LabelledRow
@@ -21,6 +21,10 @@ from conftuner_trl.teacher.probe_init import MarkedRow
 from conftuner_trl.teacher.relay import build_relay
 from conftuner_trl.teacher.study import Study
 from conftuner_trl.teacher.targets import sentence_targets
+
+_MORE_WITHOUT_LABELS = 3
+# At full weight, made-up rows draw the probe away from real errors.
+_WEIGHT_BESIDE_LABELS = 0.05
 
 
 class VerifierSpec(Spec):
@@ -38,9 +42,12 @@ class VerifierSpec(Spec):
         return SentenceLevels(encoder, get_scale(self.prompt.scale))
 
     def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
-        """With cut sources and edited sentences. Where no record has a label, twice as many."""
-        has_labels = any(record["correct"] is not None for record in records)
-        return made_up_rows(records, self.prompt, share if has_labels else 2 * share)
+        """With cut sources and edited sentences. Beside real labels, they are fewer and count for little."""
+        if all(record["correct"] is None for record in records):
+            return made_up_rows(records, self.prompt, _MORE_WITHOUT_LABELS * share)
+        return [
+            updated(row, {"row_weight": _WEIGHT_BESIDE_LABELS}) for row in made_up_rows(records, self.prompt, share)
+        ]
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
         """The reply as it was logged, and its sentences."""

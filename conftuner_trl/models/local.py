@@ -21,7 +21,7 @@ from conftuner_trl.engine.sampling import Sampler
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.models.rating import BaseLevels, base_levels, tuned_levels
+from conftuner_trl.models.rating import BaseLevels, base_levels, read_ahead, tuned_levels
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.scales import Scale
@@ -168,6 +168,10 @@ class LocalModel:
         return self._read_levels(
             rows, levels, self.source, "levels", lambda forward, *rest: tuned_levels(forward, self.model, *rest), label
         )
+
+    def read_ahead(self, row: LabelledRow, levels: LevelTree) -> None:
+        """Keep what a verifier makes of a reply's beginning, for when the whole is rated."""
+        read_ahead(CachedForward(self.model, [], fast=self.fast, reuse=self.reuse), row, levels)
 
     def _read_levels(
         self,

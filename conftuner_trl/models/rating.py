@@ -1,16 +1,23 @@
 """Rate replies: read a model's distribution over the confidence levels after each, and after each of its parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice, takewhile
 from typing import Any, NotRequired
 
 import torch
+from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.layers import only_logits_of
 from conftuner_trl.models.base_pass import read_rows
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.rows.layout import lay_out
-from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.row import LabelledRow, Part
+from conftuner_trl.storage import fingerprint
+
+_SLOTS_KEPT = 4096
 
 
 class BaseLevels(Levels):
@@ -34,14 +41,48 @@ def tuned_levels(
     forward: CachedForward, model: Any, rows: Sequence[LabelledRow], levels: LevelTree
 ) -> Iterator[tuple[int, Levels]]:
     """Each row's index and its levels with the adapter on, in any order. `model` may be wrapped for distribution."""
-    layouts = [lay_out(row, levels) for row in rows]
+    known = [_read_before(forward, row) for row in rows]
+    layouts = [
+        lay_out(replace(row, parts=row.parts[len(done) :]), levels) for row, done in zip(rows, known, strict=True)
+    ]
     forward.share_openings(
         [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
     )
-    for batch in forward.batches([layout.tree for layout in layouts]):
+    unread = [i for i, row in enumerate(rows) if not 0 < len(known[i]) == len(row.parts)]
+    for i in set(range(len(rows))).difference(unread):  # a verifier's first slot has no level of its own
+        yield i, levels.read(torch.stack([known[i][0], *known[i]]))
+    for places in forward.batches([layouts[i].tree for i in unread]):
+        batch = [unread[place] for place in places]
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
-        with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
-            logits = forward.logits(model, [layouts[i].tree for i in batch], keep)
-        forks = levels.children_logits(logits.unflatten(0, (-1, len(levels.forks))))
-        for i, part in zip(batch, forks.split([len(layouts[i].slots) for i in batch]), strict=True):
-            yield i, levels.read(part)
+        logits = _slot_logits(forward, levels, partial(forward.logits, model, [layouts[i].tree for i in batch], keep))
+        for i, (whole, *parts) in zip(batch, logits.split([len(layouts[i].slots) for i in batch]), strict=True):
+            yield i, levels.read(torch.stack([whole, *known[i], *parts]))
+
+
+def read_ahead(forward: CachedForward, row: LabelledRow, levels: LevelTree) -> None:
+    """Read a verifier's row as far as its reply has come, so that `tuned_levels` later has only the rest to read."""
+    new, slots = row.parts[len(_read_before(forward, row)) :], forward.reuse.slots
+    if slots is None or (row.parts and not new):
+        return
+    layout, length = lay_out(replace(row, parts=new), levels), len(row.prompt_ids) + (new[-1].stop if new else 0)
+    keep = [fork for forks in layout.forks for fork in forks]
+    logits = _slot_logits(forward, levels, partial(forward.read_on, layout.tree, keep, length))
+    slots |= {_slot_key(row, part): found for part, found in zip(new, logits[1:], strict=True)}
+    for oldest in list(islice(slots, max(0, len(slots) - _SLOTS_KEPT))):
+        del slots[oldest]
+
+
+def _slot_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Tensor]) -> Tensor:
+    """[slots, forks, width] logits of each fork's children, from a pass that keeps the forks."""
+    with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
+        return levels.children_logits(run().unflatten(0, (-1, len(levels.forks))))
+
+
+def _read_before(forward: CachedForward, row: LabelledRow) -> list[Tensor]:
+    """The logits after each of the row's first sentences, as far as they were read ahead."""
+    slots = forward.reuse.slots or {}
+    return [slots[key] for key in takewhile(slots.__contains__, (_slot_key(row, part) for part in row.parts if slots))]
+
+
+def _slot_key(row: LabelledRow, part: Part) -> str:
+    return fingerprint([row.prompt_ids, row.answer_ids[: part.stop]])

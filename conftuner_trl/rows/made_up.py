@@ -39,7 +39,16 @@ _CLOSINGS = (
     "Sorry, the documents don't mention it.",
     "I don't know the answer to that.",
 )
-_ASIDE_SHARE = 0.15
+# A sentence is as right with one of these before it, or with a citation mark after it.
+_ATTRIBUTIONS = (
+    "According to the text, ",
+    "According to the information provided, ",
+    "Based on the passages, ",
+    "The documents say that ",
+    "As the source states, ",
+    "From what I can see, ",
+)
+_ASIDE_SHARE, _CITED_SHARE = 0.15, 0.12
 
 
 def has_no_source(records: Sequence[Record], prompt: Prompt) -> bool:
@@ -126,7 +135,16 @@ class _Maker:
         edited = self.editor.contradict(sentence, source, self.draw) if self.draw.random() < chance else None
         return edited or sentence, not edited
 
+    def _perhaps_cited(self, sentence: str) -> str:
+        cited = sentence
+        if self.editor.is_english and self.draw.random() < _CITED_SHARE:
+            cited = self.draw.choice(_ATTRIBUTIONS) + cited
+        if cited.endswith(".") and self.draw.random() < _CITED_SHARE:
+            cited = f"{cited[:-1]} [{self.draw.randint(1, 4)}]."
+        return cited if len(split_sentences(cited)) == 1 else sentence
+
     def _row(self, record: Record, messages: list[Message], sentences: list[Labelled]) -> Record:
+        sentences = [(self._perhaps_cited(text), is_right) for text, is_right in sentences]
         for asides, place in ((_OPENINGS, 0), (_CLOSINGS, len(sentences) + 1)):
             if self.editor.is_english and self.draw.random() < _ASIDE_SHARE:
                 sentences.insert(place, (self.draw.choice(asides), True))

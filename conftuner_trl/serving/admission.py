@@ -25,12 +25,16 @@ class Admission:
         self._unreported_seconds = 0.0  # of work on ratings that have not finished
         self._changed = self._measured = clock()
 
+    def has_spare_time(self, tokens: int = 0) -> bool:
+        """Whether nothing is waiting, and reading that many tokens would leave time for a rating that comes next."""
+        return not self._waiting and self._seconds_for(tokens) <= self.seconds / 2
+
     @contextmanager
     def turn(self, tokens: int) -> Iterator[None]:
         """Count the block as the rating of that many tokens, or raise `Overloaded`."""
         tokens += _OVERHEAD_TOKENS
         self._count_time()
-        needed = (self._waiting + tokens) * self._busy_seconds / self._tokens_done if self._tokens_done else 0
+        needed = self._seconds_for(self._waiting + tokens)
         needed = max(needed, self._unreported_seconds if self._waiting else 0)  # the rater may have hung
         # The rater takes all that is waiting as one batch, so a reply may wait for its own batch and the one before.
         if self._waiting and needed > self.seconds / 2:
@@ -49,6 +53,9 @@ class Admission:
         finally:
             self._count_time()
             self._waiting -= tokens
+
+    def _seconds_for(self, tokens: int) -> float:
+        return tokens * self._busy_seconds / self._tokens_done if self._tokens_done else 0
 
     def _count_time(self) -> None:
         now = self._clock()

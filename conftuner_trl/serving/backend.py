@@ -23,6 +23,9 @@ class Backend(Protocol):
     async def rate(self, record: Record) -> Record:
         """The record with its rating."""
 
+    async def read_ahead(self, record: Record) -> bool:
+        """Read a reply that will go on, if that shortens its rating. Returns whether it does."""
+
     async def check_health(self) -> None:
         """Raise if requests can't be served."""
 

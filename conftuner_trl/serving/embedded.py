@@ -67,9 +67,13 @@ class Embedded:
 
     async def rate(self, record: Record) -> Record:
         """See `Backend.rate`."""
-        async with aclosing(self._events([partial(Job, record)])) as events:
-            (rated,) = [event.record async for _, event in events if isinstance(event, Finished)]
-        return rated
+        return await self._result(partial(Job, record))
+
+    async def read_ahead(self, record: Record) -> bool:
+        """See `Backend.read_ahead`."""
+        if helps := self.worker.reads_ahead:
+            await self._result(partial(Job, record, is_partial=True))
+        return helps
 
     async def check_health(self) -> None:
         """See `Backend.check_health`."""
@@ -80,6 +84,11 @@ class Embedded:
         """See `Backend.close`."""
         self.worker.inbox.put(None)
         await asyncio.to_thread(self.worker.join)
+
+    async def _result(self, job: Callable[..., Job]) -> Record:
+        async with aclosing(self._events([job])) as events:
+            (record,) = [event.record async for _, event in events if isinstance(event, Finished)]
+        return record
 
     def _jobs(self, chat: Chat) -> list[Callable[..., Job]]:
         """For each choice, its job but for `send`."""

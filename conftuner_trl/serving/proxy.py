@@ -133,6 +133,8 @@ async def _passed_on(answer: httpx2.Response, stream: Stream | None) -> AsyncIte
     arriving = asyncio.ensure_future(anext(parts, None))
     try:
         while True:
+            if stream:
+                stream.read_ahead()
             if stream and stream.held and not (await asyncio.wait([arriving], timeout=_HOLD_SECONDS))[0]:
                 yield b"".join(stream.release())
             try:

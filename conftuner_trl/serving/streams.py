@@ -1,31 +1,36 @@
 """Follow a writer's stream, so that each reply in it is rated whole, while its events pass on as they came."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from conftuner_trl.models.dialects import Json
 from conftuner_trl.serving.deltas import StreamedChoice
 from conftuner_trl.serving.events import data_of, json_object, with_data
 from conftuner_trl.serving.ratings import ReplyName
-from conftuner_trl.serving.written import LoggedReplies, Written
+from conftuner_trl.serving.written import LoggedReplies, Progress, Written
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_SENTENCE_END = re.compile(r"[.!?。！？؟।\n]")
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """A request, our id for the response to it, and what rates that."""
+    """A request, our id for the response to it, what rates that, and how far it has read its first reply."""
 
     request: Json
     reply_id: str
     replies: LoggedReplies
+    progress: Progress = field(default_factory=Progress)
 
     def written(self, response: Json, choice: Json, failure: str | None = None) -> Written:
         """One reply of that response."""
         index = choice["index"] if isinstance(choice.get("index"), int) else 0
         name = ReplyName(str(response.get("id") or self.reply_id), self.reply_id, index)
-        return Written(name, self.request, choice, response.get("model"), failure)
+        return Written(
+            name, self.request, choice, response.get("model"), failure, Progress() if index else self.progress
+        )
 
 
 def choices_of(response: Json) -> list[Json]:
@@ -46,7 +51,7 @@ class Stream(ABC):
         self.exchange, self.is_over = exchange, False
         self.held: list[bytes] = []
         self._failure: str | None = None
-        self._is_logged = False
+        self._is_logged, self._is_worth_reading = False, True
 
     @abstractmethod
     def add(self, event: bytes) -> list[bytes]:
@@ -59,6 +64,18 @@ class Stream(ABC):
     @abstractmethod
     def _with_ratings(self, ratings: list[Json]) -> list[bytes]:
         """The held events, with the keys that each of `_replies` gets."""
+
+    def read_ahead(self) -> None:
+        """Have the rater read the prompt while the writer writes, and then each sentence that seems to have ended."""
+        if self._is_worth_reading and not self.held:
+            self._is_worth_reading = not self.exchange.replies.read_ahead(self._so_far)
+
+    def _so_far(self) -> Written:
+        unstarted = self.exchange.written({}, {"message": {"role": "assistant", "content": ""}})
+        return next(iter(self._replies()), unstarted)
+
+    def _saw(self, text: object) -> None:
+        self._is_worth_reading |= isinstance(text, str) and bool(_SENTENCE_END.search(text))
 
     def release(self) -> list[bytes]:
         """The held events, as they came."""
@@ -97,6 +114,7 @@ class ChatStream(Stream):
         passed = self.release() if self._ending.intersection(choices) else []
         for choice in choices_of(chunk):
             self._choices.setdefault(_place(choice), StreamedChoice(choice.get("index") or 0)).add(choice)
+            self._saw(isinstance(delta := choice.get("delta"), dict) and delta.get("content"))
         ends = {place for place, choice in choices.items() if choice.get("finish_reason")}
         self._ending |= ends
         if ends or self.is_over or (self.held and data and not choices):
@@ -149,6 +167,7 @@ class ResponsesStream(Stream):
             self._response = found["response"]
         if found.get("type") == "response.output_text.delta":
             self._text.append(str(found.get("delta") or ""))
+            self._saw(self._text[-1])
         if found.get("type") not in _LAST_EVENTS or not isinstance(found.get("response"), dict):
             return [event]
         self._last, self.is_over, self.held = found, True, [event]

@@ -57,6 +57,10 @@ class Upstream:
         (rated,) = await to_thread.run_sync(self.model.rater.rate, [record], limiter=self._raters)
         return self.model.with_abstention(rated)
 
+    async def read_ahead(self, record: Record) -> bool:
+        """See `Backend.read_ahead`. What an engine keeps is its own affair."""
+        return False
+
     async def check_health(self) -> None:
         """See `Backend.check_health`."""
         with upstream_errors():

@@ -37,6 +37,7 @@ class Job:
         max_tokens: the longest reply.
         stop: texts that end the reply.
         sampler: by default, decoding is greedy.
+        is_partial: whether the reply is another model's and will go on, so that it is only read ahead.
         cancelled: set once nobody waits for the result.
         sent: how many characters have been sent.
     """
@@ -47,6 +48,7 @@ class Job:
     max_tokens: int = 0
     stop: Sequence[str] = ()
     sampler: Sampler | None = None
+    is_partial: bool = False
     cancelled: bool = False
     sent: int = 0
 
@@ -61,6 +63,7 @@ class Worker(threading.Thread):
         self.inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._end_tokens = stop_tokens(self.local.encoder.tokenizer, self.local.model)
         self._is_packed, self._numbers, self._closed = enable_layouts(self.local.model), count(), False
+        self.reads_ahead = self._is_packed and model.spec.is_verifier
         self._writing: dict[int, Job] = {}
         self._to_rate: list[tuple[Job, Finished]] = []
         self._samplers = RowSamplers()
@@ -91,8 +94,17 @@ class Worker(threading.Thread):
             elif job.prompt:
                 self._writing[number := next(self._numbers)] = job
                 self._samplers.update({number: job.sampler} if job.sampler else {})
+            elif job.is_partial:
+                self._read_ahead(job)
             else:
                 self._to_rate.append((job, Finished(job.record)))
+
+    def _read_ahead(self, job: Job) -> None:
+        try:
+            self.local.read_ahead(self.rater.encode(job.record), self.rater.levels)
+            job.send(Finished(job.record))
+        except Exception as error:
+            job.send(error)
 
     def _step(self) -> None:
         """One pass of the model, for all the replies that are being written."""

@@ -1,6 +1,7 @@
 """Rate and log the replies that another API wrote. Each ends up in the log, with its rating or why it has none."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -21,6 +22,13 @@ _UNSEEN_INPUT = ("previous_response_id", "conversation", "prompt", "data_sources
 _WARM_UP = ("The shop opens at nine and shuts at five. ", "A ticket costs twelve euros on a weekday. ")
 
 
+@dataclass
+class Progress:
+    """How many tokens of a conversation and its reply the rater has read ahead."""
+
+    tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Written:
     """One reply of the writer's.
@@ -31,6 +39,7 @@ class Written:
         choice: the reply, as a choice of a chat completion or as a whole response of the Responses API.
         model: the writer's name for itself.
         failure: why it can't be rated, if that is known already.
+        progress: what its rating needn't read again.
     """
 
     name: ReplyName
@@ -38,6 +47,7 @@ class Written:
     choice: Json
     model: str | None = None
     failure: str | None = None
+    progress: Progress = field(default_factory=Progress)
 
 
 @dataclass
@@ -48,6 +58,10 @@ class LoggedReplies:
 
     async def warm_up(self) -> None:
         """Get ready for the first reply."""
+
+    def read_ahead(self, so_far: Callable[[], Written]) -> bool:
+        """Start to read a reply that is still being written, if there is time for that. Returns whether there is."""
+        return False
 
     async def rate(self, written: Written) -> Json:
         """The `reply_id`, and any `rating_failure`. With a model, also the `rating`."""
@@ -77,6 +91,7 @@ class RatedReplies(LoggedReplies):
     reader: RequestReader
     seconds: int
     admission: Admission = field(init=False)
+    _reading: asyncio.Task[None] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.admission = Admission(self.seconds)
@@ -89,12 +104,26 @@ class RatedReplies(LoggedReplies):
                 reply = {"message": {"role": "assistant", "content": sentence}}
                 await self._rated(*self.reader.written(asked, reply), admission)
 
+    def read_ahead(self, so_far: Callable[[], Written]) -> bool:
+        """One at a time, and only while no finished reply waits."""
+        if is_free := self.admission.has_spare_time() and (not self._reading or self._reading.done()):
+            self._reading = asyncio.create_task(self._read(so_far()))
+        return is_free
+
+    async def _read(self, written: Written) -> None:
+        with suppress(Exception):  # whatever is wrong, the rating will meet it too, and report it
+            record, tokens = await run_in_threadpool(self.reader.written, written.request, written.choice)
+            if self.admission.has_spare_time(tokens - written.progress.tokens) and await self.backend.read_ahead(
+                record
+            ):
+                written.progress.tokens = tokens
+
     async def _give(self, written: Written) -> Json:
         record = None
         try:
             with self.ratings.meters.rating_seconds.time():
                 record, tokens = await run_in_threadpool(self.reader.written, written.request, written.choice)
-                rated = await self._rated(record, tokens, self.admission)
+                rated = await self._rated(record, max(0, tokens - written.progress.tokens), self.admission)
         except asyncio.CancelledError:
             self.fail(written, "The client left before the rating was ready.")
             raise

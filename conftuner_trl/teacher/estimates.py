@@ -52,7 +52,7 @@ def fit_teacher(
 
 
 def fit_sentence_teacher(
-    hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor
+    hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor, weights: Array
 ) -> Estimates:
     """The same for sentences, from a probe alone, so that `calibrated` can tell what word overlap adds to it.
 
@@ -67,22 +67,30 @@ def fit_sentence_teacher(
         reply_of: [sentences] the index of each one's reply.
         correct: [replies] labels, with NaN for an unlabelled one.
         groups: [sentences] numbers, alike for those that are not independent.
+        weights: [sentences] how much each label counts.
     """
     chances = np.full(len(labels), FIRST_GUESS)
     for _ in range(ROUNDS if (np.isnan(labels) & (correct[reply_of] == 0)).any() else 1):
         expected = expected_labels(labels, chances, reply_of, correct)
-        scores = _ridge_scores(hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE)
+        scores = _ridge_scores(
+            hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE, torch.tensor(weights)
+        )
         inputs = np.column_stack([scores[1], overlap])
-        chances = fit_on_score(inputs, expected)(inputs)
-    scale = fit_on_score(inputs[:, :1], expected)
+        chances = fit_on_score(inputs, expected, weights)(inputs)
+    scale = fit_on_score(inputs[:, :1], expected, weights)
     return Estimates(*(torch.tensor(scale(own[:, None].numpy()), dtype=torch.float32) for own in scores))
 
 
-def _ridge_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+def _ridge_scores(
+    hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """[rows] scores of a ridge regression on all labelled rows, and those of fits that left out the row's group."""
     known, x = ~correct.isnan(), hidden.float()
-    x = (x - x[known].mean(0)) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5
-    y = (correct - correct[known].mean()).nan_to_num()
+    w = torch.ones(len(x)) if weights is None else weights.float()
+    share, root = w[known] / w[known].sum(), w.sqrt()
+    # Rows that are scaled by the roots of their weights give the weighted fit.
+    x = (x - share @ x[known]) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5 * root[:, None]
+    y = (correct - share @ correct[known]).nan_to_num() * root
     if known.sum() < x.shape[1]:  # the same inner products with the labelled rows, in fewer columns
         x = x @ torch.linalg.qr(x[known].T).Q
     # w = (X'X + ridge I)^-1 X'y, where a fold's own rows are taken out of both sums.
@@ -92,4 +100,4 @@ def _ridge_scores(hidden: Tensor, correct: Tensor, questions: Tensor, ridge: flo
     for fold in range(_FOLDS):
         held = known & (questions % _FOLDS == fold)
         scores[held] = x[held] @ torch.linalg.solve(gram - x[held].T @ x[held], moment - x[held].T @ y[held])
-    return fitted, scores
+    return fitted / root, scores / root

@@ -10,6 +10,7 @@ from torch import Tensor
 from conftuner_trl.calibration.sentences import sentence_features
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.metrics.words import OVERLAP_FEATURES
 from conftuner_trl.models.base_pass import RowFeatures, probed_layers, read_rows
 from conftuner_trl.rows.layout import RowLayout
 from conftuner_trl.rows.row import LabelledRow, row_groups, row_tasks
@@ -60,11 +61,12 @@ def sentence_targets(study: Study) -> list[RowTargets]:
     words = (sentence_features(row, [0.5] * len(row.labels()), study.levels.encoder)[1:] for row in rows)
     estimates = fit_sentence_teacher(
         torch.stack([states for row in study.read(partial(_sentence_states, study.forward)) for states in row]),
-        np.array([line[1:] for lines in words for line in lines]),
+        np.array([line[1 : 1 + len(OVERLAP_FEATURES)] for lines in words for line in lines]),
         np.concatenate([row.labels()[1:] for row in rows]),
         reply_of,
         np.array([row.labels()[0] for row in rows]),
         torch.tensor(row_groups(rows))[reply_of.tolist()],
+        np.array([row.weight for row in rows])[reply_of],
     )
     none = torch.zeros(0, 0)  # no log-probability is read
     return [

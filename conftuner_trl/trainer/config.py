@@ -60,7 +60,7 @@ class ConfTunerConfig(SFTConfig):
     fast_paths: bool = option(True, "Share the prompt's prefix and skip padding. False uses padded batches.")
     frozen_cache_gb: float = option(4.0, "Main memory, per process, for activations that the adapter can't change.")
     rated_parts: str | None = option(None, "sentences, for a verifier: it rates each sentence of a logged reply.")
-    made_up_share: float = option(0.5, "A verifier's made-up rows, beside its log's text. With no labels, twice that.")
+    made_up_share: float = option(0.25, "A verifier's made-up rows, as a share of its log. Tripled if it has no label.")
 
     @property
     def kind(self) -> type[Spec]:

@@ -155,7 +155,9 @@ class ConfidentModel:
         self.max_length = context_length(source.config())
         room = state_bytes(device(), _STATE_BYTES)
         reuse = Reuse(
-            KeyValueStore(room, device=device()), frozen=FrozenCache(room, device()) if self.spec.activated else None
+            KeyValueStore(room, device=device()),
+            frozen=FrozenCache(room, device()) if self.spec.activated else None,
+            slots={} if self.spec.is_verifier else None,
         )
         encoder, cache = ChatEncoder.for_prompt(source.tokenizer(), self.prompt), Path(cache_dir) if cache_dir else None
         invocation = self.spec.invocation(self.spec.levels(encoder))

@@ -1,5 +1,6 @@
 """A whole run: answer, grade, train, evaluate, upload."""
 
+import json
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.evaluation import RecordsByMethod, starting_replies
 from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import Recipe
+from conftuner_trl.experiment.recipe import Recipe, parse_recipe
 from conftuner_trl.methods import get_method
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.metrics.diagnosis import check_enough_graded, check_labels_differ, result_warnings, training_warnings
@@ -35,12 +36,15 @@ from conftuner_trl.storage import read_json, read_own_records, write_json, write
 
 def run(recipe: Recipe) -> Results:
     """Run a recipe, or what is left of it. Returns the metrics by evaluation set and method."""
+    folder = RunFolder(str(recipe.training.output_dir))
+    if not recipe.run.overwrite_output_dir and (kept := run_on_main(folder.unrecorded_settings)):
+        print_main(f"The run in {folder.path} is from an earlier release, and keeps its settings: {json.dumps(kept)}.")
+        recipe = parse_recipe(recipe.given | kept, folder.path.name)
     method = get_method(recipe.run.method)
     trains = method.trains and not recipe.run.adapter
     if recipe.training.push_to_hub and not trains:
         raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
     experiment = Experiment(recipe, trains, method.samples)
-    folder = RunFolder(str(recipe.training.output_dir))
     destination = Destination.of(recipe.training, recipe.run.hub_base_model) if recipe.training.push_to_hub else None
     if destination:
         run_on_main(destination.check)

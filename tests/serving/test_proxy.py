@@ -4,6 +4,7 @@ import ast
 import asyncio
 import json
 import os
+import queue
 import re
 import subprocess
 import sys
@@ -98,6 +99,42 @@ def test_requests_and_replies_pass_as_they_are_and_none_is_crossed(model):
         'conftuner_rating_count{score="calibrated"} 13.0' in meters and 'failures_total{kind="request"} 1.0' in meters
     )
     assert f"conftuner_abstained_total {sum(r['abstained'] for r in [*expected, expected[1]])}.0" in meters
+
+
+def test_what_was_read_ahead_is_not_read_again_and_changes_no_rating(run):
+    text = "The shop is open. It shuts at 5.30 today! Come by"
+    fresh, model, passes = ConfidentModel(run).rate(chat(1, text)), ConfidentModel(run), []
+    for end in (0, 17, 32, 41):  # the third ends at "5."
+        (record,) = model.read([("", {"messages": chat(1), "response": text[:end]})])
+        model.local.read_ahead(model.rater.encode(record | {"response": text[:end]}), model.rater.levels)
+    model.local.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+
+    assert model.rate(chat(1, text))["sentences"] == [pytest.approx(s, abs=1e-4) for s in fresh["sentences"]]
+    last = len(model.local.encoder.text(" Come by")) + len(model.rater.levels.nodes(None))
+    assert len(passes) == 1 and passes[0] <= 2 * last
+    assert model.rate(chat(1, text[:41]))["sentences"] == [pytest.approx(s, abs=1e-4) for s in fresh["sentences"][:2]]
+    assert len(passes) == 1
+
+
+def test_a_prompt_and_each_sentence_are_read_while_the_writer_writes(model, monkeypatch):
+    read, parts = queue.SimpleQueue(), events({"id": "s"}, "It is so. And so")
+    monkeypatch.setattr(model.local, "read_ahead", lambda row, _: read.put(len(row.parts)))
+    sentences = []
+
+    class Slow(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+            sentences.append(read.get(timeout=60))
+            self.wfile.write(b"".join(parts[:3]))
+            sentences.append(read.get(timeout=60))
+            self.wfile.write(b"".join(parts[3:]))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as writer:
+        threading.Thread(target=writer.handle_request, daemon=True).start()
+        with running(model, writer_url=f"http://127.0.0.1:{writer.server_port}/v1") as client:
+            *_, last = (chunk for chunk in ask(client, chat(1), stream=True) if chunk.choices)
+    assert sentences == [0, 1] and len(last.choices[0].rating["sentences"]) == 2
 
 
 def test_a_stream_is_passed_on_before_it_has_ended(model):
@@ -216,8 +253,10 @@ def test_the_docs_get_the_rating_to_users_of_three_real_clients(model):
 @pytest.mark.parametrize("stream", [False, True])
 def test_with_no_model_it_only_logs_and_takes_feedback(stream, tmp_path):
     with proxied(None, log=(log := ReplyLog(tmp_path / "log.jsonl"))) as (client, _):
-        text, last = streamed(client, chat(1)) if stream else (None, ask(client, chat(1)).choices[0])
-        assert (text or last.message.content).endswith("That is all.") and not hasattr(last, "rating")
+        reply = ask(client, chat(1), stream=stream)
+        *_, last = choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+        text = "".join((choice.delta if stream else choice.message).content or "" for choice in choices)
+        assert text.endswith("That is all.") and not hasattr(last, "rating")
         client.post("/feedback", body={"id": last.reply_id, "correct": False}, cast_to=object)
         with pytest.raises(openai.BadRequestError, match="only logs"):
             client.post("/rate", body={"messages": chat(1)}, cast_to=object)

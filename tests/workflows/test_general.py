@@ -67,7 +67,7 @@ def test_it_is_judged_bare_with_seen_and_unseen_tasks_apart(run):
     assert not any("row_opening" in record for record in read_jsonl(run / "_records/poems_test/tuned.jsonl"))
     assert ConfidentModel(run).prompt.messages({"question": "Why?"}) == [{"role": "user", "content": "Why?"}]
     card = (run / "README.md").read_text()
-    assert "unseen: calibrated" in card and "poems\\_test\\, an unseen task" in card
+    assert "unseen: calibrated" in card and "poems_test\\, an unseen task" in card
     assert "birds_train.jsonl" in card and f"{run.parent}/birds" not in card
 
 
@@ -154,7 +154,7 @@ def test_the_teacher_trusts_a_probe_only_as_far_as_it_transfers():
     )
     assert by_row.teacher[tasks == 1].std() > 2 * by_task.teacher[tasks == 1].std()
     for task in range(3):
-        assert by_task.teacher[tasks == task].mean() == pytest.approx(correct[tasks == task].mean(), abs=0.02)
+        assert (by_task.teacher - correct)[tasks == task].mean().abs() < 0.02
 
 
 def sets_of(tmp_path, **keys):

@@ -2,11 +2,15 @@
 
 import json
 import random
+import re
 
+import numpy as np
 import pytest
 from conftest import metrics, write_jsonl
 
 from conftuner_trl import ConfidentModel, OwnPrompt
+from conftuner_trl.calibration.conflicts import conflicts
+from conftuner_trl.calibration.sentences import all_right
 from conftuner_trl.cli import main
 from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
 from conftuner_trl.rows.made_up import made_up_rows
@@ -36,10 +40,11 @@ def test_a_made_up_sentence_is_wrong_just_when_its_source_lacks_it(fact):
         assert row["row_origin"] == "made up" and row["messages"][0]["content"].endswith("So?")
         for (start, end), grade in zip(spans, sentence_grades(row, spans), strict=True):
             found.append(text := row["response"][start:end])
-            assert grade == (text in row["messages"][0]["content"] or text[:6] != fact[:6])
+            text = re.sub(rf"\A.*(?={fact[:4]}\w+ \w*(of|von))| \[\d\]", "", text)  # without any citation
+            assert grade == (text in row["messages"][0]["content"] or not re.search(r"\d", text))
     # Negations and courtesies are English.
     is_english = fact == ENGLISH
-    assert any(" not " in text for text in found) == any(text[:6] != fact[:6] for text in found) == is_english
+    assert any(" not " in text for text in found) == any(not re.search(r"\d", text) for text in found) == is_english
 
 
 def train(model_dir, folder, rows, *flags):
@@ -78,3 +83,31 @@ def test_the_labels_of_eval_data_only_score_it(model_dir, tmp_path):
 def test_replies_with_no_source_have_nothing_to_check_against(model_dir, tmp_path, capsys):
     rows = [{"question": f"Who wrote book {i}?", "response": f"Book {i} is by Eliot."} for i in range(20)]
     assert train(model_dir, tmp_path, rows) == 1 and "nothing to check" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("We close at 21.", [1, 0, 0]),
+        ("The shop in Turin has five floors.", [1, 0, 0]),
+        ("The shop in Milan has 3 floors.", [0, 1, 0]),
+        ("We don't close at 17.", [0, 0, 1]),
+        ("Dogs are allowed inside.", [0, 0, 1]),
+        ("We close at 17:00 [2].", [0, 0, 0]),
+        ("4. It has three floors, and 1200 lamps.", [0, 0, 0]),
+        ("No dogs are allowed inside.", [0, 0, 0]),
+        ("It doesn't say if the shop in Turin has floors.", [0, 0, 0]),
+        ("Greetings from Sam!", [0, 0, 0]),
+        ("👍", [0, 0, 0]),
+    ],
+)
+def test_a_conflict_is_one_thing_in_the_place_of_another(sentence, expected):
+    source = (
+        "We open at 9 and close at 17. The shop in Turin has 3 floors and 1,200 lamps.\nDogs are not allowed inside."
+    )
+    assert conflicts(source, [sentence]) == [expected]
+
+
+def test_a_long_reply_of_sure_sentences_stays_sure():
+    assert all_right(np.full(12, 0.97), np.zeros(12, int), 1, norm=2) > 0.89
+    assert all_right(np.array([0.97, 0.3]), np.zeros(2, int), 1, norm=2) < 0.3
