@@ -38,11 +38,11 @@ def main() -> None:
             ahead = "" if method == "logprob" else f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
             title = name if method == METHODS[0] else ""
             table.append([title, method, figure(score(records)["accuracy"]), *with_intervals(records), ahead])
-    for method in METHODS:
-        means = (
-            fmean(found[method][key] for found in metrics.values()) for key in ("accuracy", "auroc", "ece", "brier")
-        )
-        table.append(["mean" if method == METHODS[0] else "", method, *map(figure, means), ""])
+    for title, seen in (("mean", None), ("mean, seen", True), ("mean, unseen", False)):
+        sets = [found for found in metrics.values() if found["tuned"].get("seen") is seen]
+        for method in (*METHODS, "constant") if sets else ():
+            means = (fmean(found[method][key] for found in sets) for key in ("accuracy", "auroc", "ece", "brier"))
+            table.append([title if method == METHODS[0] else "", method, *map(figure, means), ""])
     print(markdown_table(("Set", "Method", "Accuracy", "AUROC", "ECE", "Brier", "AUROC less logprob's"), table))
 
 
