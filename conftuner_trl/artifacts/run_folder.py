@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from conftuner_trl.artifacts.run_files import digests, own_files, run_paths
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import ROLES
-from conftuner_trl.records import Record, labelled
+from conftuner_trl.records import Record
 from conftuner_trl.storage import read_json, read_own_records, resolved, write_error, write_json
 
 FORMAT_VERSION = 1
@@ -187,9 +187,9 @@ class RunFolder:
         return any(any(self.path.glob(pattern)) for pattern in _TRAINING)
 
     def training_records(self) -> list[Record]:
-        """The graded answers that the adapter was trained on, if this folder has them."""
+        """The answers that the adapter was trained on, graded or not, if this folder has them."""
         path = self.records_path("train")
-        return labelled(read_own_records(path)) if path.exists() else []
+        return read_own_records(path) if path.exists() else []
 
 
 def _method_of_early_run(settings: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from conftuner_trl.options import option
 from conftuner_trl.records import Record, has_label, without
 
 logger = logging.getLogger(__name__)
-_MOST_WITHOUT_LABELS = 4_000
+_MOST_WITHOUT_LABELS, _FEWEST_LABELS = 4_000, 30
+_LABELS = ("references", "expected", "correct", "wrong_spans")
 
 
 @dataclass
@@ -46,6 +47,8 @@ def select_for_training(
     if not data.train_data:
         raise ConfTunerError("train_data is not set. Add --train_data with a file, a task name or a Hub dataset.")
     train = [load_questions(given, True, data) if needs_labels else load_log(given, data) for given in data.train_data]
+    if not needs_labels:
+        _set_few_labels_aside(train)
     evaluation = _evaluation_sets(data, train, seed)
     evaluated = [record for questions in evaluation for record in questions.records]
     for questions in train:
@@ -54,6 +57,19 @@ def select_for_training(
             _keep_apart(questions, evaluated, data.drop_overlap)
     _cut_to_fractions(train, seed)
     return train, evaluation
+
+
+def _set_few_labels_aside(logs: Sequence[QuestionSet]) -> None:
+    """A log's first thumbs can neither set a scale nor test one, and would leave most of its rows unused."""
+    rows = [record for log in logs for record in log.records]
+    grades = [record.get("correct") for record in rows if has_label(record)]
+    if 0 < len(grades) < len(rows) / 2 and (len(grades) < _FEWEST_LABELS or set(grades) in ({True}, {False})):
+        logger.warning(
+            f"The {len(grades)} label(s) on these {len(rows)} rows are not used. "
+            f"Training on labels takes {_FEWEST_LABELS} or more, some right and some wrong."
+        )
+        for log in logs:
+            log.records = [without(record, *_LABELS) | {"correct": None} for record in log.records]
 
 
 def _cut_to_fractions(train: Sequence[QuestionSet], seed: int) -> None:
@@ -95,7 +111,7 @@ def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[Questio
     for questions in sets:
         _keep_apart(questions, evaluated, drop_overlap=True)
         chosen = sample(questions.records, questions.entry.max_samples, 0)
-        questions.records = [without(record, "references", "expected", "correct", "wrong_spans") for record in chosen]
+        questions.records = [without(record, *_LABELS) for record in chosen]
     return sets
 
 

@@ -25,7 +25,7 @@ from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
-from conftuner_trl.records import Record
+from conftuner_trl.records import labelled
 from conftuner_trl.rows.lengths import length_check
 from conftuner_trl.storage import fingerprint
 
@@ -44,7 +44,8 @@ class Experiment:
         train: the training sets. A job that evaluates an adapter has none.
         evaluation: the evaluation sets.
         unlabelled: more training sets, which have no grades.
-        trained_on: the graded training records of an adapter that is only evaluated, if its folder has them.
+        earlier_replies: the training records of an adapter that is only evaluated, if its folder has them.
+        trained_on: those of them that are graded.
         readings: how each file was read.
         spec: how the adapter is used.
         base: the untuned model.
@@ -56,7 +57,8 @@ class Experiment:
     def __init__(self, recipe: Recipe, trains: bool = False, samples: bool = False) -> None:
         configure_process()
         self.recipe, run, training = recipe, recipe.run, recipe.training
-        self.trained_on: list[Record] = RunFolder(run.adapter).training_records() if run.adapter else []
+        self.earlier_replies = RunFolder(run.adapter).training_records() if run.adapter else []
+        self.trained_on = labelled(self.earlier_replies)
         chosen = select_sets(recipe, self.trained_on, samples)
         sets = chosen.train, chosen.evaluation, chosen.unlabelled
 

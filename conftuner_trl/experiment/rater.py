@@ -8,14 +8,13 @@ from typing import Any, Protocol
 from conftuner_trl.calibration.replies import ReplyCalibration, profile, slot_features
 from conftuner_trl.calibration.sentences import sentence_features, text_of, word_profile
 from conftuner_trl.kinds import Spec
-from conftuner_trl.metrics.words import words_of
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.replies import after_thinking, is_data
-from conftuner_trl.prompting.sentences import split_sentences
+from conftuner_trl.prompting.sentences import claims_nothing, split_sentences
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
 
@@ -133,7 +132,7 @@ class Rater:
         features = sentence_features(row, levels["mean"], self.model.encoder)
         # With fewer sentences to doubt, a reply that was cut off early would look good.
         is_cut_off = self._missing_ending(record, row, None) is not None
-        is_void = is_cut_off or not words_of(after_thinking(record["response"] or ""))  # it claims nothing
+        is_void = is_cut_off or claims_nothing(record["response"] or "")
         return SlotInputs(row, levels["stated"], None, features, is_void, word_profile(row, features))
 
     def apply(self, records: Sequence[Record], inputs: dict[int, SlotInputs]) -> list[Record]:

@@ -4,11 +4,13 @@ from collections.abc import Hashable
 
 from conftuner_trl.grading.choice import choice, options_in
 from conftuner_trl.grading.number import has_number, is_number, stated_numbers
-from conftuner_trl.grading.words import words
+from conftuner_trl.grading.words import ARTICLES, PUNCTUATION, words
 from conftuner_trl.grading.yesno import read_yes_no
 from conftuner_trl.prompting.final_answer import final_answer
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record
+
+_FILLERS = {*ARTICLES, *PUNCTUATION, *words("is are was were it of in by than")}
 
 
 def answer_given(record: Record) -> Hashable:
@@ -17,12 +19,15 @@ def answer_given(record: Record) -> Hashable:
     options = record.get("choices") or options_in(question)
     if picked := [label for label in options if choice(final, [label], options)]:
         return "option", *picked
-    if (has_number(question) or is_number(final)) and has_number(answer):
+    if (verdict := read_yes_no(final)) is not None:
+        return "yes or no", verdict
+    asked = set(words(question))
+    # A number that a sentence only repeats from the question is not its answer.
+    is_worked = "=" in answer or any(has_number(word) for word in set(words(answer)) - asked)
+    if is_number(final) or (has_number(question) and is_worked):
         is_whole = final == answer or not has_number(final) or "\\boxed" in answer
         is_final = is_whole and parse_reply(record["response"] or "").is_labelled
         if numbers := stated_numbers(answer if is_whole else final, is_final):
             return "number", *numbers
-    if (verdict := read_yes_no(final)) is not None:
-        return "yes or no", verdict
-    said = frozenset(words(final))
-    return said - set(words(question)) or said
+    said = tuple(word for word in words(final) if word not in _FILLERS)
+    return frozenset(said) - asked or said

@@ -79,7 +79,7 @@ class Prompt:
 
         A record's `row_opening` takes the place of the prompt's.
         """
-        opening = [dict(turn) for turn in record.get("row_opening", self.opening())]
+        opening = self.opening() if record.get("row_opening") is None else list(map(dict, record["row_opening"]))
         turns = _with_context(
             record.get("messages") or [{"role": "user", "content": shown_question(record)}], record.get("context")
         )

@@ -116,7 +116,8 @@ def is_data(response: str) -> bool:
     text = after_thinking(response)
     if not (values := list(json_values(text))) or not _WRAPPING.fullmatch(text, values[-1].end):
         return False
-    return bool(_WRAPPING.fullmatch(text, 0, values[0].start) or calls_in(values[-1]))
+    gaps = zip((0, *(value.end for value in values)), (value.start for value in values), strict=False)
+    return all(_WRAPPING.fullmatch(text[start:end].strip(",")) for start, end in gaps) or bool(calls_in(values[-1]))
 
 
 def _from_json(text: str, scale: str) -> tuple[str, float | None] | None:

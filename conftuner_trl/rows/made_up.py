@@ -53,13 +53,13 @@ _ASIDE_SHARE, _CITED_SHARE = 0.15, 0.12
 
 def has_no_source(records: Sequence[Record], prompt: Prompt) -> bool:
     """Whether the replies come from the writer's memory, so that there is nothing to check them against."""
-    return Sources([messages for messages, _ in _by_conversation(records, prompt)]).are_missing
+    return _sources(_by_conversation(records, prompt)).are_missing
 
 
 def made_up_rows(records: Sequence[Record], prompt: Prompt, share: float) -> list[Record]:
     """Rows with about `share` as much text as the `records` have. A log with no source gives none."""
     groups = _by_conversation(records, prompt)
-    sources = Sources([messages for messages, _ in groups])
+    sources = _sources(groups)
     if sources.are_missing:
         return []
     maker, rows = _Maker(sources, Editor(sources), random.Random(0)), list[Record]()
@@ -86,6 +86,10 @@ def _by_conversation(records: Sequence[Record], prompt: Prompt) -> list[tuple[li
         if record.get("response") and not record.get("tool_calls"):
             groups[fingerprint(prompt.messages(record))].append(record)
     return [(list(prompt.messages(own[0])), own) for own in groups.values()]
+
+
+def _sources(groups: Sequence[tuple[list[Message], list[Record]]]) -> Sources:
+    return Sources([messages for messages, _ in groups], [own[0]["response"] or "" for _, own in groups])
 
 
 def _size(messages: Sequence[Message], replies: Sequence[Record]) -> int:

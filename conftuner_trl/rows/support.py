@@ -15,7 +15,9 @@ from conftuner_trl.records import Message
 _LONGEST_PIECE, _CLAUSE = 400, re.compile(r".{40,}?[,;] |.+", re.S)
 # A piece that this share of the conversations have is an instruction.
 _INSTRUCTION_SHARE, _FEWEST_ALIKE = 0.3, 3
-_FEWEST_SOURCE_WORDS, _LONGEST_INSTRUCTION = 8, 60
+_FEWEST_SOURCE_WORDS = 8
+# What they share is a document if it is longer than this, and gives the usual reply this much support.
+_LONGEST_INSTRUCTION, _DRAWN_ON = 60, 0.3
 
 
 @dataclass(frozen=True)
@@ -44,20 +46,21 @@ class Sources:
         counts: how many of the log's sentences have each word.
     """
 
-    def __init__(self, conversations: Sequence[Sequence[Message]]) -> None:
+    def __init__(self, conversations: Sequence[Sequence[Message]], replies: Sequence[str]) -> None:
         found = [list(_pieces(messages)) for messages in conversations]
         repeats = Counter(text for pieces in found for text in {piece.text for piece in pieces})
         usual = {
             text for text, count in repeats.items() if count >= max(_FEWEST_ALIKE, _INSTRUCTION_SHARE * len(found))
         }
-        if len(words_of(" ".join(usual))) > _LONGEST_INSTRUCTION:  # then all replies draw on one document
+        self.counts = Counter(word for text in repeats for word in set(words_of(text)))
+        self._sentences = len(repeats)
+        known = set(shared := words_of(" ".join(usual)))
+        if len(shared) > _LONGEST_INSTRUCTION and median(self.support(reply, known) for reply in replies) >= _DRAWN_ON:
             usual = set()
         self.pieces = [
             [piece for piece in pieces if piece.text not in usual and not _is_question(piece, pieces, messages)]
             for pieces, messages in zip(found, conversations, strict=True)
         ]
-        self.counts = Counter(word for text in repeats for word in set(words_of(text)))
-        self._sentences = len(repeats)
 
     @property
     def are_missing(self) -> bool:

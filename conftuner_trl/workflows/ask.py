@@ -100,7 +100,8 @@ class ConfidentModel:
         threshold: abstain below this. By default, the one stored by `conftuner threshold --save`, if any.
         max_new_tokens: the longest reply. By default, as in training.
         base_model: where the adapter's base model is, if not where it was in training.
-        column: what the threshold applies to: `confidence` or `calibrated`. By default, as for any stored one.
+        column: what the threshold applies to: `confidence` or `calibrated`. By default, as for any stored one,
+            and otherwise `calibrated` for a verifier.
         cache_dir: where to keep replies and ratings, so that an interrupted `predict` resumes.
         upstream: the address of a llama.cpp or vLLM server that runs the model, in place of this process.
         upstream_model: the tuned model's name there, if it has several.
@@ -127,12 +128,14 @@ class ConfidentModel:
         if stored and threshold is None and column not in (None, stored.column):
             raise ConfTunerError(f"The saved threshold is for {stored.column}. Give a threshold for {column} too.")
         self.threshold = stored.threshold if stored and threshold is None else threshold
-        self.column = column or (stored.column if stored else "confidence")
+        self.name, self.spec = str(adapter), spec_of(saved)
+        # A verifier's stated confidence knows no conflicts, and sinks with a reply's length.
+        usual = "calibrated" if self.spec.is_verifier and calibration else "confidence"
+        self.column = column or (stored.column if stored else usual)
         if self.column not in COLUMNS[: 2 if calibration else 1]:
             raise ConfTunerError(
                 f"{adapter} gives no {self.column!r} to apply the threshold to. See `conftuner calibrate`."
             )
-        self.name, self.spec = str(adapter), spec_of(saved)
         self.prompt, self.max_new_tokens = self.spec.prompt, max_new_tokens or self.spec.max_new_tokens
 
         source = source_of(str(adapter), saved, base_model)

@@ -103,11 +103,11 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     if train and not run_on_main(folder.has_training):
         method.try_out(experiment)
     answers = _training_answers(experiment, folder)
-    graded = labelled([record for records in answers for record in records]) or experiment.trained_on
+    replies = [record for records in answers for record in records] or experiment.earlier_replies
+    graded = labelled(replies)
     if train and graded and not method.samples:
         check_labels_differ(graded)
     # A verifier's rivals learn from what it does, and never from the labels that score it.
-    replies = [record for records in answers for record in records]
     taught = graded or experiment.spec.made_up(replies, experiment.recipe.training.made_up_share)
     p_true = experiment.recipe.run.p_true
     untuned = {split.name: experiment.evaluator.untuned(split, taught, p_true) for split in experiment.evaluation}
@@ -167,7 +167,7 @@ def _about(experiment: Experiment, graded: list[Record]) -> str:
     about = f"The model is {name}."
     if graded:
         about += f" There were {len(graded)} labelled replies to learn from, of which {wrong} were wrong."
-    elif experiment.spec.is_verifier and experiment.train:
+    elif experiment.spec.is_verifier and (experiment.train or experiment.earlier_replies):
         about += f" {UNCHECKED}"
     if marked := sum(bool(record.get("wrong_spans")) for record in graded):
         about += f" In {marked}, the wrong part was marked."

@@ -152,6 +152,10 @@ def test_a_vote_samples_until_an_answer_is_sure_enough(run, scripted, tmp_path, 
         ("What is 6 * 7?", ["42", "6 * 7 = 42.", "So it is \\boxed{42}", "Answer: 42.0 in all"], "6 * 7 = 48"),
         ("Which?\nA. Neon\nB. Zinc", ["B", "B. Zinc", "It is zinc."], "A"),
         ("What is the capital of Peru?", ["Lima", "The capital of Peru is Lima."], "The capital of Peru is Cusco."),
+        ("Who won the 1998 Cup?", ["France.", "France won the 1998 Cup."], "Brazil won the 1998 Cup."),
+        ("Is 7 greater than 5?", ["Yes", "Yes, 7 is greater than 5."], "No, 7 is not greater than 5."),
+        ("Which is bigger, Venus or Mars?", ["Venus is bigger than Mars."], "Mars is bigger than Venus."),
+        ("Ann has 4 and gives away 2. How many are left?", ["2", "She has 4 - 2 = 2."], "4"),
     ],
 )
 def test_replies_agree_by_their_answer_and_not_their_wording(question, alike, other):

@@ -101,6 +101,8 @@ def test_json_gets_a_rating_and_stays_valid(run, monkeypatch):
         ("It is Lima [1]", False),
         ('{"a": 1} is the answer.', False),
         ("42", False),
+        ("[1] Paris is the capital [2]", False),
+        ('{"a": 1},\n{"a": 2}', True),
     ],
 )
 def test_what_counts_as_data(reply, expected):

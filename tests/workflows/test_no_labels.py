@@ -13,7 +13,7 @@ from conftuner_trl.calibration.conflicts import conflicts
 from conftuner_trl.calibration.sentences import all_right
 from conftuner_trl.cli import main
 from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
-from conftuner_trl.rows.made_up import made_up_rows
+from conftuner_trl.rows.made_up import has_no_source, made_up_rows
 
 ENGLISH = "The shop of {0} is open with {1} lamps."
 GERMAN = "Im Laden von {0} brennen {1} Lampen."
@@ -60,7 +60,10 @@ def test_a_log_with_no_labels_gives_an_unchecked_verifier(model_dir, tmp_path):
     assert all("its scale is unchecked" in (run / name).read_text() for name in ("README.md", "report.html"))
     right, wrong = ConfidentModel(run).predict([exchange(99), exchange(99, is_right=False)])
     assert wrong["sentences"][1]["calibrated"] < right["sentences"][1]["calibrated"]
-    assert ConfidentModel(run).predict([exchange(99) | {"response": "👍"}])[0]["calibrated"] == 0
+    between = (right["calibrated"] + wrong["calibrated"]) / 2
+    assert [rated["abstained"] for rated in ConfidentModel(run, between).predict([right, wrong])] == [False, True]
+    no_claims = [exchange(99) | {"response": text} for text in ("👍", "Sure! I hope this helps.")]
+    assert [rated["calibrated"] for rated in ConfidentModel(run).predict(no_claims)] == [0, 0]
 
     audit = [exchange(i, is_right=i % 2) | {"correct": i % 2} for i in range(100, 140)]
     assert (
@@ -78,11 +81,32 @@ def test_the_labels_of_eval_data_only_score_it(model_dir, tmp_path):
         files = sorted((folder / "run/_records/test").iterdir())
         found.append([[json.loads(line)["confidence"] for line in file.read_text().splitlines()] for file in files])
     assert found[0] == found[1] and len(found[0]) == 5
+    assert main(["evaluate", str(folder / "run"), *flags, "--output_dir", str(later := tmp_path / "later")]) == 0
+    assert metrics(later)["test"]["overlap"] == metrics(folder / "run")["test"]["overlap"]
+    assert "its scale is unchecked" in (later / "report.html").read_text()
 
 
 def test_replies_with_no_source_have_nothing_to_check_against(model_dir, tmp_path, capsys):
     rows = [{"question": f"Who wrote book {i}?", "response": f"Book {i} is by Eliot."} for i in range(20)]
     assert train(model_dir, tmp_path, rows) == 1 and "nothing to check" in capsys.readouterr().err
+
+
+def test_a_long_system_message_is_a_source_only_if_the_replies_draw_on_it():
+    facts = [ENGLISH.format(f"Ward{letter}", 10 + i) for i, letter in enumerate("abcdefghij")]
+    asked = [
+        {"messages": [{"role": "system", "content": " ".join(facts)}, {"role": "user", "content": f"And {i}?"}]}
+        for i in range(10)
+    ]
+    assert has_no_source([row | {"response": "That book is by Eliot."} for row in asked], OwnPrompt())
+    assert not has_no_source([row | {"response": fact} for row, fact in zip(asked, facts, strict=True)], OwnPrompt())
+
+
+@pytest.mark.parametrize("thumbs", [[True], [True] * 31, [True, False] * 3])
+def test_a_few_thumbs_leave_the_whole_log_to_make_rows_from(model_dir, tmp_path, caplog, thumbs):
+    rows = [exchange(i) | {"correct": thumbs[i] if i < len(thumbs) else None} for i in range(64)]
+    assert train(model_dir, tmp_path, rows) == 0
+    assert f"The {len(thumbs)} label(s)" in caplog.text and "made up from 64 of its 64" in caplog.text
+    assert "its scale is unchecked" in (tmp_path / "run/README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -106,6 +130,28 @@ def test_a_conflict_is_one_thing_in_the_place_of_another(sentence, expected):
         "We open at 9 and close at 17. The shop in Turin has 3 floors and 1,200 lamps.\nDogs are not allowed inside."
     )
     assert conflicts(source, [sentence]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("source", "right", "wrong"),
+    [
+        (
+            "Dogs are not permitted on any beach.\n\nAre dogs permitted on the beach?<|end|>",
+            "No, dogs are not permitted on the beach.",
+            "Yes, dogs are permitted on the beach.",
+        ),
+        ("The shop is closed on Sundays.", "No, the shop is closed on Sundays.", "The shop is not closed on Sundays."),
+        ("The hotel provides breakfast.", "The text does not provide any details.", "The hotel does not provide it."),
+        ("Take 0.5 mg a day.", "Take 0,50 mg a day.", "Take 5 mg a day."),
+        ("Take 0.125 mg a day.", "Take 0,125 mg a day.", "Take 125 mg a day."),
+        ("It costs $12.50 each.", "It costs $12.5 each.", "It costs $1,250 each."),
+        ("It has 3 rooms.", "It has three rooms.", "It has 0 rooms."),
+        ("We open at 09:30 daily.", "We open at 9.30 daily.", "We open at 9:00 daily."),
+        ("O museu fica em Lisboa.", "O museu fica no centro de Lisboa.", "O museu fica em Braga."),
+    ],
+)
+def test_only_the_wrong_one_of_two_like_sentences_conflicts(source, right, wrong):
+    assert list(map(any, conflicts(source, [right, wrong]))) == [False, True]
 
 
 def test_a_long_reply_of_sure_sentences_stays_sure():
