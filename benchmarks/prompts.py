@@ -37,7 +37,7 @@ def replies(model: Any, tokenizer: Any, questions: list[str], opening: list[Any]
     inputs = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", enable_thinking=False, **options
     )
-    output = model.generate(**inputs, max_new_tokens=96, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    output = model.generate(**inputs, max_new_tokens=128, do_sample=False)[:, inputs["input_ids"].shape[1] :]
     return [text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)]
 
 
@@ -53,9 +53,10 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("file", type=Path, help="JSON Lines with a `question` in each")
     parser.add_argument("--questions", type=int, default=40)
+    parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
     questions = [json.loads(line)["question"] for line in args.file.read_text().splitlines()[: args.questions]]
-    model = AutoPeftModelForCausalLM.from_pretrained(args.run, dtype="float32").eval()
+    model = AutoPeftModelForCausalLM.from_pretrained(args.run, dtype=args.dtype).eval()
     tokenizer = AutoTokenizer.from_pretrained(args.run, padding_side="left")
     for way, opening in {"bare": [], "system": SYSTEM, "after 05%": after("05%"), "after 95%": after("95%")}.items():
         found = replies(model, tokenizer, questions, opening)

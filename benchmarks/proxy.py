@@ -1,6 +1,7 @@
 """The measures of `conftuner serve --writer_url`, which benchmarks/serving.py runs."""
 
 import json
+import re
 import threading
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ import openai
 import psutil
 
 FAILURES = {7: 429, 8: 500}  # by a request's number, modulo 20
+FIRST_WORD_SECONDS, WORDS_PER_SECOND = 0.5, 40
 
 
 def text_of(number: int) -> str:
@@ -25,6 +27,8 @@ class StandIn(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "replay" in request:
+            return self.replay(request["replay"])
         number = int(request["user"])
         heading, words = {"id": f"reply-{number}", "model": "-", "created": 0}, text_of(number).partition(" ")
         whole = {"index": 0, "message": {"role": "assistant", "content": text_of(number)}, "finish_reason": "stop"}
@@ -41,6 +45,18 @@ class StandIn(BaseHTTPRequestHandler):
         self.end_headers()
         for start in range(0, len(content), 2**14):
             self.wfile.write(content[start : start + 2**14].encode())
+
+    def replay(self, text: str) -> None:
+        """Stream the text at a hosted model's pace."""
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        time.sleep(FIRST_WORD_SECONDS)
+        choices: list[dict[str, Any]] = [{"delta": {"content": word}} for word in re.findall(r"\s*\S+", text)]
+        for choice in (*choices, {"delta": {}, "finish_reason": "stop"}):
+            time.sleep(1 / WORDS_PER_SECOND)
+            self.wfile.write(f"data: {json.dumps({'id': 'replay', 'choices': [{'index': 0, **choice}]})}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
 
     def log_message(self, *_: Any) -> None:
         pass
@@ -80,6 +96,19 @@ def overload(url: str, seconds: int) -> dict[str, Any]:
         "longest_wait_if_rated": max(rated, default=None),
         "longest_wait_if_not": max(shed, default=None),
     }
+
+
+def wait_at_end(url: str, rows: list[Any]) -> dict[str, Any]:
+    """The seconds from a logged reply's last word to its rating. The first row warms up."""
+    create: Any = openai.OpenAI(base_url=url, api_key="-", max_retries=0).chat.completions.create
+    waits = []
+    for *messages, reply in (row["messages"] for row in rows):
+        for chunk in create(model="-", messages=messages, stream=True, extra_body={"replay": reply["content"]}):
+            if chunk.choices[0].delta.content:
+                last_word = time.perf_counter()
+        assert chunk.choices[0].rating["confidence"] is not None
+        waits.append(time.perf_counter() - last_word)
+    return {"replies": len(waits) - 1, "median": median(waits[1:]), "longest": max(waits[1:])}
 
 
 def large_event(url: str) -> dict[str, Any]:

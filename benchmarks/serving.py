@@ -7,6 +7,7 @@ shift MODEL FILE         compare a verifier's ratings on --upstream with its emb
 proxy-load URL PID       many requests at once, through a proxy whose writer is a stand-in on --writer_port
 proxy-overload URL       the same writer's replies, at twice the rate that the rater can take
 proxy-event URL          a stream from it with one very large event
+proxy-wait URL LOG       the wait for a rating, as it streams that log's replies at a hosted model's pace
 proxy-delay URL WRITER   streams from a real writer, directly and through the proxy in turn
 """
 
@@ -134,6 +135,9 @@ def measure_proxy(args: argparse.Namespace) -> Figures:
     if args.measure == "proxy-delay":
         return proxy.delay(args.target, args.file, args.requests or 20)
     proxy.start_writer(args.writer_port)
+    if args.measure == "proxy-wait":
+        rows = random.Random(0).sample(read_own_records(args.file), 1 + (args.requests or 20))
+        return proxy.wait_at_end(args.target, rows)
     if args.measure == "proxy-load":
         return proxy.load(args.target, int(args.file), args.requests or 1000, args.clients)
     return (
@@ -145,14 +149,14 @@ def measure_proxy(args: argparse.Namespace) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    of_a_proxy = ["proxy-load", "proxy-overload", "proxy-event", "proxy-delay"]
+    of_a_proxy = ["proxy-load", "proxy-overload", "proxy-event", "proxy-wait", "proxy-delay"]
     parser.add_argument("measure", choices=["agreement", "load", "latency", "shift", *of_a_proxy])
     parser.add_argument("target", help="the server's base URL, or for latency and shift the model")
     parser.add_argument("file", nargs="?", help="the rows, or for a proxy its process id or its writer's base URL")
     parser.add_argument("pid", type=int, nargs="?")
     parser.add_argument("--upstream")
     parser.add_argument("--rows", type=int, help="use a random sample of this many")
-    parser.add_argument("--requests", type=int, help="by default, 1,000 for a load and 20 for a delay")
+    parser.add_argument("--requests", type=int, help="by default, 1,000 for a load and 20 for a wait or a delay")
     parser.add_argument("--writer_port", type=int, default=8090)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=60, help="how long the overload lasts")

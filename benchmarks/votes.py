@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,8 @@ def until_sure(threshold: float, replies: list[Record]) -> tuple[Record, int]:
 
 def summed(weight: Callable[[Record], float], count: int, replies: list[Record]) -> tuple[Record, int]:
     """A tie goes to the earliest reply, and so to the greedy one."""
-    totals, answered = Counter[object](), [reply for reply in replies[:count] if reply["answer"]] or replies[:1]
+    totals = defaultdict[object, float](float)
+    answered = [reply for reply in replies[:count] if reply["answer"]] or replies[:1]
     for reply in answered:
         totals[answer_given(reply)] += weight(reply)
     return max(answered, key=lambda reply: totals[answer_given(reply)]), count

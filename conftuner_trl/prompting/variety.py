@@ -14,6 +14,8 @@ from conftuner_trl.records import Message, Record, shown_question
 _BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
 # A client may have removed the line from an earlier reply.
 _STATED_SHARE = 0.85
+# The share that get an application's terse examples instead. After those, a model is surest that its reply is over.
+_EXAMPLES_SHARE = 0.22
 _ROLES = (
     "",
     "You are a helpful assistant.",
@@ -63,6 +65,24 @@ _EARLIER_TURNS = (
     ("What is the longest river in Spain?", "The Ebro, I believe."),
     ("Thanks for the help earlier.", "You're welcome."),
 )
+_TERSE_MANNERS = (
+    "",
+    "Respond as tersely as in the examples.",
+    "Output the answer only.",
+    "Use as few words as you can, and no full sentence.",
+    "Give a name, a number or a short phrase.",
+)
+_EXAMPLES = (
+    ("Which gas makes a balloon float?", "Helium"),
+    ("Who composed the Moonlight Sonata?", "Ludwig van Beethoven"),
+    ("The train leaves from platform 9 at noon.\n\nWhere does it leave from?", "Platform 9"),
+    ("Mira keeps bees behind the old mill. What does she keep?", "bees"),
+    ("Which ocean lies west of Chile?", "The Pacific"),
+    ("What is 15 plus 8?", "23"),
+    ("Is ice lighter than water?", "Yes"),
+    ("Where would you keep milk?\nA. an oven\nB. a fridge", "a fridge"),
+    ("What do caterpillars turn into?", "Butterflies or moths"),
+)
 
 
 def with_varied_prompts(records: Sequence[Record], prompt: Prompt, share: float) -> list[Record]:
@@ -83,6 +103,14 @@ def _opening(record: Record, prompt: Prompt, draw: random.Random) -> list[Messag
     messages = [] if is_bare else [{"role": "system", "content": system}]
     if draw.random() < _EARLIER_SHARE and manners is _MANNERS:
         messages += earlier_turns(prompt, draw)
+    return _terse_examples(has_own, draw) if draw.random() < _EXAMPLES_SHARE and manners is _MANNERS else messages
+
+
+def _terse_examples(has_system: bool, draw: random.Random) -> list[Message]:
+    system = "" if has_system else draw.choice(_TERSE_MANNERS)
+    messages = [{"role": "system", "content": system}] if system else []
+    for asked, replied in draw.sample(_EXAMPLES, draw.choice((1, 1, 2, 3))):
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
     return messages
 
 

@@ -48,7 +48,7 @@ _ATTRIBUTIONS = (
     "As the source states, ",
     "From what I can see, ",
 )
-_ASIDE_SHARE, _CITED_SHARE = 0.15, 0.12
+_ASIDE_SHARE, _CITED_SHARE = 0.15, 0.3
 
 
 def has_no_source(records: Sequence[Record], prompt: Prompt) -> bool:

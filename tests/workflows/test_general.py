@@ -109,6 +109,13 @@ def test_what_counts_as_data(reply, expected):
     assert is_data(reply) == expected
 
 
+def test_some_rows_follow_an_applications_terse_examples_with_no_confidence():
+    rows = with_varied_prompts([{"question": f"What is {i}?"} for i in range(400)], Prompt(), 1.0)
+    said = [[turn["content"] for turn in row["row_opening"] if turn["role"] == "assistant"] for row in rows]
+    terse = [own for own in said if own and all(text[-1].isalnum() for text in own)]
+    assert 60 < len(terse) < 120
+
+
 def test_only_prose_is_taught_to_go_on_to_a_confidence(tokenizer):
     collator, model = CorrectnessCollator(tokenizer, BARE), tiny_model(tokenizer)
     rows = [
