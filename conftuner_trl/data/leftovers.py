@@ -45,7 +45,7 @@ def check_no_text_is_left(rows: Rows, taken: Collection[str], source: str, colum
         if record.get("response") is None or not record.get("question"):
             continue
         turns = whole_conversation(record)
-        inside = texts_in([*turns, record.get("tools"), record.get("columns")], "")
+        inside = texts_in([*turns, record.get("tools"), record.get("columns"), record.get("row_opening")], "")
         seen = " ".join(" ".join([*(turn["content"] for turn in turns), *(text for _, text in inside)]).split())
         for name, cell in row.items():
             if name in taken and not is_chat(opened(cell)):

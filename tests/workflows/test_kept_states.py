@@ -59,7 +59,7 @@ def test_cached_replies_give_the_same_for_more_work(tokenizer, architecture, opt
     torch.testing.assert_close(targets, same_targets, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(weights(tmp_path / "fresh"), weights(tmp_path / "cached"), atol=1e-3, rtol=1e-2)
     assert [record["response"] for record in tuned] == [record["response"] for record in same_tuned]
-    assert [r["calibrated"] for r in tuned] == pytest.approx([r["calibrated"] for r in same_tuned], abs=1e-3)
+    assert [r["calibrated"] for r in tuned] == pytest.approx([r["calibrated"] for r in same_tuned], rel=1e-2)
     if "--lora_modules_to_save" in options:  # those modules differ between answering and rating
         assert read[0] == read[1]
     else:

@@ -174,7 +174,8 @@ def test_unlabelled_rows_are_encoded_under_the_prompt_that_asked_them(flags, tok
     seen, train = [], ConfTunerTrainer.train
     monkeypatch.setattr(ConfTunerTrainer, "train", lambda self, **k: seen.extend(self.rows) or train(self, **k))
     more = write_jsonl(tmp_path / "more.jsonl", [{"question": "How many?"}])
-    assert main(["run", "smollm2", *flags, "--unlabelled_data", f"gsm8k:{more}"]) == 0
+    own_prompts = ["--task_prompts", "true", "--varied_prompt_share", "0"]
+    assert main(["run", "smollm2", *flags, *own_prompts, "--unlabelled_data", f"gsm8k:{more}"]) == 0
     assert ["step by step" in tokenizer.decode(row.prompt_ids) for row in seen] == [False] * 8 + [True]
 
 

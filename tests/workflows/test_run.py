@@ -47,7 +47,7 @@ def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
 def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0
     quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
-    assert quantized == (name.startswith(("llama", "qwen", "ministral", "smollm3")))
+    assert quantized == (name.startswith(("general", "llama", "qwen", "ministral", "smollm3")))
     assert weights(tmp_path / "run").any()
     results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
     for method in ("base", "tuned", "constant", "logprob", "p_true"):
@@ -152,7 +152,7 @@ def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, t
 
     def answers_training_set(*changes):
         asked.clear()
-        assert main(["run", "smollm2", *flags, "--overwrite_output_dir", *changes]) == 0
+        assert main(["run", "smollm2", *flags, "--overwrite_output_dir", "--varied_prompt_share", "0", *changes]) == 0
         return 6 in asked  # the trial has answered the other two
 
     assert answers_training_set()
@@ -177,7 +177,7 @@ def test_answers_are_reused_only_for_the_same_model_prompt_and_settings(flags, t
         (["--grader", "judge"], "Set judge_model"),
         (["--black_box"], "Set answerer_model"),
         (["--env", "A=b"], "env must be a mapping"),
-        (["--method", "lacy"], "Unknown method"),
+        (["--method", "lacy", "--varied_prompt_share", "0"], "Unknown method"),
         (["--grader", "mtach"], "Unknown grader"),
         (["--max_length", "50"], "Raise max_length"),
         (["--examples", '[{"question": "Why?"}]'], "Example 1"),
