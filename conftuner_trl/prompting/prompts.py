@@ -79,16 +79,10 @@ class Prompt:
 
         A record's `row_opening` takes the place of the prompt's.
         """
-        opening = self.opening() if record.get("row_opening") is None else list(map(dict, record["row_opening"]))
         turns = _with_context(
             record.get("messages") or [{"role": "user", "content": shown_question(record)}], record.get("context")
         )
-        if turns[0]["role"] == "system":
-            system = turns.pop(0)
-            if opening and opening[0]["role"] == "system":
-                system["content"] += f"\n\n{opening.pop(0)['content']}"
-            opening.insert(0, system)
-        return Conversation([*opening, *turns], record.get("tools") or None)
+        return _conversation(record, self.opening(), turns)
 
     def to_dict(self) -> dict[str, Any]:
         """The prompt as JSON values, for `conftuner.json`."""
@@ -107,6 +101,17 @@ def _with_context(messages: Iterable[Message], context: str | None) -> list[Mess
         asking = next(turn for turn in reversed(turns) if turn["role"] == "user")
         asking["content"] = f"{context}\n\n{asking['content']}"
     return turns
+
+
+def _conversation(record: Mapping[str, Any], usual_opening: list[Message], turns: list[Message]) -> "Conversation":
+    """The record's `row_opening`, or else the usual one, and then the turns. Two system messages become one."""
+    opening = usual_opening if record.get("row_opening") is None else list(map(dict, record["row_opening"]))
+    if turns[0]["role"] == "system":
+        system = turns.pop(0)
+        if opening and opening[0]["role"] == "system":
+            system["content"] += f"\n\n{opening.pop(0)['content']}"
+        opening.insert(0, system)
+    return Conversation([*opening, *turns], record.get("tools") or None)
 
 
 class Conversation(list[Message]):
@@ -145,8 +150,9 @@ class OwnPrompt(Prompt):
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
         """The record's own conversation, or else the one that its columns make."""
         given = _with_context(record.get("messages") or (), record.get("context"))
-        turns = given or [*self.opening(), {"role": "user", "content": self._asked(record)}]
-        return Conversation(turns, record.get("tools") or None)
+        if given:
+            return _conversation(record, [], given)
+        return _conversation(record, self.opening(), [{"role": "user", "content": self._asked(record)}])
 
     def _asked(self, record: Mapping[str, Any]) -> str:
         if self.template is None:

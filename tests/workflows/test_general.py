@@ -8,7 +8,7 @@ import torch
 import yaml
 from conftest import make_flags, metrics, read_jsonl, tiny_model, write_jsonl
 
-from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, Prompt
+from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt, Prompt
 from conftuner_trl.cli import main
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.engine.forward import CachedForward
@@ -214,3 +214,11 @@ def test_the_verdict_names_the_mean_and_the_worst_set():
     results = {"good": methods(0.1), "bad": methods(0.3)}
     assert task_means(results)["unseen: tuned"] == pytest.approx({"sets": 2, "AUROC": 0.7, "ECE": 0.1, "Brier": 0.2})
     assert "mean ECE of 0.10. The worst is bad" in overall_verdict(results)
+
+
+@pytest.mark.parametrize("prompt", [Prompt(), OwnPrompt("Be brief.")])
+def test_any_prompt_keeps_the_opening_that_a_reply_was_given_under(prompt):
+    opening, asked = [{"role": "system", "content": "Be a sailor."}], {"role": "user", "content": "Why?"}
+    for record in ({"question": "Why?"}, {"question": "Why?", "messages": [asked]}):
+        assert prompt.messages(record | {"row_opening": opening}) == [*opening, asked]
+        assert prompt.messages(record | {"row_opening": None}) == prompt.messages(record)
