@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.artifacts.metadata import read_optional
-from conftuner_trl.calibration.calibrator import Calibrator
+from conftuner_trl.calibration.calibrator import FEATURES, Calibrator
 from conftuner_trl.calibration.replies import ReplyCalibration
 from conftuner_trl.calibration.sentences import SentenceCalibration
 from conftuner_trl.storage import write_json
 
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 def write_calibration(folder: str | Path, calibration: ReplyCalibration) -> None:
     """Write the file into an adapter's folder."""
-    saved = {"format_version": FORMAT_VERSION, "features": calibration.inputs} | asdict(calibration)
+    saved = {"format_version": FORMAT_VERSION, "features": FEATURES} | asdict(calibration)
     saved["field"] = saved.pop("part")  # the file's name for it, even where the parts are sentences
     write_json(Path(folder) / FILE_NAME, saved)
 
@@ -25,8 +25,12 @@ def read_calibration(name: str) -> ReplyCalibration | None:
     """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
     if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
         return None
-    kind: Any = SentenceCalibration if tuple(saved["features"]) == SentenceCalibration.inputs else ReplyCalibration
-    unused = [0.0] * (len(kind.inputs) - len(saved["features"]))  # version 1 has no weight for `copied`
+    is_verifier = saved["features"][1] not in FEATURES
+    unused = [0.0] * (0 if is_verifier else len(FEATURES) - len(saved["features"]))  # version 1 lacks `copied`
+    if "conflict_weights" in saved:  # version 5 lacks the last sign
+        saved["sign_weights"] = [*saved["conflict_weights"], 0.0]
+    kind: Any = SentenceCalibration if is_verifier else ReplyCalibration
+    own_keys = ("features", "wording", "sign_weights", "norm", "is_checked") if is_verifier else ()
 
     def calibrator(stored: dict[str, list[float]]) -> Calibrator:
         return Calibrator(
@@ -41,5 +45,5 @@ def read_calibration(name: str) -> ReplyCalibration | None:
         saved["profile_deviation"],
         saved.get("weights"),
         saved.get("least_ending"),
-        **{key: saved[key] for key in ("wording", "conflict_weights", "norm", "is_checked") if key in saved},
+        **{key: saved[key] for key in own_keys if key in saved},
     )

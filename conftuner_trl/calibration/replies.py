@@ -3,11 +3,11 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
-from conftuner_trl.calibration.calibrator import FEATURES, Calibrator, features
+from conftuner_trl.calibration.calibrator import Calibrator, features
 from conftuner_trl.calibration.logistic import log_odds
 from conftuner_trl.prompting.levels import Levels
 from conftuner_trl.rows.row import LabelledRow
@@ -50,9 +50,6 @@ class ReplyCalibration:
     profile_deviation: list[float]
     weights: dict[str, str] | None = None
     least_ending: float | None = None
-
-    # The calibrators' inputs.
-    inputs: ClassVar[tuple[str, ...]] = FEATURES
 
     @property
     def uses_level(self) -> bool:

@@ -1,12 +1,11 @@
-"""`calibrated` for a verifier: logistic regressions on a sentence's level and on its overlap with the source."""
+"""`calibrated` for a verifier: logistic regressions on a sentence's level and on what the source lacks of it."""
 
 import random
 import zlib
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress
-from typing import ClassVar
 
 import numpy as np
 from scipy.special import expit
@@ -14,26 +13,38 @@ from scipy.special import expit
 from conftuner_trl.calibration.calibrator import Calibrator, unstandardised
 from conftuner_trl.calibration.conflicts import CONFLICTS, conflicts
 from conftuner_trl.calibration.logistic import EDGE, fit_logistic, log_odds
+from conftuner_trl.calibration.novelty import NOVELTY, novelty
 from conftuner_trl.calibration.replies import Rate, ReplyCalibration, profile
+from conftuner_trl.calibration.source import Source, terms_of
 from conftuner_trl.metrics.scores import Array
-from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features, word_runs
+from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features, word_runs, words_of
+from conftuner_trl.prompting.claims import claim_of
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 
-# The ridge penalties on the standardised weights: of the score, and of each measure of overlap.
+# Each of these moves a sentence's log-odds by this much, until the log's rows say otherwise.
+SIGNS = dict(zip(CONFLICTS, (-3.5, -4.5, -3.5), strict=True)) | {"no claim": 3.0}
+_SIGN_RIDGE = 2.0
+SENTENCE_FEATURES = ("level", *OVERLAP_FEATURES, *NOVELTY, *SIGNS)
+_FITTED = ("level", *NOVELTY)
+# The ridge penalties on the standardised weights: of the score, and of each measure of the words.
 _SCORE_RIDGE, _OVERLAP_RIDGE = 0.1, 10.0
 # Without spans, the share of a wrong reply's sentences that are first taken to be right, and how often that is refined.
 FIRST_GUESS, ROUNDS = 0.8, 3
 # The tuned model's levels give only a slope and an offset, so this many sentences are enough.
 _SENTENCES_READ = 512
-# With no real label, this share of a writer's sentences is taken to be right.
-_USUAL_SHARE = 0.85
-# With none, each step in the count of new words gets this weight. Made-up rows would teach it wrongly: their wrong
-# sentences are short and mostly copied, and real ones are not.
-_NEW_WORDS, _NEW_WORDS_WEIGHT = "count of new words", -1.0
-# What a conflict adds to a sentence's log-odds until rows say otherwise, and how firmly that is held.
-_CONFLICT_WEIGHT, _CONFLICT_RIDGE = -3.5, 2.0
+# The intercept and weights with no real label. Made-up rows would teach them wrongly: their wrong sentences are short
+# and mostly copied, and real ones are not.
+_UNCHECKED_INTERCEPT = 4.0
+_UNCHECKED = {
+    "level": 0.3,
+    "new figures": -1.0,
+    "new names": -1.0,
+    "count of new terms": -0.7,
+    "share of new links": -1.5,
+    "count of stray terms": -0.5,
+}
 # A reply's doubt is this norm of its sentences'. Their sum would sink a long reply that has no doubtful sentence.
 _NORM = 2.0
 
@@ -44,19 +55,33 @@ def text_of(tokens: Sequence[int], encoder: ChatEncoder) -> str:
 
 
 def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEncoder) -> list[list[float]]:
-    """The calibrators' inputs for the whole reply and then for each sentence, from each one's mean level.
-
-    Each is `SentenceCalibration.inputs` followed by `CONFLICTS`.
-    """
+    """`SENTENCE_FEATURES` for the whole reply and then for each sentence, from each one's mean level."""
     spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
-    source, texts = text_of(row.prompt_ids, encoder), [text_of(span, encoder) for span in spans]
-    found = zip(log_odds(means).tolist(), overlap_features(source, texts), conflicts(source, texts), strict=True)
-    return [[level, *overlap, *conflicting] for level, overlap, conflicting in found]
+    source, texts = Source(text_of(row.prompt_ids, encoder)), [text_of(span, encoder) for span in spans]
+    claims = list(map(claim_of, texts[1:]))
+    claims.insert(0, "\n".join(claims))
+    found = zip(
+        log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), claims, strict=True
+    )
+    return [
+        [level, *overlap, *new, *conflicts(source, claim), float(_is_no_claim(text, claim))]
+        for text, (level, overlap, new, claim) in zip(texts, found, strict=True)
+    ]
+
+
+def _is_no_claim(text: str, claim: str) -> bool:
+    """A bare "Yes." has no term either, but it does claim something."""
+    return claim != text.strip() and not terms_of(claim) and not {"yes", "no", "not"} & set(words_of(claim))
+
+
+def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:
+    """[lines, names] of some `sentence_features`."""
+    return np.reshape(lines, (-1, len(SENTENCE_FEATURES)))[:, list(map(SENTENCE_FEATURES.index, names))]
 
 
 def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
     """`profile` for a verifier, from the row's `sentence_features`."""
-    return [*profile(row, ())[:2], inputs[0][SentenceCalibration.inputs.index("share of new words")]]
+    return [*profile(row, ())[:2], inputs[0][SENTENCE_FEATURES.index("share of new words")]]
 
 
 def fit_on_score(inputs: Array, correct: Array, weights: Array | None = None) -> Calibrator:
@@ -95,59 +120,60 @@ class SentenceCalibration(ReplyCalibration):
     """`part` is for each sentence, and `reply` for the sentences' estimates taken together.
 
     Attributes:
+        features: those of `SENTENCE_FEATURES` that the calibrators take.
         wording: in a stored file, a weight for each hashed bucket of a reply's words, whose score is one more input to
             `reply`. It is applied, and never fitted.
-        conflict_weights: what each of `CONFLICTS` adds to a sentence's log-odds.
+        sign_weights: what each of `SIGNS` adds to a sentence's log-odds.
         norm: as for `all_right`.
         is_checked: whether it was fitted on real labels.
     """
 
     part: Calibrator
+    features: Sequence[str] = _FITTED
     wording: list[float] | None = None
-    conflict_weights: Sequence[float] = (0.0,) * len(CONFLICTS)
+    sign_weights: Sequence[float] = (0.0,) * len(SIGNS)
     norm: float = 1.0
     is_checked: bool = True
 
-    inputs: ClassVar[tuple[str, ...]] = ("level", *OVERLAP_FEATURES)
-
     @property
     def uses_level(self) -> bool:
-        """Whether the model's own confidence adds anything to word overlap."""
+        """Whether the model's own confidence adds anything to the words."""
         return self.part.uses_level
 
     @classmethod
     def fit(cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]]) -> "SentenceCalibration":
         """From rows and their `sentence_features`.
 
-        Made-up rows help to weigh the conflicts. They give the scale only if no row has a real label.
+        Beside real labels, made-up rows help to weigh the signs. With none, the weights are fixed.
         """
         reply_of = np.repeat(np.arange(len(rows)), [len(row.parts) for row in rows])
         correct = np.array([row.labels()[0] for row in rows])
         is_real, is_made_up = (np.array([row.origin.is_real == real for row in rows]) for real in (True, False))
         is_checked = not np.isnan(correct[is_real]).all()
         labels = np.concatenate([row.labels()[1:] for row in rows])
-        x, conflicting = np.hsplit(np.array([line for lines in inputs for line in lines[1:]]), [len(cls.inputs)])
+        sentences = [line for lines in inputs for line in lines[1:]]
+        x, signs = columns(sentences, _FITTED), columns(sentences, SIGNS)
 
-        chances = np.full(len(labels), FIRST_GUESS)
+        part = _with_weights(_UNCHECKED_INTERCEPT, _UNCHECKED)
+        chances, expected = np.full(len(labels), FIRST_GUESS), labels
         for _ in range(ROUNDS if is_checked else 0):
             expected = expected_labels(labels, chances, reply_of, correct)
             part = fit_on_score(x[is_real[reply_of]], expected[is_real[reply_of]])
             chances = part(x)
-        if not is_checked:
-            part, expected = _unchecked(x, labels, is_real[reply_of]), labels
-        weights = _conflict_weights(log_odds(part(x)), conflicting, expected, is_made_up[reply_of])
+        weights = np.array(list(SIGNS.values()))
+        if is_checked:
+            weights = _sign_weights(log_odds(chances), signs, expected, is_made_up[reply_of])
 
-        wholes = np.array([lines[0][: len(cls.inputs)] for lines in inputs])
-        wholes[:, 0] = log_odds(all_right(_with_conflicts(part(x), conflicting @ weights), reply_of, len(rows), _NORM))
-        unchanged = Calibrator([0.0, 1.0, *[0.0] * len(OVERLAP_FEATURES)], [0.0, 0.0])
-        reply = fit_on_score(wholes[is_real], correct[is_real]) if is_checked else unchanged
+        wholes = columns([lines[0] for lines in inputs], _FITTED)
+        wholes[:, 0] = log_odds(all_right(_shifted(part(x), signs @ weights), reply_of, len(rows), _NORM))
+        reply = fit_on_score(wholes[is_real], correct[is_real]) if is_checked else _with_weights(0.0, {"level": 1.0})
         fitted = cls.of(reply, part, list(compress(map(word_profile, rows, inputs), is_real)))
-        return replace(fitted, conflict_weights=weights.tolist(), norm=_NORM, is_checked=is_checked)
+        return replace(fitted, sign_weights=weights.tolist(), norm=_NORM, is_checked=is_checked)
 
     def estimate(self, inputs: list[list[float]], text: str = "") -> list[float | None]:
         """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
-        x, conflicting = np.hsplit(np.array(inputs), [len(self.inputs)])
-        sentences, others = _with_conflicts(self.part(x[1:]), conflicting[1:] @ self.conflict_weights), list(x[0, 1:])
+        x, shifts = columns(inputs, self.features), columns(inputs[1:], SIGNS) @ self.sign_weights
+        sentences, others = _shifted(self.part(x[1:]), shifts), list(x[0, 1:])
         if self.wording:
             runs = (" ".join(run).encode(errors="replace") for of_size in word_runs(text)[:2] for run in of_size)
             buckets = {zlib.crc32(run) % len(self.wording) for run in runs}
@@ -157,25 +183,22 @@ class SentenceCalibration(ReplyCalibration):
         return [round(float(value), 6) for value in (min([whole, *sentences]), *sentences)]
 
 
-def _with_conflicts(chances: Array, shifts: Array) -> Array:
+def _shifted(chances: Array, shifts: Array) -> Array:
     return np.where(shifts == 0, chances, expit(log_odds(chances) + shifts))
 
 
-def _unchecked(x: Array, labels: Array, is_real: Array) -> Calibrator:
-    """The level as the made-up sentences scale it, moved to the usual share of right ones, and the new words."""
-    offset, slope = fit_on_score(x[:, :1], labels).weights
-    usual, made_up = log_odds([_USUAL_SHARE, float(np.nanmean(labels))]).tolist()
-    others = [_NEW_WORDS_WEIGHT * (name == _NEW_WORDS) for name in OVERLAP_FEATURES]
-    offset += usual - made_up - float(x[is_real, 1:].mean(0) @ others)
-    return Calibrator([offset, slope, *others], [0.0, 0.0], x.min(0).tolist(), x.max(0).tolist())
+def _with_weights(intercept: float, weights: dict[str, float]) -> Calibrator:
+    return Calibrator([intercept, *(weights.get(name, 0.0) for name in _FITTED)], [0.0, 0.0])
 
 
-def _conflict_weights(odds: Array, conflicting: Array, labels: Array, is_made_up: Array) -> Array:
-    """[conflicts] what each adds to the sentences' log-`odds`. Made-up ones have a share of right ones of their own."""
-    x = np.column_stack([odds + _CONFLICT_WEIGHT * conflicting.sum(1), is_made_up, conflicting])
-    ridge, known = np.array([0.01, 0, 0.01, *[_CONFLICT_RIDGE] * len(CONFLICTS)]), ~np.isnan(labels)
-    bounds = [(None, None), (1, 1), (None, None), *[(None, -_CONFLICT_WEIGHT)] * len(CONFLICTS)]
-    return _CONFLICT_WEIGHT + fit_logistic(x[known], labels[known], ridge, bounds=bounds)[0][3:]
+def _sign_weights(odds: Array, signs: Array, labels: Array, is_made_up: Array) -> Array:
+    """[signs] what each adds to the sentences' log-`odds`. Made-up ones have a share of right ones of their own."""
+    usual = np.array(list(SIGNS.values()))
+    x = np.column_stack([odds + signs @ usual, is_made_up, signs])
+    ridge, known = np.array([0.01, 0, 0.01, *[_SIGN_RIDGE] * len(SIGNS)]), ~np.isnan(labels)
+    # The rows may take a sign's weight down to 0, but not turn it round.
+    bounds = [(None, None), (1, 1), (None, None), *((None, -w) if w < 0 else (-w, None) for w in usual)]
+    return usual + fit_logistic(x[known], labels[known], ridge, bounds=bounds)[0][3:]
 
 
 def fit_sentence_calibration(

@@ -11,10 +11,11 @@ from conftuner_trl.kinds import Spec
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
+from conftuner_trl.prompting.claims import claims_nothing
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.replies import after_thinking, is_data
-from conftuner_trl.prompting.sentences import claims_nothing, split_sentences
+from conftuner_trl.prompting.sentences import split_sentences
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
 

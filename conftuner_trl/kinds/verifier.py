@@ -77,5 +77,5 @@ class VerifierSpec(Spec):
     def calibrate(
         self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
     ) -> ReplyCalibration:
-        """On each sentence's level and its overlap with the source."""
+        """On each sentence's level and what the source lacks of it."""
         return fit_sentence_calibration(rows, targets, rate, levels.encoder)

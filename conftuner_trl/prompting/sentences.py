@@ -24,17 +24,6 @@ _BEFORE_CITATIONS = re.compile(r"(?<=[.!?])(?=\[|【)")
 _ORDINAL = re.compile(
     r"(?<!\bI )\b(?:[ai]m|vom|zu[mr]|beim|de[mnrs]|die|das|(?:[sm]?ein|ihr|jed)e[mnrs]?) \d{1,3}\. \Z", re.I
 )
-_COURTESY = re.compile(
-    r"\b(?:sure|ok(?:ay)?|of course|hello|hi|(?:thanks|thank you)(?: for (?:asking|your question))?|have a \w+ day"
-    r"|(?:good|great) question|(?:i )?hope th(?:is|at) helps|(?:i'm )?(?:happy|glad) to help|you(?:'re| are) welcome"
-    r"|let me know if you (?:need anything else|have any (?:\w+ )?questions))\b",
-    re.I,
-)
-
-
-def claims_nothing(reply: str) -> bool:
-    """Whether it has no word, apart from any thinking and the usual English courtesies."""
-    return not any(map(str.isalnum, _COURTESY.sub("", after_thinking(reply).replace("’", "'"))))
 
 
 def split_sentences(text: str) -> list[tuple[int, int]]:

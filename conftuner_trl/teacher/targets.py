@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conftuner_trl.calibration.sentences import sentence_features
+from conftuner_trl.calibration.sentences import columns, sentence_features
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.metrics.words import OVERLAP_FEATURES
@@ -61,7 +61,7 @@ def sentence_targets(study: Study) -> list[RowTargets]:
     words = (sentence_features(row, [0.5] * len(row.labels()), study.levels.encoder)[1:] for row in rows)
     estimates = fit_sentence_teacher(
         torch.stack([states for row in study.read(partial(_sentence_states, study.forward)) for states in row]),
-        np.array([line[1 : 1 + len(OVERLAP_FEATURES)] for lines in words for line in lines]),
+        columns([line for lines in words for line in lines], OVERLAP_FEATURES),
         np.concatenate([row.labels()[1:] for row in rows]),
         reply_of,
         np.array([row.labels()[0] for row in rows]),

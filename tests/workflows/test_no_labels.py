@@ -11,7 +11,9 @@ from conftest import metrics, write_jsonl
 from conftuner_trl import ConfidentModel, OwnPrompt
 from conftuner_trl.calibration.conflicts import conflicts
 from conftuner_trl.calibration.sentences import all_right
+from conftuner_trl.calibration.source import Source
 from conftuner_trl.cli import main
+from conftuner_trl.prompting.claims import claim_of
 from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
 from conftuner_trl.rows.made_up import has_no_source, made_up_rows
 
@@ -62,6 +64,10 @@ def test_a_log_with_no_labels_gives_an_unchecked_verifier(model_dir, tmp_path):
     assert wrong["sentences"][1]["calibrated"] < right["sentences"][1]["calibrated"]
     between = (right["calibrated"] + wrong["calibrated"]) / 2
     assert [rated["abstained"] for rated in ConfidentModel(run, between).predict([right, wrong])] == [False, True]
+    fact = split_sentences(reply := exchange(99)["response"])[0]
+    said = [f"According to the notes, t{reply[1 : fact[1] - 1]} [2].", "The source doesn't say who sells bulbs."]
+    for rated in ConfidentModel(run).predict([exchange(99) | {"response": text} for text in said]):
+        assert rated["calibrated"] > 0.75
     no_claims = [exchange(99) | {"response": text} for text in ("👍", "Sure! I hope this helps.")]
     assert [rated["calibrated"] for rated in ConfidentModel(run).predict(no_claims)] == [0, 0]
 
@@ -129,7 +135,7 @@ def test_a_conflict_is_one_thing_in_the_place_of_another(sentence, expected):
     source = (
         "We open at 9 and close at 17. The shop in Turin has 3 floors and 1,200 lamps.\nDogs are not allowed inside."
     )
-    assert conflicts(source, [sentence]) == [expected]
+    assert list(map(bool, conflicts(Source(source), claim_of(sentence)))) == expected
 
 
 @pytest.mark.parametrize(
@@ -147,11 +153,18 @@ def test_a_conflict_is_one_thing_in_the_place_of_another(sentence, expected):
         ("It costs $12.50 each.", "It costs $12.5 each.", "It costs $1,250 each."),
         ("It has 3 rooms.", "It has three rooms.", "It has 0 rooms."),
         ("We open at 09:30 daily.", "We open at 9.30 daily.", "We open at 9:00 daily."),
+        ("Hours: 9:0-17:30.", "Its hours are 9 to 5:30 pm.", "Its hours are 9 to 6:30 pm."),
+        ("Lunch is at 2 pm.", "Lunch is at 14:00.", "Lunch is at 15:00."),
+        ("The cafe is in Fresno, CA.", "The cafe is in California.", "The cafe is in Nevada."),
+        ("Harlow Shoes takes returns.", "Harlow takes returns.", "Denby Shoes takes returns."),
+        ("The ferry takes cars.", "The ferry takes cars, not lorries.", "The ferry doesn't take cars."),
+        ("Don't let the soil dry out.", "Avoid letting the soil dry out.", "Let the soil dry out."),
+        ("4 Serve it with rice.", "Step 7: Serve it with rice.", "Serve it with 7 kinds of rice."),
         ("O museu fica em Lisboa.", "O museu fica no centro de Lisboa.", "O museu fica em Braga."),
     ],
 )
 def test_only_the_wrong_one_of_two_like_sentences_conflicts(source, right, wrong):
-    assert list(map(any, conflicts(source, [right, wrong]))) == [False, True]
+    assert [any(conflicts(Source(source), claim_of(text))) for text in (right, wrong)] == [False, True]
 
 
 def test_a_long_reply_of_sure_sentences_stays_sure():

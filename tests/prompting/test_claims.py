@@ -1,0 +1,44 @@
+"""What is left of a sentence to check, and how much of that is new."""
+
+import pytest
+
+from conftuner_trl.calibration.novelty import NOVELTY, novelty
+from conftuner_trl.calibration.source import Source
+from conftuner_trl.metrics.words import words_of
+from conftuner_trl.prompting.claims import claim_of, claims_nothing
+
+
+@pytest.mark.parametrize(
+    ("sentence", "claim"),
+    [
+        ("According to the rate sheet, we close at 17 [2].", "we close at 17"),
+        ("We close at 17 (Passage 2).", "we close at 17"),
+        ("The timetable says we close at 17.", "we close at 17"),
+        ("According to Marta, we close at 17.", "marta we close at 17"),
+        ("Marta did not say so.", "marta did not say so"),
+        ("The policy does not cover bicycles.", "the policy does not cover bicycles"),
+        ("The notes don't say, but we close at 21.", "but we close at 21"),
+        ("We close at 21 and the text doesn't say why.", "we close at 21 and"),
+        ("Let me know if you want the 21 euros back.", "if you want the 21 euros back"),
+        ("Sorry, the source doesn’t say who owns it.", ""),
+        ("Whether pets may come is not stated in the context.", ""),
+        ("Please let me know if you need anything else!", ""),
+        ("Wir schließen um 17 Uhr [1].", "wir schliessen um 17 uhr"),
+    ],
+)
+def test_only_what_claims_nothing_is_taken_out(sentence, claim):
+    assert " ".join(words_of(claim_of(sentence))) == claim
+
+
+def test_to_admit_ignorance_is_an_answer():
+    assert claims_nothing("Thanks for asking! Good luck with the move.")
+    assert not claims_nothing("Sorry, I don't know.")
+
+
+def test_another_order_is_not_new_and_another_pairing_is():
+    source = Source("Dogs swim in the lake. " + "Filler words stand between these two. " * 3 + "Cats climb trees.")
+    found = novelty(source, ["In the lake, a dog swims.", "Dogs climb.", "Dogs swim in Lake Garda."])
+    reordered, paired, added = ({name for name, value in zip(NOVELTY, line, strict=True) if value} for line in found)
+    assert reordered == {"terms"}
+    assert "count of new links" in paired and "count of new terms" not in paired
+    assert {"new names", "count of new terms"} <= added
