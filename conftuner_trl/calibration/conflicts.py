@@ -16,8 +16,9 @@ _NEGATION = re.compile(
     r"|provided in|provide (?:\w+ ){0,2}(?:inform|detail|answer)))",
     re.I,
 )
-# These can agree with a negation, and are too vague to contradict its absence.
-_HALF_NEGATION = re.compile(r"\b(?:without|avoid\w*|rather than|instead of|den(?:y|ie[sd])|lacks?|false)\b", re.I)
+# What these govern agrees with a negation. They are too vague to contradict its absence.
+_WITHOUT = re.compile(r"\b(?:without|avoid\w*|rather than|instead of|except|den(?:y|ie[sd])|lacks?)\b[^,;.]*", re.I)
+_RULED_OUT = re.compile(r"\b(?:closed|prohibited|forbidden|banned|false)\b", re.I)
 # A pair of sentences with none of these is in another language, where "no" may mean anything.
 _ENGLISH = re.compile(r"\b(?:the|is|are|were|and|of|to|we|you|with|has|have|for|it|not|never|cannot)\b|n['’]t", re.I)
 _CLAUSE = re.compile(r"[^,;.]{1,80}")
@@ -46,8 +47,10 @@ def _differs_in_polarity(claim: str, match: str) -> bool:
 
 
 def _denies(text: str, other: str, enough: Callable[[Iterable[bool]], bool]) -> bool:
-    if _NEGATION.search(other) or _HALF_NEGATION.search(other):
+    if _NEGATION.search(other):
         return False
-    stems, clauses = stems_of(other), (_CLAUSE.match(text, found.end()) for found in _NEGATION.finditer(text))
+    affirmed = _CLAUSE.findall(_WITHOUT.sub("", other))
+    stems = stems_of(" ".join(part for part in affirmed if _RULED_OUT.search(text) or not _RULED_OUT.search(part)))
+    clauses = (_CLAUSE.match(text, found.end()) for found in _NEGATION.finditer(text))
     denied = (terms_of(clause[0])[:2] for clause in clauses if clause)
     return any(terms and enough(term in stems for term in terms) for terms in denied)

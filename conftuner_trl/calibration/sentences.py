@@ -11,14 +11,14 @@ import numpy as np
 from scipy.special import expit
 
 from conftuner_trl.calibration.calibrator import Calibrator, unstandardised
+from conftuner_trl.calibration.claims import claim_of
 from conftuner_trl.calibration.conflicts import CONFLICTS, conflicts
 from conftuner_trl.calibration.logistic import EDGE, fit_logistic, log_odds
 from conftuner_trl.calibration.novelty import NOVELTY, novelty
 from conftuner_trl.calibration.replies import Rate, ReplyCalibration, profile
-from conftuner_trl.calibration.source import Source, terms_of
+from conftuner_trl.calibration.source import Source
 from conftuner_trl.metrics.scores import Array
-from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features, word_runs, words_of
-from conftuner_trl.prompting.claims import claim_of
+from conftuner_trl.metrics.words import OVERLAP_FEATURES, overlap_features, word_runs
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
@@ -64,14 +64,8 @@ def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEnc
         log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), claims, strict=True
     )
     return [
-        [level, *overlap, *new, *conflicts(source, claim), float(_is_no_claim(text, claim))]
-        for text, (level, overlap, new, claim) in zip(texts, found, strict=True)
+        [level, *overlap, *new, *conflicts(source, claim), float(not claim)] for level, overlap, new, claim in found
     ]
-
-
-def _is_no_claim(text: str, claim: str) -> bool:
-    """A bare "Yes." has no term either, but it does claim something."""
-    return claim != text.strip() and not terms_of(claim) and not {"yes", "no", "not"} & set(words_of(claim))
 
 
 def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:

@@ -7,10 +7,14 @@ from conftuner_trl.metrics.words import words_of
 
 _BREAK = re.compile(r"(?<=[^\W\d][.!?])\s+|(?<=\d[.!?])\s+(?=[A-Z])|\n")
 _NAME = re.compile(r"(?<=[\w,] )(?!\w\w-)[^\W\d_]{2,}|\b[^\W\d_]{2,}(?= [A-Z][a-z])")
-# "CA" or "Oct."
-_ABBREVIATION = re.compile(r"\b(?:[A-Z]{2}\b|[A-Z][a-z]{2,3}(?=\.,? ?[\da-z]))")
+# A state's code, as in "Fresno, CA", which stands for a name that starts so.
+_CODE = re.compile(r'(?:[a-z], |": ")([A-Z]{2})\b')
 _AFTERNOON = re.compile(r"\b(1[3-9]|2[0-3]):([0-5]?\d)\b|\b(1[01]|[1-9])(?::([0-5]\d))? ?p\.?m\b", re.I)
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*(?::[0-5]\d)?")
+_CALENDAR = words_of(
+    "Monday Tuesday Wednesday Thursday Friday Saturday Sunday "
+    "January February March April June July August September October November December"
+)
 _SPELLED = {
     word: str(n) for n, word in enumerate(words_of("two three four five six seven eight nine ten eleven twelve"), 2)
 }
@@ -34,8 +38,8 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self.text, self.stems = text, stems_of(text)
-        self._numbers = numbers_in(text) | numbers_in(" ".join(map(_on_other_clock, _AFTERNOON.finditer(text))))
-        self._abbreviations = tuple({short.casefold() for short in _ABBREVIATION.findall(text)})
+        self.stems |= {_stem(word) for word in _CALENDAR if word[:3] in self.stems}
+        self._numbers, self._codes = numbers_in(text), tuple({code.casefold() for code in _CODE.findall(text)})
         self._sentences = [piece for piece in _BREAK.split(text) if "?" not in piece]  # a question states nothing
         self._having = defaultdict(list)
         for index, sentence in enumerate(self._sentences):
@@ -43,12 +47,16 @@ class Source:
                 self._having[stem].append(index)
 
     def new_numbers(self, claim: str) -> set[str]:
-        """Those that the source lacks, even on the other clock."""
-        return numbers_in(claim) - self._numbers
+        """Those that the source lacks. A time may be there on the other clock."""
+
+        def unless_known(time: re.Match[str]) -> str:
+            return "" if numbers_in(_on_other_clock(time)) <= self._numbers else time[0]
+
+        return numbers_in(_AFTERNOON.sub(unless_known, claim)) - self._numbers
 
     def new_names(self, claim: str) -> set[str]:
         """Those that the source lacks, even in short."""
-        return {name for name in names_in(claim) - self.stems if not name.startswith(self._abbreviations)}
+        return {name for name in names_in(claim) - self.stems if not name.startswith(self._codes)}
 
     def match(self, stems: set[str]) -> tuple[str, float]:
         """The sentence that has most of those stems, and the share of them that it has."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from conftuner_trl.calibration.claims import claims_nothing
 from conftuner_trl.calibration.replies import ReplyCalibration, profile, slot_features
 from conftuner_trl.calibration.sentences import sentence_features, text_of, word_profile
 from conftuner_trl.kinds import Spec
 from conftuner_trl.models.answering import logprob_summary, state_confidence
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
-from conftuner_trl.prompting.claims import claims_nothing
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.replies import after_thinking, is_data

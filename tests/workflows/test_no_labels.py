@@ -9,11 +9,11 @@ import pytest
 from conftest import metrics, write_jsonl
 
 from conftuner_trl import ConfidentModel, OwnPrompt
+from conftuner_trl.calibration.claims import claim_of
 from conftuner_trl.calibration.conflicts import conflicts
 from conftuner_trl.calibration.sentences import all_right
 from conftuner_trl.calibration.source import Source
 from conftuner_trl.cli import main
-from conftuner_trl.prompting.claims import claim_of
 from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
 from conftuner_trl.rows.made_up import has_no_source, made_up_rows
 
@@ -160,6 +160,12 @@ def test_a_conflict_is_one_thing_in_the_place_of_another(sentence, expected):
         ("The ferry takes cars.", "The ferry takes cars, not lorries.", "The ferry doesn't take cars."),
         ("Don't let the soil dry out.", "Avoid letting the soil dry out.", "Let the soil dry out."),
         ("4 Serve it with rice.", "Step 7: Serve it with rice.", "Serve it with 7 kinds of rice."),
+        ("The fee is 20 euros. We close at 17:00.", "We close at 5 pm.", "The fee is 5 euros."),
+        ("We open at 17.30.", "We open at 5:30 pm.", "We open at 5:30 am."),
+        ("The office is in Paris. We open at 9 AM.", "The office is in Paris.", "The office is in Amsterdam."),
+        ("We work Mon-Fri in Bonn.", "We work Monday to Friday in Bonn.", "We work Mon-Fri in Monaco."),
+        ("You can return it without a receipt.", "You can return it with no receipt.", "You cannot return it."),
+        ("The pool is closed on Monday.", "The pool is not open on Monday.", "The pool is not closed on Monday."),
         ("O museu fica em Lisboa.", "O museu fica no centro de Lisboa.", "O museu fica em Braga."),
     ],
 )

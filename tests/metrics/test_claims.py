@@ -2,10 +2,10 @@
 
 import pytest
 
+from conftuner_trl.calibration.claims import claim_of, claims_nothing
 from conftuner_trl.calibration.novelty import NOVELTY, novelty
 from conftuner_trl.calibration.source import Source
 from conftuner_trl.metrics.words import words_of
-from conftuner_trl.prompting.claims import claim_of, claims_nothing
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,14 @@ from conftuner_trl.prompting.claims import claim_of, claims_nothing
         ("The policy does not cover bicycles.", "the policy does not cover bicycles"),
         ("The notes don't say, but we close at 21.", "but we close at 21"),
         ("We close at 21 and the text doesn't say why.", "we close at 21 and"),
-        ("Let me know if you want the 21 euros back.", "if you want the 21 euros back"),
+        ("Let me know if you want the 21 euros back.", "let me know if you want the 21 euros back"),
+        ("Parking is free (the text doesn't say why).", "parking is free"),
+        ("I don't know the hours and parking is free.", "and parking is free"),
+        ("Enjoy the free breakfast.", "enjoy the free breakfast"),
+        ("Let us know and we will refund you.", "let us know and we will refund you"),
+        ("We store no personal information.", "we store no personal information"),
+        ("The fee is based on your weight.", "the fee is based on your weight"),
+        ("Sure, you can.", "you can"),
         ("Sorry, the source doesn’t say who owns it.", ""),
         ("Whether pets may come is not stated in the context.", ""),
         ("Please let me know if you need anything else!", ""),
@@ -32,7 +39,7 @@ def test_only_what_claims_nothing_is_taken_out(sentence, claim):
 
 def test_to_admit_ignorance_is_an_answer():
     assert claims_nothing("Thanks for asking! Good luck with the move.")
-    assert not claims_nothing("Sorry, I don't know.")
+    assert not any(map(claims_nothing, ["Sorry, I don't know.", "Absolutely.", "Let us know by email."]))
 
 
 def test_another_order_is_not_new_and_another_pairing_is():
