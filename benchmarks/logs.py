@@ -6,6 +6,7 @@ arguments, such as `--max_train_samples 150`, are passed on to each run.
 
 import argparse
 import contextlib
+import math
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -23,8 +24,7 @@ from conftuner_trl.records import Record
 from conftuner_trl.storage import read_own_records, write_records
 from conftuner_trl.workflows.run import run
 
-HEADINGS = ("Rated", "Method", "AUROC", "Within a writer", "Brier", "ECE", "AUROC less the better rival's")
-SUMMARY_HEADINGS = ("Rated", "Method", "Mean AUROC", "Mean gain", "Mean gain within a writer", "Pooled ECE")
+HEADINGS = ("Rated", "Better rival", "tuned", "calibrated", "Its gain", "Gain within a writer", "Its ECE")
 OURS = ("tuned", "calibrated")
 
 
@@ -37,39 +37,22 @@ def read_methods(folder: Path, suffix: str) -> Methods:
     return {method: read_own_records(path) for method, path in paths.items()} if paths["overlap"].exists() else {}
 
 
-def lines(title: str, methods: Methods) -> list[list[str]]:
-    """A line for each method."""
+def figures(methods: Methods) -> list[float]:
+    """The three AUROCs, the gain with the ends of its interval, the gain within a writer, and the ECE."""
     scores = {method: score(records) for method, records in methods.items()}
-    rival = methods[max(WORD_RIVALS, key=lambda method: scores[method]["auroc"])]
-    found: list[list[str]] = []
-    for method, records in methods.items():
-        gain = None if method in WORD_RIVALS else compare(records, rival)["auroc"]
-        figures = (figure(scores[method].get(key)) for key in ("auroc", "auroc_within_writer", "brier", "ece"))
-        interval = f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})" if gain else ""
-        found.append(["" if found else title, method, *figures, interval])
-    return found
+    rival = max(WORD_RIVALS, key=lambda method: scores[method]["auroc"])
+    gain, ours = compare(methods["calibrated"], methods[rival])["auroc"], scores["calibrated"]
+    within = [scores[method].get("auroc_within_writer") or math.nan for method in ("calibrated", *WORD_RIVALS)]
+    aurocs = [scores[method]["auroc"] for method in (rival, *OURS)]
+    return [*aurocs, gain.value, gain.low, gain.high, within[0] - max(within[1:]), ours["ece"]]
 
 
-def summary(unit: str, logs: list[Methods]) -> list[list[str]]:
-    """A line for each of our methods, over all the logs."""
-    scores = [{method: score(records) for method, records in methods.items()} for methods in logs]
-
-    def gain(method: str, key: str) -> str:
-        known = [log for log in scores if log[method].get(key) is not None]
-        gains = [log[method][key] - max(log[rival][key] for rival in WORD_RIVALS) for log in known]
-        return f"{fmean(gains):+.3f}" if gains else "-"
-
-    return [
-        [
-            f"{unit}, {len(logs)} logs",
-            method,
-            figure(fmean(log[method]["auroc"] for log in scores)),
-            gain(method, "auroc"),
-            gain(method, "auroc_within_writer"),
-            figure(score([record for methods in logs for record in methods[method]])["ece"]),
-        ]
-        for method in OURS
-    ]
+def line(title: str, logs: list[list[float]]) -> list[str]:
+    """The mean of some logs' `figures`. The logs are independent, so their margins of error add as squares."""
+    *aurocs, gain, _, _, within, ece = map(fmean, zip(*logs, strict=True))
+    below, above = (math.hypot(*(log[end] - log[3] for log in logs)) / len(logs) for end in (4, 5))
+    interval = f"{gain:+.3f} ({gain - below:+.3f} to {gain + above:+.3f})"
+    return [title, *map(figure, aurocs), interval, f"{within:+.3f}", figure(ece)]
 
 
 def main() -> None:
@@ -81,8 +64,7 @@ def main() -> None:
     parser.add_argument("--without_spans", action="store_true", help="train on the replies' labels alone")
     parser.add_argument("--without_labels", action="store_true", help="train on no label; the rivals get them all")
     args, overrides = parser.parse_known_args()
-    table: list[list[str]] = []
-    by_unit: dict[str, list[Methods]] = {}
+    by_unit: dict[str, dict[str, list[float]]] = {}
     for name in args.only or sorted(path.parent.name for path in args.folder.glob("*/train.jsonl")):
         train, folder = args.folder / name / "train.jsonl", args.output / name
         if args.without_spans:
@@ -101,10 +83,12 @@ def main() -> None:
             if methods := read_methods(scored, suffix):
                 if args.without_labels:
                     methods |= {rival: rivals[rival + suffix] for rival in WORD_RIVALS}
-                table += lines(f"{name}, {len(methods['tuned'])} {unit}", methods)
-                by_unit.setdefault(unit, []).append(methods)
-    print(markdown_table(HEADINGS, table), end="\n\n")
-    print(markdown_table(SUMMARY_HEADINGS, [line for unit, logs in by_unit.items() for line in summary(unit, logs)]))
+                by_unit.setdefault(unit, {})[f"{name}, {len(methods['tuned']):,} {unit}"] = figures(methods)
+    table = []
+    for unit, logs in by_unit.items():
+        table += [line(title, [log]) for title, log in logs.items()]
+        table.append(line(f"**Mean, {unit}**", list(logs.values())))
+    print(markdown_table(HEADINGS, table))
 
 
 if __name__ == "__main__":
