@@ -87,7 +87,7 @@ def main() -> None:
     table = []
     for unit, logs in by_unit.items():
         table += [line(title, [log]) for title, log in logs.items()]
-        table.append(line(f"**Mean, {unit}**", list(logs.values())))
+        table.append(line(f"mean, {unit}", list(logs.values())))
     print(markdown_table(HEADINGS, table))
 
 
