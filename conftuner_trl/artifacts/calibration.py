@@ -27,8 +27,8 @@ def read_calibration(name: str) -> ReplyCalibration | None:
         return None
     is_verifier = saved["features"][1] not in FEATURES
     unused = [0.0] * (0 if is_verifier else len(FEATURES) - len(saved["features"]))  # version 1 lacks `copied`
-    if "conflict_weights" in saved:  # version 5 lacks the last sign
-        saved["sign_weights"] = [*saved["conflict_weights"], 0.0]
+    if "conflict_weights" in saved:  # version 5 lacks the last two signs
+        saved["sign_weights"] = [*saved["conflict_weights"], 0.0, 0.0]
     kind: Any = SentenceCalibration if is_verifier else ReplyCalibration
     own_keys = ("features", "wording", "sign_weights", "norm", "is_checked") if is_verifier else ()
 

@@ -24,7 +24,7 @@ from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 
 # Each of these moves a sentence's log-odds by this much, until the log's rows say otherwise.
-SIGNS = dict(zip(CONFLICTS, (-3.5, -4.5, -3.5), strict=True)) | {"no claim": 3.0}
+SIGNS = dict(zip(CONFLICTS, (-3.5, -4.5, -3.5), strict=True)) | {"no claim": 3.0, "copied": 3.0}
 _SIGN_RIDGE = 2.0
 SENTENCE_FEATURES = ("level", *OVERLAP_FEATURES, *NOVELTY, *SIGNS)
 _FITTED = ("level", *NOVELTY)
@@ -36,7 +36,7 @@ FIRST_GUESS, ROUNDS = 0.8, 3
 _SENTENCES_READ = 512
 # The intercept and weights with no real label. Made-up rows would teach them wrongly: their wrong sentences are short
 # and mostly copied, and real ones are not.
-_UNCHECKED_INTERCEPT = 4.0
+_UNCHECKED_INTERCEPT = 4.5
 _UNCHECKED = {
     "level": 0.3,
     "new figures": -1.0,
@@ -63,9 +63,12 @@ def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEnc
     found = zip(
         log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), claims, strict=True
     )
-    return [
-        [level, *overlap, *new, *conflicts(source, claim), float(not claim)] for level, overlap, new, claim in found
-    ]
+    return [[level, *overlap, *new, *_signs(source, claim)] for level, overlap, new, claim in found]
+
+
+def _signs(source: Source, claim: str) -> list[float]:
+    conflicting = conflicts(source, claim)
+    return [*conflicting, float(not claim), float(source.quotes(claim) and not any(conflicting))]
 
 
 def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:

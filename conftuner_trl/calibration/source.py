@@ -58,6 +58,12 @@ class Source:
         """Those that the source lacks, even in short."""
         return {name for name in names_in(claim) - self.stems if not name.startswith(self._codes)}
 
+    def quotes(self, claim: str) -> bool:
+        """Whether one sentence has the claim word for word. A term or two could be there by chance."""
+        said, sentence = words_of(claim), words_of(self.match(stems_of(claim))[0])
+        wanted = " ".join(said[said[:1] == ["that"] :])  # left over from "the text says that"
+        return len(terms_of(claim)) > 2 and f" {wanted} " in f" {' '.join(sentence)} "
+
     def match(self, stems: set[str]) -> tuple[str, float]:
         """The sentence that has most of those stems, and the share of them that it has."""
         shared = Counter[int]()

@@ -49,3 +49,9 @@ def test_another_order_is_not_new_and_another_pairing_is():
     assert reordered == {"terms"}
     assert "count of new links" in paired and "count of new terms" not in paired
     assert {"new names", "count of new terms"} <= added
+
+
+def test_a_copy_has_the_same_words_in_the_same_order():
+    source = Source("Hello. We open at 9 and close at 17.")
+    said = ["The text says that we open at 9 and close at 17 [1].", "We open at 17 and close at 9.", "We open."]
+    assert [source.quotes(claim_of(sentence)) for sentence in said] == [True, False, False]
