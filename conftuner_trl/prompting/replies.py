@@ -24,6 +24,9 @@ _VALUE = re.compile(
     rf"(?![^\W_]|[ \t]*(?:[-–]|to )[ \t]*\d))",
     re.I,
 )
+# What follows a number in a line of working. One with no unit may also count something, as in "20 candies".
+_ARITHMETIC = re.compile(r"[ \t]*(?:[-+*x×÷=]|of)[ \t]*\$?\d")
+_COUNTED = re.compile(r"[ \t]+(?!(?:as|based|because|but|given|since)\b)[^\W\d_]")
 _LABEL = re.compile(rf"(?:(?<![^\W_])answer{_MARKUP}[ \t]*[:：]|^A:|^####(?= *[-$\d])){_MARKUP}", re.I | re.M)
 # What may stand around JSON: a code fence, or a chat template's tags for a call.
 _WRAPPING = re.compile(r"(?:\s|```(?:json)?|</?\|?\w+\|?>|\[TOOL_CALLS\])*+", re.I)
@@ -72,7 +75,7 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     elif cues and not answer:  # the confidence came first, and the answer has no label
         answer, end = text[cues[-1].end() :].partition("\n")[2], len(text)
     # The word may come up again, as in "Reason for my confidence: ...".
-    values = (found for cue in reversed(cues) if (found := _VALUE.match(text, cue.end())))
+    values = (found for cue in reversed(cues) if (found := _VALUE.match(text, cue.end())) and not _is_working(found))
     confidence = _read_value(next(values, None), scale)
     return Reply((thought + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence, bool(labels))
 
@@ -132,6 +135,14 @@ def _from_json(text: str, scale: str) -> tuple[str, float | None] | None:
 def without_stated_confidence(response: str) -> str:
     """The reply without its `Confidence:` and the number after it. Any prose after the cue stays."""
     return re.sub(rf"{_CUE.pattern}[ \t]*[\d.,/%％]*", "", response, flags=re.I).strip()
+
+
+def _is_working(found: re.Match[str]) -> bool:
+    """Whether the number is a step of a sum, which a small model may write after the cue, and no confidence."""
+    text, end = found.string, found.end()
+    is_bare = bool(found["number"]) and not (found["percent"] or found["total"])
+    is_money = found[0].count("$") == 1 and not text.startswith("$", end)
+    return bool(_ARITHMETIC.match(text, end) or (is_bare and (is_money or _COUNTED.match(text, end))))
 
 
 def _read_value(found: re.Match[str] | None, scale: str) -> float | None:
