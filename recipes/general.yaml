@@ -18,7 +18,7 @@ train_data:
   - {path: tau/commonsense_qa, max_samples: 400}
   - {path: google/boolq, max_samples: 400}
   - {path: rajpurkar/squad, max_samples: 400}
-  - {path: gsm8k, max_samples: 400}
+  - {path: gsm8k, max_samples: 400, answers_per_question: 4}
 eval_data:
   - triviaqa
   - gsm8k

@@ -36,6 +36,7 @@ class Entry:
         max_samples: how many of its rows to use, in place of the run's cap.
         grader: its grader, in place of the run's.
         max_new_tokens: its longest reply, in place of the run's.
+        answers_per_question: how many answers to each of its questions are trained on, in place of the run's.
         flags: its column flags, in place of the run's.
     """
 
@@ -51,6 +52,7 @@ class Entry:
     max_samples: int | None = None
     grader: str | None = None
     max_new_tokens: int | None = None
+    answers_per_question: int | None = None
     flags: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -73,8 +75,8 @@ class Entry:
         return cls(**{key: value for key, value in given_keys.items() if key in own}, flags=flags)
 
     def __post_init__(self) -> None:
-        for key in ("weight", "fraction", "max_samples", "max_new_tokens"):
-            value, is_count = getattr(self, key), key.startswith("max_")
+        for key in ("weight", "fraction", "max_samples", "max_new_tokens", "answers_per_question"):
+            value, is_count = getattr(self, key), key not in ("weight", "fraction")
             if value is not None and not (type(value) in (int, int if is_count else float) and 0 < value < 1e12):
                 wanted = "a whole number" if is_count else "a number"
                 raise ConfTunerError(f"{key} of {self.path} is {value!r}. It must be {wanted} above 0.")

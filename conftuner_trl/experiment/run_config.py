@@ -17,6 +17,7 @@ class RunConfig(DataConfig, Roles):
     system_prompt: str | None = option(None, "Replaces the task's instruction. With `none`, questions are asked bare.")
     examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
     varied_prompt_share: float = option(0.0, "The share of training rows that are asked under other prompts than ours.")
+    answers_per_question: int = option(1, "Answers to each training question: the greedy one, and then samples.")
     task_prompts: bool = option(False, "Ask each named task under its own prompt, and not under the one that is saved.")
     chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")
     max_new_tokens: int | None = option(None, "The longest reply: 512 tokens, or for gsm8k 1,024.")
@@ -36,7 +37,7 @@ class RunConfig(DataConfig, Roles):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens"):
+        for name in ("max_train_samples", "max_eval_samples", "max_new_tokens", "answers_per_question"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 1 or more.")
         for name in ("eval_share", "lora_layer_share"):

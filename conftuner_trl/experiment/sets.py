@@ -65,6 +65,7 @@ class Sets:
             questions.gradable,
             spec,
             first_limit,
+            entry.answers_per_question or run.answers_per_question,
             judge() if grader == "judge" else get_grader(grader, run, records),
             describe_auto(records) if grader == "auto" else "",
             fingerprint([rows, spec.prompt.to_dict(), grader_identity(grader, run), first_limit]),
@@ -127,6 +128,16 @@ def _check(recipe: Recipe, spec: Spec, train: list[QuestionSet], evaluation: lis
             )
         if samples and not questions.gradable:
             raise ConfTunerError(f"{run.method} grades new replies, so {questions.source} needs accepted answers.")
+    for questions in train:
+        if (questions.entry.answers_per_question or run.answers_per_question) == 1:
+            continue
+        if samples:
+            raise ConfTunerError(f"answers_per_question doesn't apply to {run.method}, which has num_samples.")
+        if questions.answered or not questions.gradable:
+            raise ConfTunerError(
+                f"answers_per_question samples and grades new replies, so {questions.source} needs accepted answers "
+                "and no replies of its own. Set it only in the entries of such sets."
+            )
     for questions in evaluation:
         if not (questions.gradable or spec.keeps_replies):
             logger.warning(

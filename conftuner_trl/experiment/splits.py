@@ -21,6 +21,7 @@ class Split:
         gradable: whether a new reply to each question could be graded.
         spec: how the questions are asked, and their replies rated.
         first_limit: the tokens that a reply is given at first. See `answer`.
+        answers_per_question: how many answers to each question are trained on, the greedy one among them.
         grader: how the replies are graded.
         auto_rules: which rules that means, if it is `auto`.
         fingerprint: a digest of all that, by which a rerun notices a change.
@@ -34,6 +35,7 @@ class Split:
     gradable: bool
     spec: Spec
     first_limit: int
+    answers_per_question: int
     grader: Grader
     auto_rules: str
     fingerprint: str

@@ -51,6 +51,6 @@ class Method:
             results[split.name] = {name: before[name] for name in before if name == "base"} | tuned | before
         return results
 
-    def cost(self, num_samples: int) -> tuple[int, int]:
+    def cost(self, experiment: Experiment) -> tuple[int, int]:
         """How many replies it generates for each training question, and for each question that it is later asked."""
-        return num_samples, 1
+        return experiment.recipe.baseline.num_samples, 1

@@ -1,4 +1,4 @@
-"""ConfTuner: fine-tune on one graded reply to each question, with the tokenized Brier score."""
+"""ConfTuner: fine-tune on graded replies to each question, with the tokenized Brier score."""
 
 import copy
 import heapq
@@ -11,10 +11,14 @@ from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.methods.checkpoints import fit, saving
+from conftuner_trl.methods.samples import VOTE_TEMPERATURE, sampled_answers
+from conftuner_trl.methods.stages import fixed_rows
 from conftuner_trl.methods.trial import try_training
+from conftuner_trl.models.answering import as_logged
+from conftuner_trl.models.chat import Sampling
 from conftuner_trl.models.precision import device
-from conftuner_trl.records import Record, has_reply, is_gradable, labelled, updated
-from conftuner_trl.rows.origins import made_from
+from conftuner_trl.records import Record, has_reply, is_gradable, labelled, updated, without
+from conftuner_trl.rows.origins import Origin, made_from
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.trainer import ConfTunerTrainer
@@ -60,6 +64,8 @@ class ConfTuner(Method):
         train = list(map(_with_source, experiment.train, answers.train))
         unlabelled = [r for records in map(_with_source, experiment.unlabelled, answers.unlabelled) for r in records]
         graded = labelled(record for records in train for record in records)
+        if any(split.answers_per_question > 1 for split in experiment.train):
+            graded += fixed_rows(folder, "samples", lambda: _samples(experiment))
         if args.teacher_weight or not graded:  # a log's rows that nobody labelled
             unlabelled += (r for records in train for r in records if r["correct"] is None and not is_gradable(r))
         eval_sets = None
@@ -96,9 +102,23 @@ class ConfTuner(Method):
             )
         trainer.accelerator.free_memory()
 
-    def cost(self, num_samples: int) -> tuple[int, int]:
-        """One reply, in training and afterwards."""
-        return 1, 1
+    def cost(self, experiment: Experiment) -> tuple[int, int]:
+        """The most that any training set asks for, and one reply afterwards."""
+        return max((split.answers_per_question for split in experiment.train), default=1), 1
+
+
+def _samples(experiment: Experiment) -> list[Record]:
+    """The distinct graded samples of each set that asks for several answers, under the prompt that a vote will have."""
+    kept, drawn = [], 0
+    for split in (split for split in experiment.train if split.answers_per_question > 1):
+        usually_asked = replace(split, records=[without(record, "row_opening") for record in split.records])
+        sampling = Sampling(split.answers_per_question - 1, VOTE_TEMPERATURE, seed=experiment.recipe.training.seed)
+        for samples in sampled_answers(experiment.answerer, usually_asked, sampling):
+            distinct = {sample["response"]: sample | {"row_origin": Origin.SAMPLED} for sample in labelled(samples)}
+            kept += _with_source(split, list(distinct.values()))
+            drawn += len(samples)
+    print_main(f"Training also on {len(kept)} of {drawn} samples. Any others repeat one of those, or have no grade.")
+    return kept if experiment.answerer is experiment.base else as_logged(kept)
 
 
 def _with_source(split: Split, records: list[Record]) -> list[Record]:

@@ -25,9 +25,9 @@ class Ensemble(Method):
             results[split.name] = {"ensemble": combined} | untuned[split.name]
         return results
 
-    def cost(self, num_samples: int) -> tuple[int, int]:
+    def cost(self, experiment: Experiment) -> tuple[int, int]:
         """Nothing in training, and all its samples for each question afterwards."""
-        return 0, num_samples
+        return 0, experiment.recipe.baseline.num_samples
 
 
 def combine(samples: Sequence[Record]) -> Record:

@@ -53,7 +53,7 @@ class Lacie(Method):
 
     def train(self, experiment: Experiment, answers: Answers, folder: RunFolder) -> None:
         """Build the preference pairs, and run TRL's `DPOTrainer` on them."""
-        rows = fixed_rows(folder, "lacie", lambda: _examples(experiment, folder))
+        rows = fixed_rows(folder, "lacie_tokens", lambda: _examples(experiment, folder))
         recipe = experiment.recipe
         trainer = _DPOTrainer(
             model=experiment.base.model,

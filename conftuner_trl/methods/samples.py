@@ -9,6 +9,9 @@ from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.records import Record
 
+# A vote samples at this temperature, and so does the training that prepares a model for one.
+VOTE_TEMPERATURE = 0.7
+
 
 def by_question(samples: list[Record], sampling: Sampling) -> list[list[Record]]:
     """Group samples that come in the order of their questions."""

@@ -65,7 +65,7 @@ class SaySelf(Method):
         """Run the two stages. The first is skipped if it has finished before."""
         supervised = folder.path / "_sft"
         if not run_on_main((supervised / "_complete").exists):
-            rows = fixed_rows(folder, "sayself", lambda: self._examples(experiment, folder))
+            rows = fixed_rows(folder, "sayself_tokens", lambda: self._examples(experiment, folder))
             _supervise(experiment, rows, str(supervised))
             run_on_main(lambda: write_text(supervised / "_complete", ""))
         experiment.base.unload()
@@ -136,7 +136,7 @@ def _cued_replies(experiment: Experiment, supervised: str, cue: list[int]) -> li
 def _reinforce(experiment: Experiment, folder: RunFolder, supervised: str) -> None:
     recipe, baseline, prompt = experiment.recipe, experiment.recipe.baseline, experiment.train[0].prompt
     levels = LevelTree(experiment.encoder, get_scale(prompt.scale))
-    rows = fixed_rows(folder, "sayself_rl", lambda: _cued_replies(experiment, supervised, levels.cue))
+    rows = fixed_rows(folder, "sayself_rl_tokens", lambda: _cued_replies(experiment, supervised, levels.cue))
     settings = {
         "learning_rate": baseline.rl_learning_rate,
         "num_generations": baseline.rl_generations,

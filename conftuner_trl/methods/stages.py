@@ -28,9 +28,9 @@ def arguments(kind: Any, training: TrainingArguments, given: dict[str, Any], **o
     return args
 
 
-def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[dict[str, Any]]]) -> list[dict[str, Any]]:
+def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[Any]]) -> list[Any]:
     """A stage's training rows, built once: a resumed run must meet the rows that its checkpoint was trained on."""
-    path = folder.records_path(f"{name}_tokens")
+    path = folder.records_path(name)
     if not run_on_main(path.exists):
         rows = build()
         run_on_main(lambda: write_records(path, rows))

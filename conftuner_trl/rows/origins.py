@@ -16,23 +16,25 @@ class Origin(StrEnum):
 
     GIVEN = "given"
     GRADED = "graded"
+    SAMPLED = "sampled"
     MADE_UP = "made up"
     UNLABELLED = "unlabelled"
 
     @property
     def is_evidence(self) -> bool:
-        """Whether the label says how often real replies are right. `calibrated` is fitted on those rows alone."""
+        """Whether the label says how often usual replies are right. `calibrated` is fitted on those rows alone."""
         return self in (Origin.GIVEN, Origin.GRADED)
 
     @property
     def is_real(self) -> bool:
-        """Whether the reply is one that the writer gave. Only those say what usual replies look like."""
+        """Whether the reply is the one that the writer gave. Only those say what usual replies look like."""
         return self.is_evidence or self is Origin.UNLABELLED
 
 
 def with_origin(record: Record) -> Record:
     """A user's record, once the collator has labelled it."""
     origin = Origin.GRADED if is_gradable(record) or record.get("graded_by") else Origin.GIVEN
+    origin = Origin.SAMPLED if record.get("row_origin") == Origin.SAMPLED else origin
     return updated(record, {"row_origin": Origin.UNLABELLED if record["correct"] is None else origin})
 
 

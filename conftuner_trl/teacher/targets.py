@@ -14,35 +14,54 @@ from conftuner_trl.metrics.words import overlap_features
 from conftuner_trl.models.base_pass import RowFeatures, probed_layers, read_rows
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.layout import RowLayout
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow, row_groups, row_tasks
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import fit_sentence_teacher, fit_teacher
 from conftuner_trl.teacher.study import Study
 
 _LOGPROB_FLOOR = 1e-3
+# A row's index, and a slot's within that row.
+Slot = tuple[int, int]
 
 
 def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTargets]:
     """Whole replies get one teacher, and fields another. `log_scale` says how they take log-probabilities."""
     rows, groups, tasks = study.rows, row_groups(study.rows), row_tasks(study.rows)
     features = study.read(partial(read_rows, study.forward, levels=study.levels, stop=study.stop))
-    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
-    # Each slot is a row's index and its own within that row.
-    wholes = [(i, 0) for i in range(len(rows))]
-    fields = [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.parts) + 1)]
-    for slots in filter(None, (wholes, fields)):
-        estimates = fit_teacher(
+    estimates: dict[Slot, tuple[float, float]] = {}
+    for slots, folds_by_task in _teachers(rows):
+        found = fit_teacher(
             torch.stack([features[i].hidden[slot] for i, slot in slots]),
             torch.stack([_statistics(rows[i], features[i], slot, log_scale) for i, slot in slots]),
             torch.tensor([rows[i].labels()[slot] for i, slot in slots]),
             torch.tensor([groups[i] for i, _ in slots]),
             ridge,
-            torch.tensor([tasks[i] for i, _ in slots]) if tasks and slots is wholes else None,
+            torch.tensor([tasks[i] for i, _ in slots]) if tasks and folds_by_task else None,
         )
-        for (i, _), teacher, probe in zip(slots, estimates.teacher.tolist(), estimates.probe.tolist(), strict=True):
-            targets[i].probabilities.append(teacher)
-            targets[i].probe.append(probe)
+        estimates |= zip(slots, zip(found.teacher.tolist(), found.probe.tolist(), strict=True), strict=True)
+    targets = [RowTargets([], [], row.written, row.tokens, row.logprobs, float(row.ending)) for row in features]
+    for (i, _), (teacher, probe) in sorted(estimates.items()):
+        targets[i].probabilities.append(teacher)
+        targets[i].probe.append(probe)
     return targets
+
+
+def _teachers(rows: Sequence[LabelledRow]) -> Iterator[tuple[list[Slot], bool]]:
+    """The slots that each teacher is fitted on, and whether its folds may be tasks. A later one's estimates stand.
+
+    What tells two solutions of one problem apart doesn't transfer to other tasks, so folds by task would discard it. A
+    task with sampled answers therefore gets a teacher of its own.
+    """
+    sampled = dict.fromkeys(row.task for row in rows if row.origin is Origin.SAMPLED)
+    if not row_tasks(rows):
+        yield [(i, 0) for i in range(len(rows))], False
+    else:
+        yield [(i, 0) for i, row in enumerate(rows) if row.origin is not Origin.SAMPLED], True
+        for task in sampled:
+            yield [(i, 0) for i, row in enumerate(rows) if row.task == task], False
+    if fields := [(i, slot) for i, row in enumerate(rows) for slot in range(1, len(row.parts) + 1)]:
+        yield fields, False
 
 
 def _statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: bool) -> Tensor:

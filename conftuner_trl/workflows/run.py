@@ -79,7 +79,7 @@ def run(recipe: Recipe) -> Results:
 def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
     """What run.json records."""
     recipe, state = experiment.recipe, PartialState()
-    samples, replies = method.cost(recipe.baseline.num_samples)
+    samples, replies = method.cost(experiment)
     return {
         "recipe": recipe.given,
         "method": {"name": recipe.run.method, "training_samples_each": samples, "replies_per_question": replies},

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.grading.agreement import answer_given
+from conftuner_trl.methods.samples import VOTE_TEMPERATURE
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Sampling
 from conftuner_trl.prompting.replies import is_cut_short
 from conftuner_trl.records import Record, has_reply
 from conftuner_trl.workflows.ask import Answer, ConfidentModel
 
-THRESHOLD, MAX_ANSWERS, TEMPERATURE = 0.4, 5, 0.7
+THRESHOLD, MAX_ANSWERS = 0.4, 5
 # Gives one more rated reply to each of the questions with those indices.
 Draw = Callable[[list[int], Sampling], list[Record]]
 
@@ -41,7 +42,7 @@ def gather_votes(first: Sequence[Record], draw: Draw, threshold: float, max_answ
     votes = [[record] for record in first]
     for seed in range(1, max_answers):
         if unsure := [i for i, replies in enumerate(votes) if tally(replies)[1] < threshold - 1e-9]:
-            for i, reply in zip(unsure, draw(unsure, Sampling(1, TEMPERATURE, seed=seed)), strict=True):
+            for i, reply in zip(unsure, draw(unsure, Sampling(1, VOTE_TEMPERATURE, seed=seed)), strict=True):
                 votes[i].append(reply)
     return votes
 
