@@ -43,6 +43,7 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_p
 
 # Training
 output_dir: runs/general
+words_weight: 0.5
 warmup_steps: 8
 adam_beta2: 0.99
 num_train_epochs: 2

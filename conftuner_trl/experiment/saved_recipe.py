@@ -13,7 +13,7 @@ from conftuner_trl.models.loading import ModelSource
 
 _OF_THAT_RUN = (
     *("output_dir", "overwrite_output_dir", "push_to_hub", "resume_from_checkpoint", "deepspeed", "fsdp"),
-    *("probe_init", "format_weight", "answer_kl_weight", "answer_loss_weight"),
+    *("probe_init", "format_weight", "answer_kl_weight", "answer_loss_weight", "words_weight"),
     "state_cache_gb",  # a stored run may have this key, which nothing reads
 )
 

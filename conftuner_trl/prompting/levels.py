@@ -1,6 +1,7 @@
 """A scale as tokens: the exact distribution over its levels, however the tokenizer splits them."""
 
 import math
+from functools import cached_property
 from os.path import commonprefix
 from typing import TypedDict
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.scales import CUE, Scale
+from conftuner_trl.prompting.scales import CUE, SCALES, Scale
 
 Node = tuple[int, ...]
 
@@ -58,6 +59,14 @@ class LevelTree:
     def longest_line(self) -> int:
         """The most tokens that the cue and a level take."""
         return len(self.cue) + max(map(len, self.paths))
+
+    @cached_property
+    def words(self) -> "LevelTree":
+        """The tree of low, medium and high. One token chooses among them, at or before the end of this tree's cue."""
+        words = LevelTree(self.encoder, SCALES["words"])
+        if words.forks != [()] or words.cue != self.cue[: len(words.cue)]:
+            raise ConfTunerError("This tokenizer doesn't start each word with its own token. Set words_weight to 0.")
+        return words
 
     def nodes(self, spelled_level: int | None = None) -> list[Node]:
         """The nodes to run: the forks in order, then what leads to them and the whole spelling of one level."""

@@ -61,20 +61,29 @@ class LossPositions(RowLayout):
     Attributes:
         answer: the positions that predict the answer's tokens, if the loss reads them.
         valid_next: for each position of a confidence line that is read, the tokens that may follow it.
+        word: the position that would predict low, medium or high, if the loss reads it.
         weight: the row's.
     """
 
     answer: list[int]
     valid_next: dict[int, list[int]]
+    word: list[int]
     weight: float
 
     def keep(self) -> list[int]:
         """Every position whose logits are needed."""
-        return [*self.answer, *self.valid_next]
+        return [*self.answer, *self.valid_next, *self.word]
 
 
 def loss_positions(
-    row: LabelledRow, levels: LevelTree, *, spell_level: bool, write_cue: bool, answer_kl: bool, answer_loss: bool
+    row: LabelledRow,
+    levels: LevelTree,
+    *,
+    spell_level: bool,
+    write_cue: bool,
+    answer_kl: bool,
+    answer_loss: bool,
+    words: bool,
 ) -> LossPositions:
     """The positions for one row.
 
@@ -85,6 +94,7 @@ def loss_positions(
         write_cue: whether it learns to write the cue after its answer.
         answer_kl: whether the loss has the KL divergence along the answer.
         answer_loss: whether it has the cross-entropy on the answer.
+        words: whether the model learns which word it would give in the level's place.
     """
     tokens = [*row.prompt_ids, *row.answer_ids, *levels.cue]
     line_break = len(tokens) - len(levels.cue) - 1
@@ -99,4 +109,5 @@ def loss_positions(
             ending = tokens[line_break] if takes_line(row, levels) else levels.tokenizer.eos_token_id
             valid_next[line_break - 1] = [ending]
     answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
-    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next, row.weight)
+    word = [line_break + len(levels.words.cue)] if words else []
+    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next, word, row.weight)

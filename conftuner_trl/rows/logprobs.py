@@ -25,12 +25,14 @@ class Logprobs:
         valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
         written: [answer positions] of the answer's own tokens.
         likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
+        words: [rows, 3] of low, medium and high after the cue, if the loss reads them.
     """
 
     forks: Tensor
     valid: Tensor
     written: Tensor
     likeliest: Tensor
+    words: Tensor
 
 
 def select_logprobs(
@@ -38,8 +40,9 @@ def select_logprobs(
 ) -> Logprobs:
     """One gather serves every term, since each would add a gradient as large as the logits."""
     wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
-    answer: list[int] = []  # indices into `wanted`, as are the next two
+    answer: list[int] = []  # indices into `wanted`, as are the next three
     line: list[int] = []
+    words: list[int] = []
     forks: list[list[int]] = []
     for i, row in enumerate(positions):
         likeliest = targets[i].tokens.tolist() if targets else [[]] * len(row.answer)
@@ -49,6 +52,9 @@ def select_logprobs(
         line += index.values()
         forks += ([index[position] for position in slot] for slot in row.forks)
         wanted += row.valid_next.values()
+        if row.word:
+            words.append(len(wanted))
+            wanted.append(levels.words.children[()])
 
     width = max(map(len, wanted))
     tokens = torch.tensor([row + [_NO_TOKEN] * (width - len(row)) for row in wanted], device=logits.device)
@@ -59,6 +65,7 @@ def select_logprobs(
         valid=logprobs[line].masked_fill(tokens[line] == _NO_TOKEN, -torch.inf),
         written=logprobs[answer, 0],
         likeliest=logprobs[answer, 1 : k + 1],
+        words=logprobs[words, :3],
     )
 
 

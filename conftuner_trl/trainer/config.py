@@ -53,6 +53,7 @@ class ConfTunerConfig(SFTConfig):
     format_weight: float = option(None, "Weight of writing a valid confidence line after the answer, then stopping: 1.")
     answer_kl_weight: float = option(None, "Weight of the KL divergence from the starting model on the answer: 3.")
     answer_loss_weight: float = option(0.0, "Weight of the paper's cross-entropy on the answer, per token.")
+    words_weight: float = option(0.0, "Weight of preferring the right one of low, medium and high, if asked for one.")
     preserve_answers: bool = option(None, "Let the adapter act only from the confidence cue on (activated LoRA).")
     own_prompt: bool = option(False, "Send each row's messages as they are, and rate the reply afterwards.")
     min_train_steps: int = option(0, "Add epochs until training has this many steps, unless max_steps is set.")
@@ -116,6 +117,10 @@ class ConfTunerConfig(SFTConfig):
                 raise ConfTunerError(f"{reason}, so {name} can't be {getattr(self, name)}. Remove it.")
         if self.probe_init and not self.teacher_weight:
             raise ConfTunerError("probe_init fits probes for the teacher, so teacher_weight must be above 0.")
+        if self.words_weight and (self.preserve_answers or self.own_prompt or not self.teacher_weight):
+            raise ConfTunerError(
+                "words_weight needs the teacher, and an adapter that acts on every token. Set it to 0."
+            )
 
     def __post_init__(self) -> None:
         get_scale(self.confidence_scale)
@@ -129,6 +134,7 @@ class ConfTunerConfig(SFTConfig):
             "format_weight",
             "answer_kl_weight",
             "answer_loss_weight",
+            "words_weight",
             "frozen_cache_gb",
             "made_up_share",
         ):

@@ -12,7 +12,14 @@ from conftuner_trl.rows.layout import LossPositions, loss_positions
 from conftuner_trl.rows.logprobs import select_logprobs
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
-from conftuner_trl.trainer.loss import format_loss, product_brier_score, teacher_loss, tokenized_brier_score, top_k_kl
+from conftuner_trl.trainer.loss import (
+    format_loss,
+    product_brier_score,
+    teacher_loss,
+    tokenized_brier_score,
+    top_k_kl,
+    words_loss,
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class LossWeights:
     answer_loss: float = 0.0
     teacher: float = 0.0
     answer_kl: float = 0.0
+    words: float = 0.0
 
 
 @dataclass
@@ -54,6 +62,7 @@ class Objective:
             write_cue=bool(self.weights.format) and not self.spec.activated,
             answer_kl=bool(self.weights.answer_kl),
             answer_loss=bool(self.weights.answer_loss),
+            words=bool(self.weights.words),
         )
 
     def __call__(
@@ -97,6 +106,10 @@ class Objective:
         if targets and weights.teacher:
             estimates = values.new_tensor([estimate for row in targets for estimate in row.probabilities])
             terms["teacher"] = (teacher_loss(log_q, estimates, values) * teacher_shares).sum() / rows
+        if targets and weights.words:
+            estimates = values.new_tensor([row.probabilities[0] for row in targets])
+            by_word = values.new_tensor(self.levels.words.scale.values)
+            terms["words"] = (words_loss(logprobs.words, estimates, by_word) * shares[is_whole]).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
             known = ~starting_model[:, 0].isnan()

@@ -322,6 +322,7 @@ def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objec
         format=args.format_weight,
         answer_loss=args.answer_loss_weight,
         teacher=args.teacher_weight,
+        words=args.words_weight,
         answer_kl=0.0 if spec.activated else args.answer_kl_weight,  # that adapter can't change the answer
     )
     return Objective(levels, weights, spec)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,15 +16,19 @@ from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.experiment.sets import select_sets
 from conftuner_trl.metrics.overview import overall_verdict, task_means
-from conftuner_trl.models.base_pass import read_rows
+from conftuner_trl.models.base_pass import RowFeatures, read_rows
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import is_data
 from conftuner_trl.prompting.variety import with_varied_prompts
 from conftuner_trl.rows.layout import lay_out
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import fit_teacher
+from conftuner_trl.teacher.targets import reply_targets
 from conftuner_trl.trainer.config import ConfTunerConfig
+from conftuner_trl.trainer.objective import LossWeights
 from conftuner_trl.trainer.trainer import objective_for
 
 BARE = Prompt(None, ())
@@ -41,6 +46,7 @@ def run(model_dir, tmp_path_factory):
     train.append(
         json.dumps({"path": own, "question_column": "ask", "max_samples": 8, "weight": 2, "max_new_tokens": 2})
     )
+    train[0] = json.dumps({"path": train[0], "answers_per_question": 3})
     test = [write_jsonl(folder / f"{name}_test.jsonl", questions(name, range(50, 56))) for name in ("sums", "poems")]
     flags += ["--load_in_4bit", "false", "--p_true", "false", "--cache_dir", str(folder / "cache")]
     with pytest.MonkeyPatch.context() as patch:
@@ -57,6 +63,63 @@ def test_each_set_of_a_mixture_has_its_own_settings(run):
         ("birds", 2, 2),
     }
     assert len({json.dumps(record.get("row_opening")) for record in records}) > 10
+
+
+def test_a_set_that_asks_for_more_answers_has_them_sampled_bare_and_graded(run):
+    samples, greedy = (read_jsonl(run / f"_records/{name}.jsonl") for name in ("samples", "train"))
+    assert [(r["question"], r["row_group"], r["correct"]) for r in samples] == [
+        (r["question"], r["row_group"], r["correct"]) for r in greedy[:12] for _ in range(2)
+    ]
+    assert len({r["response"] for r in samples}) == 24 and not any("row_opening" in r for r in samples)
+    manifest = json.loads((run / "run.json").read_text())
+    assert manifest["method"]["training_samples_each"] == 3 and "_records/samples.jsonl" in manifest["files"]
+
+
+def test_a_sampled_task_has_its_own_teacher_and_leaves_the_others_alone():
+    generator = torch.Generator().manual_seed(0)
+    rows, features = [], []
+    for i in range(600):
+        task, correct = i % 3 if i < 300 else 0, bool(torch.rand((), generator=generator) < 0.5)
+        origin = Origin.GRADED if i < 300 else Origin.SAMPLED
+        rows.append(LabelledRow((i % 100, task), (1, 2), correct, task=str(task), origin=origin))
+        hidden = torch.randn(1, 20, generator=generator)
+        hidden[0, task] += 3 * correct  # each task shows it in a place of its own
+        features.append(RowFeatures(-torch.ones(1), torch.zeros(()), torch.ones(1), hidden, None, None, None))
+
+    def estimates(count):
+        study = SimpleNamespace(rows=rows[:count], read=lambda _: features[:count], forward=None, levels=None, stop=())
+        return torch.tensor([row.probabilities for row in reply_targets(study, 3, log_scale=False)])[:300, 0]
+
+    before, after = estimates(300), estimates(600)
+    is_sampled, correct = torch.arange(300) % 3 == 0, torch.tensor([float(row.correct) for row in rows[:300]])
+    assert torch.equal(before[~is_sampled], after[~is_sampled])
+    assert (after - correct)[is_sampled].square().mean() < 0.12 < 0.2 < (before - correct)[is_sampled].square().mean()
+
+
+@pytest.mark.parametrize(
+    ("row", "samples", "message"), [({"response": "1"}, False, "no replies of its own"), ({}, True, "num_samples")]
+)
+def test_more_answers_are_refused_where_they_would_not_be_used(row, samples, message, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [record | row for record in questions("a", range(20))])
+    flags = ["--train_data", path, "--answers_per_question", "2"]
+    with pytest.raises(ConfTunerError, match=message):
+        select_sets(load_recipe("smollm2", flags), [], samples)
+
+
+@pytest.mark.parametrize(("estimate", "word"), [(0.1, "low"), (0.5, "medium"), (0.9, "high")])
+def test_the_words_term_favours_the_teachers_word_where_it_would_be_written(estimate, word, tokenizer, tmp_path):
+    collator, args = CorrectnessCollator(tokenizer, BARE), ConfTunerConfig(str(tmp_path), words_weight=1)
+    objective = objective_for(args, args.spec(BARE), collator.levels)
+    objective.weights = LossWeights(tokenized_brier=0, words=1)
+    places = objective.positions(
+        LabelledRow.from_dict(collator.encode({"question": "Why?", "response": "So.", "correct": True}))
+    )
+    logits, none = torch.zeros(len(places.keep()), len(tokenizer), requires_grad=True), torch.zeros(0, 0)
+    objective(logits, [places], torch.ones(1), [RowTargets([estimate], [estimate], none, none, none)]).loss.backward()
+    kept, token = divmod(int(logits.grad.argmin()), len(tokenizer))
+    line = tokenizer.decode([*places.tree.tokens[: places.keep()[kept] + 1], token]).rpartition("\n")[2]
+    assert len(line) > len("Confidence: ") and f"Confidence: {word}".startswith(line)
+    assert int((logits.grad.abs() > 1e-6).sum()) == 3
 
 
 def test_it_is_judged_bare_with_seen_and_unseen_tasks_apart(run):
