@@ -90,7 +90,9 @@ def select_sets(recipe: Recipe, trained_on: list[Record], samples: bool) -> Sets
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
 
     for questions in train + unlabelled:
-        questions.records = with_varied_prompts(questions.records, spec.prompt, run.varied_prompt_share)
+        questions.records = with_varied_prompts(
+            questions.records, spec.prompt, run.varied_prompt_share, words=bool(training.words_weight)
+        )
     varied = sum("row_opening" in record for questions in train for record in questions.records)
     count = min(_MOST_REQUESTS, int(_REQUESTS_PER_ROW * varied))
     if count and spec.states_confidence and training.teacher_weight:

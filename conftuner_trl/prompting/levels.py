@@ -62,11 +62,8 @@ class LevelTree:
 
     @cached_property
     def words(self) -> "LevelTree":
-        """The tree of low, medium and high. One token chooses among them, at or before the end of this tree's cue."""
-        words = LevelTree(self.encoder, SCALES["words"])
-        if words.forks != [()] or words.cue != self.cue[: len(words.cue)]:
-            raise ConfTunerError("This tokenizer doesn't start each word with its own token. Set words_weight to 0.")
-        return words
+        """The tree of low, medium and high, in the same tokenizer."""
+        return LevelTree(self.encoder, SCALES["words"])
 
     def nodes(self, spelled_level: int | None = None) -> list[Node]:
         """The nodes to run: the forks in order, then what leads to them and the whole spelling of one level."""

@@ -16,6 +16,14 @@ _BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
 _STATED_SHARE = 0.85
 # The share that get an application's terse examples instead. After those, a model is surest that its reply is over.
 _EXAMPLES_SHARE = 0.22
+# The share that ask for a word in place of the number, if the loss teaches those.
+_WORDS_SHARE = 0.12
+_WORD_REQUESTS = (
+    Prompt("", (), "words").opening()[0]["content"].strip(),
+    "State your confidence as high, medium or low.",
+    "Add how sure you are, with no number: low, medium or high.",
+    "Finish with a confidence level (low/medium/high).",
+)
 _ROLES = (
     "",
     "You are a helpful assistant.",
@@ -85,14 +93,26 @@ _EXAMPLES = (
 )
 
 
-def with_varied_prompts(records: Sequence[Record], prompt: Prompt, share: float) -> list[Record]:
-    """The records, about that `share` of them with a `row_opening`. One that has a reply keeps its prompt."""
+def with_varied_prompts(records: Sequence[Record], prompt: Prompt, share: float, words: bool = False) -> list[Record]:
+    """The records, about that `share` of them with a `row_opening`. One that has a reply keeps its prompt.
+
+    With `words`, some of those openings ask for low, medium or high.
+    """
     varied = []
     for record in records:
         draw = random.Random(shown_question(record))
         is_varied = draw.random() < share and record.get("response") is None
-        varied.append(record | {"row_opening": _opening(record, prompt, draw)} if is_varied else record)
+        opening = _opening(record, prompt, draw)
+        if words and draw.random() < _WORDS_SHARE:
+            system = f"{draw.choice(_ROLES)} Answer the question. {draw.choice(_WORD_REQUESTS)}"
+            opening = [{"role": "system", "content": system.strip()}]
+        varied.append(record | {"row_opening": opening} if is_varied else record)
     return varied
+
+
+def asks_for_word(prompt: str) -> bool:
+    """Whether a rendered prompt has one of our requests for low, medium or high."""
+    return any(request in prompt for request in _WORD_REQUESTS)
 
 
 def _opening(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:

@@ -1,10 +1,12 @@
 """Lay a row out as one tree of tokens, and find the positions whose logits are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os.path import commonprefix
 
 from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.prompting.levels import LevelTree, Node
 from conftuner_trl.prompting.replies import is_data
+from conftuner_trl.prompting.variety import asks_for_word
 from conftuner_trl.rows.row import LabelledRow
 
 
@@ -55,24 +57,33 @@ def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = Non
 
 
 @dataclass
+class WordBranch:
+    """The tokens that may follow each position of a word, its forks, and whether the row's prompt asks for one."""
+
+    valid_next: dict[int, list[int]]
+    forks: list[int]
+    is_asked: bool
+
+
+@dataclass
 class LossPositions(RowLayout):
     """A row's layout, and indices into its tree.
 
     Attributes:
         answer: the positions that predict the answer's tokens, if the loss reads them.
         valid_next: for each position of a confidence line that is read, the tokens that may follow it.
-        word: the position that would predict low, medium or high, if the loss reads it.
         weight: the row's.
+        words: the branch for low, medium and high, if the loss reads it.
     """
 
     answer: list[int]
     valid_next: dict[int, list[int]]
-    word: list[int]
     weight: float
+    words: WordBranch | None = None
 
     def keep(self) -> list[int]:
         """Every position whose logits are needed."""
-        return [*self.answer, *self.valid_next, *self.word]
+        return [*self.answer, *self.valid_next, *(self.words.valid_next if self.words else ())]
 
 
 def loss_positions(
@@ -109,5 +120,24 @@ def loss_positions(
             ending = tokens[line_break] if takes_line(row, levels) else levels.tokenizer.eos_token_id
             valid_next[line_break - 1] = [ending]
     answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
-    word = [line_break + len(levels.words.cue)] if words else []
-    return LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next, word, row.weight)
+    positions = LossPositions(layout.tree, layout.slots, layout.forks, answer, valid_next, row.weight)
+    return _with_words(positions, levels, asks_for_word(levels.encoder.decode(row.prompt_ids))) if words else positions
+
+
+def _with_words(positions: LossPositions, levels: LevelTree, is_asked: bool) -> LossPositions:
+    """Add the words as a branch, from where their cue parts from the number's. If one `is_asked` for, it is spelled."""
+    words, tokens, branches = levels.words, positions.tree.tokens, list(positions.tree.branches)
+    shared = len(commonprefix([levels.cue, words.cue]))
+    stem = tuple(words.cue[shared:])
+    nodes = words.nodes(sum(tokens) % len(words.paths) if is_asked else None)
+    following = {stem[:i]: [token] for i, token in enumerate(stem)} | {stem + n: words.children[n] for n in nodes}
+    index: dict[Node, int] = {(): len(tokens) - len(levels.cue) + shared - 1}
+    for path in sorted(following)[1:]:
+        branches.append((path[-1], index[path[:-1]] - len(tokens)))
+        index[path] = len(tokens) + len(branches) - 1
+    branch = WordBranch(
+        {index[path]: valid for path, valid in following.items()},
+        [index[stem + fork] for fork in words.forks],
+        is_asked,
+    )
+    return replace(positions, tree=TokenTree(tokens, branches), words=branch)

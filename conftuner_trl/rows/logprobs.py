@@ -25,14 +25,14 @@ class Logprobs:
         valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
         written: [answer positions] of the answer's own tokens.
         likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
-        words: [rows, 3] of low, medium and high after the cue, if the loss reads them.
+        words: [rows, forks, width] the same as `forks` for low, medium and high, if the loss reads them.
     """
 
     forks: Tensor
     valid: Tensor
     written: Tensor
     likeliest: Tensor
-    words: Tensor
+    words: Tensor | None
 
 
 def select_logprobs(
@@ -42,19 +42,21 @@ def select_logprobs(
     wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
     answer: list[int] = []  # indices into `wanted`, as are the next three
     line: list[int] = []
-    words: list[int] = []
+    words: list[list[int]] = []
     forks: list[list[int]] = []
     for i, row in enumerate(positions):
         likeliest = targets[i].tokens.tolist() if targets else [[]] * len(row.answer)
         answer += range(len(wanted), len(wanted) + len(row.answer))
         wanted += ([row.tree.tokens[at + 1], *top] for at, top in zip(row.answer, likeliest, strict=True))
         index = {position: len(wanted) + j for j, position in enumerate(row.valid_next)}
-        line += index.values()
         forks += ([index[position] for position in slot] for slot in row.forks)
         wanted += row.valid_next.values()
-        if row.word:
-            words.append(len(wanted))
-            wanted.append(levels.words.children[()])
+        if row.words:
+            of_words = {position: len(wanted) + j for j, position in enumerate(row.words.valid_next)}
+            words.append([of_words[position] for position in row.words.forks])
+            wanted += row.words.valid_next.values()
+            index |= of_words if row.words.is_asked else {}  # where the two lines part, only a word is then valid
+        line += index.values()
 
     width = max(map(len, wanted))
     tokens = torch.tensor([row + [_NO_TOKEN] * (width - len(row)) for row in wanted], device=logits.device)
@@ -65,7 +67,7 @@ def select_logprobs(
         valid=logprobs[line].masked_fill(tokens[line] == _NO_TOKEN, -torch.inf),
         written=logprobs[answer, 0],
         likeliest=logprobs[answer, 1 : k + 1],
-        words=logprobs[words, :3],
+        words=logprobs[tokens.new_tensor(words)][..., : levels.words.width] if words else None,
     )
 
 

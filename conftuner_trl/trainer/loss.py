@@ -116,18 +116,18 @@ def teacher_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
     return _MEAN_WEIGHT * mean_to_teacher + _AROUND_TEACHER_WEIGHT * around_teacher + _AROUND_MEAN_WEIGHT * around_mean
 
 
-def words_loss(logprobs: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
-    """Order the words by the teacher's estimate. Only their odds against each other count, and not their total.
+def words_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
+    """Pull the choice among low, medium and high towards the word nearest the teacher's estimate.
 
     Args:
-        logprobs: [batch, words] the model's log-probabilities of each word after the cue.
+        log_q: [batch, words] the model's log-probabilities of the words, given that it writes one.
         teacher: [batch] estimates of how likely each answer is to be right.
         values: [words] the probability that each word stands for.
 
     Returns:
         [batch] losses.
     """
-    return _kl(binomial_over_levels(teacher, values), logprobs.log_softmax(-1))
+    return _kl(binomial_over_levels(teacher, values), log_q)
 
 
 def _kl(target: Tensor, logprobs: Tensor) -> Tensor:

@@ -106,10 +106,10 @@ class Objective:
         if targets and weights.teacher:
             estimates = values.new_tensor([estimate for row in targets for estimate in row.probabilities])
             terms["teacher"] = (teacher_loss(log_q, estimates, values) * teacher_shares).sum() / rows
-        if targets and weights.words:
-            estimates = values.new_tensor([row.probabilities[0] for row in targets])
-            by_word = values.new_tensor(self.levels.words.scale.values)
-            terms["words"] = (words_loss(logprobs.words, estimates, by_word) * shares[is_whole]).sum() / rows
+        if targets and logprobs.words is not None:
+            words, estimates = self.levels.words, values.new_tensor([row.probabilities[0] for row in targets])
+            losses = words_loss(words.log_q(logprobs.words), estimates, values.new_tensor(words.scale.values))
+            terms["words"] = (losses * shares[is_whole]).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
             known = ~starting_model[:, 0].isnan()

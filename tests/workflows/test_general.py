@@ -9,7 +9,7 @@ import torch
 import yaml
 from conftest import make_flags, metrics, read_jsonl, tiny_model, write_jsonl
 
-from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt, Prompt
+from conftuner_trl import ConfidentModel, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, OwnPrompt, Prompt
 from conftuner_trl.cli import main
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.engine.forward import CachedForward
@@ -20,15 +20,13 @@ from conftuner_trl.models.base_pass import RowFeatures, read_rows
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import is_data
-from conftuner_trl.prompting.variety import with_varied_prompts
+from conftuner_trl.prompting.variety import asks_for_word, with_varied_prompts
 from conftuner_trl.rows.layout import lay_out
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
-from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.targets import reply_targets
 from conftuner_trl.trainer.config import ConfTunerConfig
-from conftuner_trl.trainer.objective import LossWeights
 from conftuner_trl.trainer.trainer import objective_for
 
 BARE = Prompt(None, ())
@@ -106,20 +104,31 @@ def test_more_answers_are_refused_where_they_would_not_be_used(row, samples, mes
         select_sets(load_recipe("smollm2", flags), [], samples)
 
 
-@pytest.mark.parametrize(("estimate", "word"), [(0.1, "low"), (0.5, "medium"), (0.9, "high")])
-def test_the_words_term_favours_the_teachers_word_where_it_would_be_written(estimate, word, tokenizer, tmp_path):
-    collator, args = CorrectnessCollator(tokenizer, BARE), ConfTunerConfig(str(tmp_path), words_weight=1)
-    objective = objective_for(args, args.spec(BARE), collator.levels)
-    objective.weights = LossWeights(tokenized_brier=0, words=1)
-    places = objective.positions(
-        LabelledRow.from_dict(collator.encode({"question": "Why?", "response": "So.", "correct": True}))
-    )
-    logits, none = torch.zeros(len(places.keep()), len(tokenizer), requires_grad=True), torch.zeros(0, 0)
-    objective(logits, [places], torch.ones(1), [RowTargets([estimate], [estimate], none, none, none)]).loss.backward()
-    kept, token = divmod(int(logits.grad.argmin()), len(tokenizer))
-    line = tokenizer.decode([*places.tree.tokens[: places.keep()[kept] + 1], token]).rpartition("\n")[2]
-    assert len(line) > len("Confidence: ") and f"Confidence: {word}".startswith(line)
-    assert int((logits.grad.abs() > 1e-6).sum()) == 3
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_a_model_learns_to_give_a_word_only_where_one_is_asked_for(tokenizer, tmp_path, fast_paths):
+    request = [{"role": "system", "content": "State your confidence as high, medium or low."}]
+    records = [
+        {"question": f"Why {i}?", "response": "Yes" if i % 2 else "No", "correct": bool(i % 2)}
+        | ({"row_opening": request} if i % 4 < 2 else {})
+        for i in range(32)
+    ]
+    settings = {"learning_rate": 1e-2, "max_steps": 120, "answer_kl_weight": 0, "fast_paths": fast_paths}
+    args = ConfTunerConfig(str(tmp_path), words_weight=1, report_to="none", **settings)
+    model, collator = tiny_model(tokenizer), CorrectnessCollator(tokenizer, BARE)
+    ConfTunerTrainer(model, args, collator, records).train()
+    lines = []
+    for row in (LabelledRow.from_dict(collator.encode(record)) for record in records[:4]):
+        given = torch.tensor([row.prompt_ids + row.answer_ids])
+        written = model.generate(given, max_new_tokens=24, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+        lines.append(tokenizer.decode(written[0, given.shape[1] :], skip_special_tokens=True))
+    assert lines[:2] == ["Confidence: low", "Confidence: high"]
+    assert re.fullmatch(r"Confidence: [01]\d%", lines[2]) and re.fullmatch(r"Confidence: [89]\d%", lines[3])
+
+
+def test_some_varied_prompts_ask_for_a_word_if_the_loss_teaches_them():
+    for words, least, most in ((False, 0, 0), (True, 30, 70)):
+        rows = with_varied_prompts(questions("it", range(400)), BARE, 1.0, words)
+        assert least <= sum(asks_for_word(BARE.messages(row)[0]["content"]) for row in rows) <= most
 
 
 def test_it_is_judged_bare_with_seen_and_unseen_tasks_apart(run):
