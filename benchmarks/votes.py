@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from sample_rows import question_and_solution
 
 from conftuner_trl.grading.agreement import answer_given
 from conftuner_trl.metrics.formatting import figure, markdown_table
@@ -36,25 +35,13 @@ def summed(weight: Callable[[Record], float], count: int, replies: list[Record])
     return max(answered, key=lambda reply: totals[answer_given(reply)]), count
 
 
-def rated_again(asked: list[list[Record]], rated: list[Record]) -> list[list[Record]]:
-    """The replies with another model's ratings in place of their own. One that it did not rate has none."""
-    ratings = {question_and_solution(record): record["calibrated"] for record in rated}
-    return [
-        [reply | {"confidence": None, "calibrated": ratings.get(question_and_solution(reply))} for reply in replies]
-        for replies in asked
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="SET.revised.jsonl")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--thresholds", type=float, nargs="+", default=(0.3, 0.4, 0.5, 0.7))
-    parser.add_argument("--rated", type=Path, help="tuned.jsonl of a `black_box` run on this file's sample_rows.py")
     args = parser.parse_args()
     asked = [[record | vote for vote in record["votes"]] for record in read_own_records(args.file)]
-    if args.rated:
-        asked = rated_again(asked, read_own_records(args.rated))
     weighted = [reply | {"confidence": weight_of(reply)} for replies in asked for reply in replies]
     print(f"AUROC within a question: {figure(auroc_within(weighted, 'question'))}")
     counts = range(1, len(asked[0]) + 1, 2)
