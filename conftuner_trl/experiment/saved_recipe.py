@@ -54,7 +54,8 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         stale = ("labels", "join", "only_labels", "correct_column") if settings.get("labels") else ()
         changed = overridden({key: value for key, value in settings.items() if key not in stale}, overrides)
     if saved["prompt"]["instruction"] is None and "system_prompt" not in overridden({}, overrides):
-        # A general model states a percentage unasked. Any other scale has to be asked for.
-        is_usual = changed["confidence_scale"] == saved["prompt"]["scale"]
+        # A general model states a percentage unasked, and another kind of number has to be asked for. Its word is
+        # the one nearest that percentage, which ranks its answers where a word that it is asked for doesn't.
+        is_usual = changed["confidence_scale"] in (saved["prompt"]["scale"], "words")
         changed["system_prompt"] = "none" if is_usual else "Answer the question."
     return parse_recipe(changed, adapter)

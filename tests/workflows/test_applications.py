@@ -59,14 +59,18 @@ def test_evaluate_repeats_the_runs_figures_and_guards_it(run, tmp_path, capsys):
     assert "in both the training and the evaluation data" in capsys.readouterr().err
 
 
-def test_a_general_model_is_asked_for_words_unless_it_is_to_have_no_system_message(run, tmp_path):
+def test_a_general_models_word_comes_from_its_number_unless_a_system_message_is_given(run, tmp_path):
     general = shutil.copytree(run, tmp_path / "general", ignore=shutil.ignore_patterns("run.json"))
     saved = json.loads((general / "conftuner.json").read_text())
     saved["prompt"] |= {"instruction": None, "examples": []}
     (general / "conftuner.json").write_text(json.dumps(saved))
-    words = ["--eval_data", "quickstart", "--confidence_scale", "words"]
-    assert load_saved(str(general), words, "job").run.system_prompt == "Answer the question."
-    assert load_saved(str(general), [*words, "--system_prompt", "none"], "job").run.system_prompt == "none"
+
+    def system_prompt(*flags):
+        return load_saved(str(general), ["--eval_data", "quickstart", *flags], "job").run.system_prompt
+
+    assert system_prompt("--confidence_scale", "words") == "none"
+    assert system_prompt("--confidence_scale", "words", "--system_prompt", "Answer.") == "Answer."
+    assert system_prompt("--confidence_scale", "0-9") == "Answer the question."
 
 
 def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path):
