@@ -23,7 +23,7 @@ def main() -> None:
         for path in sorted(args.folder.glob("*/validation.jsonl"))
     }
     table = []
-    for name in traffic:
+    for name in (name for name in traffic if (args.runs / name).is_dir()):
         found = (judge(rows, "calibrated", None, read_reference(args.runs / name)) for rows in traffic.values())
         table.append([name, *("alarm" if one["drifted"] else "-" for one in found)])
     print(markdown_table(("Trained on", *traffic), table))
