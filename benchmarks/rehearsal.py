@@ -15,7 +15,7 @@ import torch
 from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, MistralConfig
-from workload import make_rows
+from workload import make_replies_end, make_rows
 
 from conftuner_trl.storage import write_json, write_records
 
@@ -45,6 +45,7 @@ def write_model(folder: Path) -> None:
             )
         packed, state = by_shape[shape]
         weights |= {name: packed.clone()} | {f"{name}.{k}": v.clone() for k, v in state.as_dict(packed=True).items()}
+    make_replies_end(weights["model.embed_tokens.weight"], weights["lm_head.weight"], tokenizer)
     save_file(weights, folder / "model.safetensors")
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="bfloat16"
@@ -81,7 +82,7 @@ def main() -> None:
         ROOT / "recipes/ministral.yaml",
     ]
     started = time.monotonic()
-    subprocess.run([*launch, *flags, "--max_new_tokens=2", *overrides], cwd=folder, stdout=sys.stderr, check=True)  # type: ignore[list-item]
+    subprocess.run([*launch, *flags, "--max_new_tokens=4", *overrides], cwd=folder, stdout=sys.stderr, check=True)  # type: ignore[list-item]
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
     print(json.dumps({"rows": args.rows, "seconds": time.monotonic() - started, "peak_gigabytes": peak}))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from meters import timed
-from workload import Workload, make_rows, make_tokenizer
+from workload import Workload, make_replies_end, make_rows, make_tokenizer
 
 from conftuner_trl.data.sources import load_questions
 from conftuner_trl.experiment.recipe import load_recipe
@@ -30,7 +30,9 @@ def write_tiny_job(count: int, scratch: str) -> dict[str, Any]:
     """A tiny random model and generated questions. Returns the run's settings."""
     rows = make_rows(None, count)
     workload = Workload("tiny", "cpu", make_tokenizer(rows), scratch)
-    for part in (workload.model(), workload.tokenizer):
+    model = workload.model()
+    make_replies_end(model.get_input_embeddings().weight, model.lm_head.weight, workload.tokenizer)
+    for part in (model, workload.tokenizer):
         part.save_pretrained(f"{scratch}/model")
     # A random model is never right, so the grader goes by the reference.
     write_records(f"{scratch}/rows.jsonl", ({"question": row["question"], "answer": row["correct"]} for row in rows))

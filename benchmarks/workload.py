@@ -59,6 +59,17 @@ def make_tokenizer(rows: list[Record]) -> Any:
     return TokenizersBackend(tokenizer_object=core, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE)
 
 
+@torch.no_grad()
+def make_replies_end(embedding: torch.Tensor, head: torch.Tensor, tokenizer: Any) -> None:
+    """Have a random model write one letter and stop. It would never stop, and a run refuses replies that are cut short.
+
+    The first dimension of the hidden state then says whether the last token was that letter.
+    """
+    letter = tokenizer.encode("Z", add_special_tokens=False)[-1]
+    embedding[:, 0], embedding[letter, 0] = 1e4, -1e4
+    head[letter, 0], head[tokenizer.eos_token_id, 0] = 1, -1
+
+
 @dataclass
 class Workload:
     name: str
