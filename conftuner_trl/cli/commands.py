@@ -60,12 +60,8 @@ def revise_answers(args: argparse.Namespace) -> None:
 
 
 def route_answers(args: argparse.Namespace) -> None:
-    if args.question is not None and (
-        args.threshold is None or args.budget is not None or args.route_by != "confidence"
-    ):
-        raise ConfTunerError(
-            "A live question is routed by --threshold, such as 0.5, and takes no --budget or --route_by."
-        )
+    if args.question is not None and (args.threshold is None or args.budget is not None):
+        raise ConfTunerError("A live question is routed by --threshold, such as 0.5, and takes no --budget.")
 
     from conftuner_trl.experiment.saved_recipe import load_saved
     from conftuner_trl.workflows.ask import ConfidentModel
@@ -77,7 +73,8 @@ def route_answers(args: argparse.Namespace) -> None:
             cascade(recipe, args.budget, args.threshold, args.route_by)
         return
     small = ConfidentModel(args.model, max_new_tokens=recipe.run.max_new_tokens)
-    print(json.dumps(asdict(ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold))))
+    routed = ask_cascade(small, recipe.run.open("strong"), args.question, args.threshold, args.route_by)
+    print(json.dumps(asdict(routed)))
 
 
 def export_model(args: argparse.Namespace) -> None:

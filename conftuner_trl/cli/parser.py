@@ -137,7 +137,9 @@ def build_parser() -> argparse.ArgumentParser:
     cascade.add_argument("--budget", type=float, help="the largest share of questions to send, such as 0.3")
     cascade.add_argument("--threshold", type=float, help="send the answers below this confidence")
     cascade.add_argument(
-        "--route_by", choices=["confidence", "calibrated"], default="confidence", help="what orders the answers"
+        "--route_by",
+        choices=["confidence", "calibrated"],
+        help="what orders the answers: by default `calibrated`, if the adapter has it",
     )
     cascade.add_argument("--question", help="route this one question, and print the result as JSON")
 

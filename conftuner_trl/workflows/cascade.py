@@ -34,37 +34,41 @@ from conftuner_trl.workflows.ask import ConfidentModel
 
 @dataclass(frozen=True)
 class Routed:
-    """`confidence` is the small model's. If the strong one failed, `failure` says how, and the small one answers."""
+    """`confidence` and `calibrated` are the small model's.
+
+    If the strong one failed, `failure` says how, and the small one answers.
+    """
 
     answer: str | None
     confidence: float | None
     answered_by: str
     failure: str | None = None
+    calibrated: float | None = None
 
 
-def ask_cascade(small: ConfidentModel, strong: Writer, question: str, threshold: float) -> Routed:
-    """One live question, which goes on to `strong` if `small` is less sure than `threshold`."""
+def ask_cascade(
+    small: ConfidentModel, strong: Writer, question: str, threshold: float, route_by: str | None = None
+) -> Routed:
+    """One live question, which goes on to `strong` if `small` is less sure than `threshold`, by `route_by`."""
     check_fraction("threshold", threshold)
+    route_by = _routing_score(route_by, is_calibrated=small.rater.calibration is not None)
     first = small.ask(question)
     if first.abstained:  # here `threshold` decides, and not one that is saved with the model
         first = replace(first, answer=parse_reply(first.response, small.prompt.scale).answer)
-    if first.confidence is not None and first.confidence >= threshold:
-        return Routed(first.answer, first.confidence, "small")
+    kept, score = Routed(first.answer, first.confidence, "small", calibrated=first.calibrated), getattr(first, route_by)
+    if score is not None and score >= threshold:
+        return kept
     (second,) = answer(strong, small.prompt, [{"question": question.strip()}], small.max_new_tokens)
     if second.get("reply_failure") or not second["answer"]:
-        return Routed(first.answer, first.confidence, "small", second.get("reply_failure") or "no_answer")
-    return Routed(second["answer"], first.confidence, "strong")
+        return replace(kept, failure=second.get("reply_failure") or "no_answer")
+    return replace(kept, answer=second["answer"], answered_by="strong")
 
 
 def cascade(
-    recipe: Recipe, budget: float | None, threshold: float | None, route_by: str = "confidence"
+    recipe: Recipe, budget: float | None, threshold: float | None, route_by: str | None = None
 ) -> dict[str, Any]:
-    """Route by `budget` or `threshold`. With neither, the strong model answers everything, to compare the orders.
-
-    `route_by` is `confidence`, the paper's rule, or `calibrated`.
-    """
-    if route_by == "calibrated" and not read_calibration(str(recipe.run.adapter)):
-        raise ConfTunerError("This adapter gives no `calibrated`. Add one with `conftuner calibrate`.")
+    """Route by `budget` or `threshold`. With neither, the strong model answers everything, to compare the orders."""
+    _routing_score(route_by, is_calibrated=read_calibration(str(recipe.run.adapter)) is not None)  # to refuse early
     check_fraction("budget", budget)
     check_fraction("threshold", threshold)
     strong, experiment = recipe.run.open("strong"), Experiment(recipe)
@@ -79,7 +83,9 @@ def cascade(
     }
     experiment.base.unload()
     for split, first in zip(experiment.evaluation, _first_answers(experiment), strict=True):
-        scores: Any = [record.get(route_by) for record in first]
+        # Asked on another scale than its own, a calibrated adapter gives no `calibrated`.
+        column = _routing_score(route_by, is_calibrated=any(record.get("calibrated") is not None for record in first))
+        scores: Any = [record.get(column) for record in first]
         unsure = least_confident(ranked_by(first, scores), budget, threshold)
         handed = replace(split, records=[split.records[i] for i in unsure])
         second = graded_answers(strong, handed, f"{split.name}, strong model")
@@ -93,6 +99,17 @@ def cascade(
     _write(folder / "cascade.json", partial(write_json, value=results))
     print_main(f"\nThe records and cascade.json are in {folder}.")
     return results
+
+
+def _routing_score(route_by: str | None, is_calibrated: bool) -> str:
+    """`confidence`, which is the paper's rule, or `calibrated`. The default is `calibrated`, if the adapter has it."""
+    if route_by not in (None, "confidence", "calibrated"):
+        raise ConfTunerError(f"route_by is `confidence` or `calibrated`, and not {route_by!r}.")
+    if route_by == "calibrated" and not is_calibrated:
+        raise ConfTunerError(
+            "This adapter gives no `calibrated` here. Ask it on its own scale, or add one with `conftuner calibrate`."
+        )
+    return route_by or ("calibrated" if is_calibrated else "confidence")
 
 
 def _write(path: Path, write: Callable[[Path], None]) -> None:

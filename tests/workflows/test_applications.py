@@ -12,6 +12,7 @@ from servers import Chat, completion, serving
 
 from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
+from conftuner_trl.experiment.evaluation import Evaluator
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.saved_recipe import load_saved
 from conftuner_trl.grading.agreement import answer_given
@@ -190,7 +191,7 @@ def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripte
     data = scripted(stating(("no", 10), ("yes", 90), ("no", 20), ("yes", 80)))
     with serving(chat := Chat(lambda text: (500, {}) if "2" in text else "Answer: yes")) as url:
         command = ["cascade", str(run), *data, "--strong_model", "s", "--strong_url", url, "--endpoint_retries", "0"]
-        assert main([*command, "--budget", "0.5"]) == 0
+        assert main([*command, "--budget", "0.5", "--route_by", "confidence"]) == 0
         assert sorted(request["messages"][-1]["content"] for request in chat.requests) == ["Is it 0?", "Is it 2?"]
         found = json.loads((tmp_path / "out/cascade.json").read_text())["new"]
         assert [found[key] for key in ("routed", "failed", "fixed", "broken", "accuracy_after")] == [1, 1, 1, 0, 0.75]
@@ -202,19 +203,57 @@ def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripte
     assert (tmp_path / "out/new.cascade.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_live_question_is_routed_by_its_confidence(run, monkeypatch, capsys):
-    monkeypatch.setattr(ask.ConfidentModel, "ask", lambda *_: ask.Answer("Lyon", 0.4, False, ""))
+@pytest.mark.parametrize(("is_calibrated", "sent"), [(True, "Is it 3?"), (False, "Is it 0?")])
+def test_a_cascade_routes_by_calibrated_if_the_adapter_has_it(
+    run, scripted, monkeypatch, tmp_path, is_calibrated, sent
+):
+    data, own_answers = scripted(stating(("no", 10), ("yes", 20), ("no", 80), ("yes", 90))), Evaluator.own_answers
+    folder = shutil.copytree(run, tmp_path / "copy")
+    if is_calibrated:
+        monkeypatch.setattr(
+            Evaluator, "own_answers", lambda *a: [r | {"calibrated": 1 - r["confidence"]} for r in own_answers(*a)]
+        )
+    else:
+        (folder / "calibration.json").unlink()
+    with serving(chat := Chat(lambda text: "Answer: yes")) as url:
+        command = ["cascade", str(folder), *data, "--strong_model", "s", "--strong_url", url, "--budget", "0.25"]
+        assert main(command) == 0
+        assert [request["messages"][-1]["content"] for request in chat.requests] == [sent]
+        assert main([*command, "--route_by", "calibrated"]) == (0 if is_calibrated else 1)
+
+
+def test_a_cascade_on_another_scale_routes_by_the_stated_confidence(run, scripted):
+    data = scripted([f"Answer: no\nConfidence: {word}" for word in ("high", "high", "low", "medium")])
+    with serving(chat := Chat(lambda text: "Answer: yes")) as url:
+        strong = ["--strong_model", "s", "--strong_url", url, "--budget", "0.25"]
+        command = ["cascade", str(run), *data, *strong, "--confidence_scale", "words"]
+        assert main(command) == 0
+        assert main([*command, "--route_by", "calibrated"]) == 1
+    assert [request["messages"][-1]["content"] for request in chat.requests] == ["Is it 2?"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--threshold", "0.3"], ("Paris", "strong")),
+        (["--threshold", "0.2"], ("Lyon", "small")),
+        (["--threshold", "0.5", "--route_by", "confidence"], ("Paris", "strong")),
+        (["--threshold", "0.4", "--route_by", "confidence"], ("Lyon", "small")),
+    ],
+)
+def test_a_live_question_is_routed_as_a_set_is(run, monkeypatch, capsys, flags, expected):
+    monkeypatch.setattr(ask.ConfidentModel, "ask", lambda *_: ask.Answer("Lyon", 0.4, False, "", calibrated=0.2))
     with serving(Chat(lambda text: "Answer: Paris")) as url:
-        for threshold, expected in (("0.5", ("Paris", "strong")), ("0.4", ("Lyon", "small"))):
-            strong = ["--strong_model", "s", "--strong_url", url]
-            assert main(["cascade", str(run), "--question", "Where?", "--threshold", threshold, *strong]) == 0
-            printed = json.loads(capsys.readouterr().out)
-            assert (printed["answer"], printed["answered_by"]) == expected
+        strong = ["--strong_model", "s", "--strong_url", url]
+        assert main(["cascade", str(run), "--question", "Where?", *flags, *strong]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["answer"], printed["answered_by"]) == expected
+    assert (printed["confidence"], printed["calibrated"]) == (0.4, 0.2)
 
 
 def test_a_cascade_answers_despite_a_saved_threshold_and_takes_a_tool_call_as_a_reply(run, monkeypatch):
     small = ask.ConfidentModel(run, threshold=0.9)
-    monkeypatch.setattr(small, "ask", lambda _: ask.Answer(None, 0.4, True, "Answer: Lyon\nConfidence: 40%"))
+    monkeypatch.setattr(small, "ask", lambda _: ask.Answer(None, 0.4, True, "Answer: Lyon\nConfidence: 40%", 0.4))
     call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": '{"up": 1}'}}
     with serving(Chat(lambda _: completion(None, "tool_calls", tool_calls=[call]))) as url:
         strong = Roles(strong_model="s", strong_url=url).open("strong")
