@@ -29,7 +29,8 @@ def lines(title: str, strong: list[Record], tuned: list[Record], logprob: list[R
         # No confidence can do better, on average, without also knowing what the strong model gets right.
         "wrong answers first": ranked_by(tuned, [float(bool(record["correct"])) for record in tuned]),
     }
-    draws, table = np.random.default_rng(0).integers(len(strong), size=(1000, len(strong))), []
+    draws = np.random.default_rng(0).integers(len(strong), size=(1000, len(strong)))
+    table: list[list[str]] = []
     for name, small in orders.items():
         drawn = [gap_closed([small[i] for i in draw], [strong[i] for i in draw]) for draw in draws]
         (low, high), curve = np.nanquantile(drawn, [0.025, 0.975]), accuracy_curve(small, strong)
