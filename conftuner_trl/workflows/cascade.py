@@ -8,6 +8,7 @@ from typing import Any
 
 from conftuner_trl.artifacts.calibration import read_calibration
 from conftuner_trl.artifacts.figures import save_cascade
+from conftuner_trl.artifacts.saved_threshold import COLUMNS
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.evaluation import graded_answers
@@ -103,7 +104,7 @@ def cascade(
 
 def _routing_score(route_by: str | None, is_calibrated: bool) -> str:
     """`confidence`, which is the paper's rule, or `calibrated`. The default is `calibrated`, if the adapter has it."""
-    if route_by not in (None, "confidence", "calibrated"):
+    if route_by not in (None, *COLUMNS):
         raise ConfTunerError(f"route_by is `confidence` or `calibrated`, and not {route_by!r}.")
     if route_by == "calibrated" and not is_calibrated:
         raise ConfTunerError(
