@@ -1,4 +1,4 @@
-"""What commits 4c2cdb6, 8d973a8 and 7157060 wrote still opens. See fixtures/."""
+"""What commits 4c2cdb6, 8d973a8, 7157060 and 1a750c6 wrote still opens. See fixtures/."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from conftest import metrics, read_jsonl, weights
 
 from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
 from conftuner_trl.artifacts.checks import read_checks
+from conftuner_trl.artifacts.reference import read_reference
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
@@ -188,3 +189,56 @@ def test_a_verifiers_checkpoint_of_7157060_resumes_to_the_same_adapter(v3, capsy
     assert main(["run", "verifier", *V3_FLAGS]) == 0 and "from verifier/checkpoint-3" in capsys.readouterr().out
     stored = FIXTURE.with_name("format_v3") / "verifier"
     torch.testing.assert_close(weights(v3 / "verifier"), weights(stored), atol=1e-3, rtol=0)
+
+
+V4_SHARED = "--model_name_or_path model --cache_dir scratch --lora_r 2 --max_steps 6 --save_steps 3 --warmup_steps 0"
+V4_FLAGS = {
+    "general": "--train_data sums.jsonl maps.jsonl --eval_data test.jsonl --grader grader.py:odd --max_new_tokens 4 "
+    "--load_in_4bit false --p_true false --lora_alpha 4 --per_device_train_batch_size 8",
+    "verifier": "--train_data log.jsonl",
+}
+V4 = FIXTURE.with_name("format_v4")
+
+
+@pytest.fixture
+def v4(tmp_path, monkeypatch):
+    """What 1a750c6 stored, as the working folder. Its general model was trained with `words_weight: 0.5`."""
+    folder = shutil.copytree(V4, tmp_path / "v4")
+    shutil.copytree(FIXTURE / "model", folder / "model")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def run_v4(name, *more):
+    return main(["run", name, *f"{V4_SHARED} {V4_FLAGS[name]} --output_dir {name}".split(), *more])
+
+
+@pytest.mark.parametrize("name", V4_FLAGS)
+def test_a_model_of_1a750c6_gives_its_ratings_and_its_run_is_finished(v4, name, capsys):
+    model = ConfidentModel(name)
+    assert (model.threshold, model.column) == (0.3, "calibrated")
+    for case in json.loads(Path("rated.json").read_text())[name]:
+        (found,), expected = model.predict([case["row"]]), case["rated"]
+        assert found.get("sentences", []) == [pytest.approx(s, abs=1e-3) for s in expected.pop("sentences", [])]
+        assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-3)
+    assert read_reference(v4 / name).traits == json.loads((v4 / name / "reference.json").read_text())["traits"]
+    assert run_v4(name) == 0 and "already holds this run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", V4_FLAGS)
+def test_a_run_of_1a750c6_is_evaluated_to_the_same_figures(v4, name):
+    assert main(["evaluate", name, "--output_dir", "again"]) == 0
+    for set_name, stored in metrics(V4 / name).items():
+        for method in ("tuned", "calibrated"):
+            found = metrics(v4 / "again")[set_name][method]
+            assert all(found[key] == pytest.approx(stored[method][key], abs=1e-3) for key in ("n", "brier", "ece"))
+
+
+@pytest.mark.slow
+def test_a_general_checkpoint_of_1a750c6_resumes_to_the_same_adapter(v4, capsys):
+    manifest = json.loads((v4 / "general/run.json").read_text())
+    assert manifest["recipe"]["words_weight"] == 0.5
+    (v4 / "general/run.json").write_text(json.dumps(manifest | {"stage": "started"}))
+    (v4 / "general/adapter_model.safetensors").unlink()
+    assert run_v4("general") == 0 and "from general/checkpoint-3" in capsys.readouterr().out
+    torch.testing.assert_close(weights(v4 / "general"), weights(V4 / "general"), atol=1e-4, rtol=0)
