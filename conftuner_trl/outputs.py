@@ -8,12 +8,12 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.storage import default_cache_dir, digest, fingerprint, resolved, scratch_beside
+from conftuner_trl.storage import default_cache_dir, digest, fingerprint, resolved, scratch_beside, withholding
 
 
 def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[str | Path] = ()) -> None:
@@ -31,20 +31,27 @@ def check_outputs(command: str, outputs: Iterable[str | Path], inputs: Iterable[
             )
 
 
-@contextmanager
-def as_private_as(inputs: Iterable[str | Path]) -> Iterator[int]:
-    """Whoever may not read an input may not read what the block writes. Yields the mode bits that it clears."""
+def as_private_as(inputs: Iterable[str | Path], outputs: Iterable[str | Path] = ()) -> AbstractContextManager[None]:
+    """Whoever may not read an input may not read what the block writes.
+
+    An input is shut to them by its own mode, or by that of any folder above it.
+
+    Args:
+        inputs: files, or folders of files.
+        outputs: every place that the block writes to, if that is known. A folder that holds all of them guards them as
+            it does the inputs, so it is left out of account: a closed home folder doesn't make every model private.
+    """
+    above_outputs = [set(resolved(output).parents) for output in outputs]
+    shared = set.intersection(*above_outputs) if above_outputs else set()
+    files = {resolved(path) for source in map(Path, inputs) for path in (source, *source.rglob("*")) if path.is_file()}
     closed = 0
-    for found in (path.stat() for path in map(Path, inputs) if path.is_file()):
-        if not found.st_mode & stat.S_IROTH:
-            is_for_our_group = found.st_mode & stat.S_IRGRP and found.st_gid == os.getegid()
+    for path in files.union(*(file.parents for file in files)) - shared:
+        found = path.stat()
+        others, group = (stat.S_IXOTH, stat.S_IXGRP) if path.is_dir() else (stat.S_IROTH, stat.S_IRGRP)
+        if not found.st_mode & others:
+            is_for_our_group = found.st_mode & group and found.st_gid == os.getegid()
             closed |= stat.S_IRWXO | (0 if is_for_our_group else stat.S_IRWXG)
-    usual = os.umask(0o077)
-    os.umask(usual | closed)
-    try:
-        yield closed
-    finally:
-        os.umask(usual)
+    return withholding(closed)
 
 
 @contextmanager
@@ -54,9 +61,7 @@ def writing(command: str, outputs: Sequence[str | Path], inputs: Iterable[str | 
     The block should do nothing else, since an edit that is made while it runs would be lost.
     """
     check_outputs(command, outputs, inputs := list(inputs))
-    with as_private_as(inputs) as closed:
-        for path in filter(Path.exists, map(resolved, outputs)):  # a file that is replaced keeps its mode
-            path.chmod(stat.S_IMODE(path.stat().st_mode) & ~closed)
+    with as_private_as(inputs, outputs):
         yield
     for note in (_note(command, resolved(path)) for path in outputs):
         with suppress(OSError):  # without its note, a file is only refused next time

@@ -17,6 +17,7 @@ from conftuner_trl.errors import ConfTunerError
 
 _SCRATCH = "_conftuner-unfinished"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_withheld = 0
 
 
 def resolved(path: str | Path) -> Path:
@@ -25,8 +26,30 @@ def resolved(path: str | Path) -> Path:
 
 
 @contextmanager
+def withholding(bits: int) -> Iterator[None]:
+    """Clear these mode bits in whatever this process creates, or replaces through `replacing`, during the block."""
+    global _withheld
+    umask, before = os.umask(0o077), _withheld
+    os.umask(umask | bits)
+    _withheld |= bits
+    try:
+        yield
+    finally:
+        _withheld = before
+        os.umask(umask)
+
+
+def withheld() -> int:
+    """The mode bits that `withholding` is clearing now."""
+    return _withheld
+
+
+@contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path to write to. Once the block has finished, it replaces the file that `path` leads to."""
+    """Yield a scratch path to write to. Once the block has finished, it replaces the file that `path` leads to.
+
+    A file that is replaced keeps its mode, less any bits that are `withheld`.
+    """
     target = resolved(path)
     scratch = scratch_beside(target)
     try:
@@ -34,10 +57,10 @@ def replacing(path: str | Path) -> Iterator[Path]:
         try:
             scratch.touch()
             if target.exists():  # before there is any content, which may be private
-                scratch.chmod(target.stat().st_mode | stat.S_IWUSR)
+                scratch.chmod(target.stat().st_mode & ~_withheld | stat.S_IWUSR)
             yield scratch
             if target.exists():
-                shutil.copymode(target, scratch)
+                scratch.chmod(target.stat().st_mode & ~_withheld)
             scratch.replace(target)
         finally:
             with suppress(OSError):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from conftuner_trl.cli.parser import build_parser
 from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.outputs import as_private_as
+from conftuner_trl.storage import default_cache_dir
 
 _OUT_OF_MEMORY = (
     "Error: Out of memory. Lower generation_batch_size or per_device_train_batch_size, or set "
@@ -37,7 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         named = [getattr(args, key, None) for key in ("file", "labels", "data")]
-        with as_private_as(filter(None, [*named, *getattr(args, "files", ())])):
+        places = [default_cache_dir(), *(getattr(args, key, None) for key in ("output", "save", "cache_dir"))]
+        with as_private_as(
+            filter(None, [*named, *getattr(args, "files", ())]), [os.path.expanduser(p) for p in places if p]
+        ):
             status = args.command(args) or 0
     except (ConfTunerError, OSError) as error:
         print("Error:", *str(error).split(), file=sys.stderr)

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from conftuner_trl.storage import fingerprint, write_error
+from conftuner_trl.storage import fingerprint, withheld, write_error
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -26,16 +26,17 @@ def cached(
     compute: Callable[[list[Any]], Iterable[tuple[int, Any]]],
     label: str | None = None,
     lasting: Callable[[Any], bool] = lambda _: True,
+    usable: Callable[[Any], bool] = lambda _: True,
 ) -> list[Any]:
     """One result per request. `compute` gets those not yet known and yields (index, result) in any order.
 
     `settings` must cover everything else that the results depend on. Only `lasting` results are stored,
-    and with no `root`, none.
+    and with no `root`, none. A stored result that is not `usable` is computed again.
     """
     folder = root / "answers" / fingerprint([FORMAT_VERSION, settings]) if root else None
     keys = [fingerprint(request) for request in requests]
-    entries = _entries(folder.absolute(), os.getpid()) if folder else None
-    known = entries.read(keys) if entries else {}
+    entries = _entries(folder.absolute(), os.getpid(), withheld()) if folder else None
+    known = entries.read(keys, usable) if entries else {}
     missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
     if label and known:
         logger.info(f"{label}: reusing {sum(key in known for key in keys)} of {len(keys)} from the cache.")
@@ -56,24 +57,26 @@ class _Entries:
         self.folder = folder
         self._own_file: Path | None = None
         self._scanned: dict[Path, int] = {}
-        self._places: dict[str, tuple[Path, int]] = {}
+        self._places: dict[str, list[tuple[Path, int]]] = {}
 
-    def read(self, keys: Iterable[str]) -> dict[str, Any]:
-        """The results that are stored under any of the keys, by this process or by another."""
-        sizes = {path: path.stat().st_size for path in sorted(self.folder.glob("*.jsonl"))}
+    def read(self, keys: Iterable[str], usable: Callable[[Any], bool]) -> dict[str, Any]:
+        """The `usable` results that are stored under any of the keys, by this process or by another."""
+        # In a cache that several users share, those made from another's private rows are shut to us.
+        sizes = {path: path.stat().st_size for path in sorted(self.folder.glob("*.jsonl")) if os.access(path, os.R_OK)}
         if any(sizes.get(path, 0) < scanned for path, scanned in self._scanned.items()):  # a file was cut or deleted
             self._own_file, self._scanned, self._places = None, {}, {}
         for path, size in sizes.items():
             if size > self._scanned.get(path, 0):
                 self._scan(path)
         known = {}
-        places = sorted(self._places[key] for key in set(keys) if key in self._places)
+        places = sorted(place for key in set(keys) for place in self._places.get(key, ()))
         for path, in_file in groupby(places, key=itemgetter(0)):
             with path.open("rb") as file:
                 for _, offset in in_file:
                     file.seek(offset)
                     entry = json.loads(file.readline())
-                    known[entry["key"]] = entry["result"]
+                    if usable(entry["result"]):
+                        known[entry["key"]] = entry["result"]
         return known
 
     def _scan(self, path: Path) -> None:
@@ -85,7 +88,7 @@ class _Entries:
                     self._own_file = None if path == self._own_file else self._own_file
                     break
                 try:
-                    self._places[json.loads(line)["key"]] = path, offset
+                    self._places.setdefault(json.loads(line)["key"], []).append((path, offset))
                 except ValueError:
                     logger.warning(f"Skipping a damaged entry in {path}; it is computed again if needed.")
                 offset += len(line)
@@ -103,6 +106,6 @@ class _Entries:
 
 
 @lru_cache(maxsize=16)
-def _entries(folder: Path, process: int) -> _Entries:
-    """A forked process gets its own."""
+def _entries(folder: Path, process: int, withheld_bits: int) -> _Entries:
+    """A forked process gets its own, and so does a job on private rows, which must not append to an open file."""
     return _Entries(folder)

@@ -3,7 +3,8 @@
 import json
 import time
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,24 +45,27 @@ def run(recipe: Recipe) -> Results:
     trains = method.trains and not recipe.run.adapter
     if recipe.training.push_to_hub and not trains:
         raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
-    experiment = Experiment(recipe, trains, method.samples)
+    inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
+    with as_private_as(inputs):  # `datasets` copies the rows that it reads into a cache of its own
+        experiment = Experiment(recipe, trains, method.samples)
     destination = Destination.of(recipe.training, recipe.run.hub_base_model) if recipe.training.push_to_hub else None
     if destination:
         run_on_main(destination.check)
     if trains:
         method.prepare(experiment)
 
-    inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
-    with as_private_as(inputs), ExitStack() as held:
+    with as_private_as(inputs, [folder.path, recipe.run.cache()]), ExitStack() as held:
         run_on_main(lambda: held.enter_context(folder.locked()))
         manifest = partial(_manifest, experiment, method)
-        stage = run_on_main(lambda: folder.open(manifest(), recipe.run.overwrite_output_dir, inputs))
+        folder, stage = run_on_main(lambda: folder.open(manifest(), recipe.run.overwrite_output_dir, inputs))
         if stage == "finished":
             print_main(f"{folder.path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
         else:
             if stage != "new":
                 print_main(f"Resuming the run in {folder.path}.")
-            _run_stages(experiment, method, folder, train=trains and stage != "trained")
+            with _writing_to(folder, recipe):
+                _run_stages(experiment, method, folder, train=trains and stage != "trained")
+            folder = run_on_main(folder.put_in_place)
 
     results: Results = run_on_main(lambda: read_json(folder.path / "metrics.json"))
     for name, methods in results.items():
@@ -74,6 +78,16 @@ def run(recipe: Recipe) -> Results:
     if destination:
         print_main(f"Uploaded to {run_on_main(lambda: push(folder.path, destination))}.")
     return results
+
+
+@contextmanager
+def _writing_to(folder: RunFolder, recipe: Recipe) -> Iterator[None]:
+    """Have the trainers save into the folder, which for a replacement is not yet the recipe's `output_dir`."""
+    given, recipe.training.output_dir = recipe.training.output_dir, str(folder.path)
+    try:
+        yield
+    finally:
+        recipe.training.output_dir = given
 
 
 def _manifest(experiment: Experiment, method: Method) -> dict[str, Any]:
@@ -113,12 +127,14 @@ def _run_stages(experiment: Experiment, method: Method, folder: RunFolder, train
     untuned = {split.name: experiment.evaluator.untuned(split, taught, p_true) for split in experiment.evaluation}
     if train:
         unlabelled = [experiment.evaluator.starting_answers(s, f"{s.name}, unlabelled") for s in experiment.unlabelled]
+        run_on_main(folder.check_no_file_was_added)
         started = time.monotonic()
         method.train(experiment, Answers(answers, list(map(starting_replies, untuned.values())), unlabelled), folder)
         questions = sum(len(split.records) for split in experiment.train)
         cost = {"seconds": round(time.monotonic() - started, 1), "questions": questions}
         run_on_main(lambda: folder.reach("trained", training=cost))
     results = method.evaluate(experiment, untuned)
+    run_on_main(folder.check_no_file_was_added)
     # The model is used under the prompt that is saved with it, so the sets that had that one stand for its traffic.
     alike = [split.name for split in experiment.evaluation if split.prompt == experiment.spec.prompt] or list(results)
     if rated := [record for name in alike for record in results[name].get("tuned", ())]:
@@ -188,7 +204,7 @@ def _save_results(folder: RunFolder, methods: dict[str, RecordsByMethod], about:
     write_json(folder.path / "metrics.json", results)
     write_report(folder.path / "report.html", methods, about=f"{about} {overall_verdict(results)}".strip())
     if has_adapter:
-        write_card(folder.path, folder.path, str(folder.path))
+        write_card(folder.path, folder.path, str(folder.final_path))
         folder.reach("trained")
     everything = (record for by_method in methods.values() for records in by_method.values() for record in records)
     if set(failures(everything)) & set(TRANSIENT):

@@ -1,5 +1,6 @@
 """Runs that are killed, or that meet a full disk or a damaged file."""
 
+import errno
 import json
 import multiprocessing
 import os
@@ -109,6 +110,32 @@ def test_a_finished_run_is_kept_and_says_what_changed(flags, tmp_path, capsys):
         main([*command, "--overwrite_output_dir"]) == 0
         and metrics(tmp_path / "run")["test"]["base"]["accuracy"] == 4 / 6
     )
+
+
+def test_a_run_outlasts_the_failures_of_the_one_that_overwrites_it(flags, tmp_path, monkeypatch, capsys):
+    command, run = ["run", "smollm2", *flags, *STEPS, "--p_true", "false", "--overwrite_output_dir"], tmp_path / "run"
+    assert main(command) == 0
+    before, old = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}, weights(run)
+    (tmp_path / "never.py").write_text("def right(*_): return False")
+    assert main([*command, "--grader", f"{tmp_path}/never.py:right"]) == 1
+
+    def fill_disk(self, folder):
+        if self.state.global_step == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(self, folder)
+
+    save, command = trainer.ConfTunerTrainer._save_optimizer_and_scheduler, [*command, "--max_steps", "2"]
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.ConfTunerTrainer, "_save_optimizer_and_scheduler", fill_disk)
+        assert main(command) == 1 and "No space left" in capsys.readouterr().err
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert main(["ask", str(run), "Why?"]) == 0
+
+    assert main(command) == 0 and "checkpoint-1." in capsys.readouterr().out
+    assert not torch.equal(weights(run), old) and repr(str(run)) in (run / "README.md").read_text()
+    assert {path.name for path in run.iterdir() if path.is_dir()} == {"_records", "checkpoint-1", "checkpoint-2"}
+    assert main([word for word in command if word != "--overwrite_output_dir"]) == 0
+    assert "already holds this run" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.json"])
