@@ -20,16 +20,22 @@ from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Role, Sampling
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.records import TRANSIENT, Message, counted
-from conftuner_trl.storage import well_formed
+from conftuner_trl.storage import fingerprint, well_formed, write_text
 
 logger = logging.getLogger(__name__)
 # After this many errors in a row for each worker, the requests still waiting are recorded as failed, unsent.
 _PATIENCE = 4
+# How often one call goes through its requests, to get replies that are all of one version of the model.
+_PASSES = 3
 _ERRORS = ("rejected", *TRANSIENT)
 
 
 class Endpoint:
-    """Sends requests concurrently, caches the replies, and records a failed call as that row's `failure`."""
+    """Sends requests concurrently, caches the replies, and records a failed call as that row's `failure`.
+
+    Every reply that it returns is of one version of the model, by the exact name that the endpoint gives with each.
+    The cache notes the version that answered last, and another's replies are asked for again.
+    """
 
     def __init__(self, role: Role, cache_dir: Path | None, concurrency: int, retries: int, timeout: float) -> None:
         self.role, self.cache_dir, self.concurrency = role, cache_dir, concurrency
@@ -44,6 +50,10 @@ class Endpoint:
         self._refused_options: set[str] = set()
         self._errors: list[str] = []
         self._last_error = ""
+        self._settings = ["endpoint", role.url, role.model]
+        self._version_note = cache_dir / "versions" / fingerprint(self._settings) if cache_dir else None
+        self._latest_version: str | None = None
+        self._returned_version: str | None = None
 
     def chat(
         self,
@@ -63,14 +73,8 @@ class Endpoint:
             for messages in conversations
             for draw in draws
         ]
-        settings = ["endpoint", self.role.url, self.role.model]
         self._errors = []
-        results = cached(self.cache_dir, settings, requests, self._send_all, label, _lasting)
-        if len(versions := {result["model"] for result in results if result.get("model")}) > 1:
-            logger.warning(
-                f"Warning: the replies of {self.role.model} come from {' and '.join(sorted(versions))}. If its weights "
-                "have changed, set another cache_dir, so that the cached ones are asked for again."
-            )
+        results = self._of_one_version(requests, label)
         completions = [
             Completion(result["text"], result["failure"], tool_calls=result.get("tool_calls")) for result in results
         ]
@@ -79,12 +83,47 @@ class Endpoint:
             logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
         return completions
 
+    def _of_one_version(self, requests: list[dict[str, Any]], label: str | None) -> list[Any]:
+        """A result for each request, from the cache or the endpoint, and none from an outdated version."""
+        if self._version_note and self._version_note.exists():
+            self._latest_version = self._version_note.read_text(encoding="utf-8")
+        for _ in range(_PASSES):
+            results = cached(self.cache_dir, self._settings, requests, self._send_all, label, _lasting, self._is_latest)
+            versions = {result["model"] for result in results if result.get("model")}
+            if versions and not self._latest_version:  # a cache from an earlier release has no note
+                self._note_version(max(versions))
+            if all(map(self._is_latest, results)):
+                break
+        else:
+            raise ConfTunerError(
+                f"{self.role.url} answers for {self.role.model} with {' and '.join(sorted(versions))} by turns. Set "
+                f"{self.role.name}_model to the name of one version."
+            )
+        earlier, self._returned_version = self._returned_version, next(iter(versions), self._returned_version)
+        if earlier not in (None, self._returned_version):
+            raise ConfTunerError(
+                f"{self.role.model} at {self.role.url} is now {self._returned_version}, and this job has used replies "
+                f"of {earlier}. Run the same command again, which asks for those anew."
+            )
+        return results
+
+    def _is_latest(self, result: dict[str, Any]) -> bool:
+        """A failure names no version, and nor do some endpoints."""
+        return not (result.get("model") and self._latest_version) or result["model"] == self._latest_version
+
+    def _note_version(self, version: str) -> None:
+        self._latest_version = version
+        if self._version_note:
+            write_text(self._version_note, version)
+
     def _send_all(self, requests: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
         pool = ThreadPoolExecutor(self.concurrency)
         try:
             futures = {pool.submit(self._send, request): i for i, request in enumerate(requests)}
             for future in as_completed(futures):
                 completion, version = future.result()
+                if version and version != self._latest_version:
+                    self._note_version(version)
                 yield futures[future], asdict(completion) | {"model": version}
         finally:
             pool.shutdown(cancel_futures=True)

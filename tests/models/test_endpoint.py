@@ -1,11 +1,13 @@
 """Endpoints and the judge: faults against a stand-in, and the protocol against `transformers serve`."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
+from itertools import count, repeat
 from pathlib import Path
 
 import pytest
@@ -182,16 +184,14 @@ def test_a_real_server_writes_what_the_local_model_does(model_dir, tmp_path):
     assert [(reply.text, reply.failure) for reply in served] == [(reply.text, "cut_off") for reply in local]
 
 
-def test_quota_sampling_and_new_weights_are_each_told_apart(tmp_path, caplog):
-    version = "m-1"
-
+def test_a_refused_temperature_is_dropped_and_an_exhausted_quota_stops_the_job(tmp_path):
     def respond(method, path, headers, body):
         request = json.loads(body)
         if "temperature" in request:
             return 400, {"error": {"param": "temperature", "code": "unsupported_value"}}
         if request["messages"][0]["content"] == "costly":
             return 429, {"error": {"code": "insufficient_quota"}}
-        return 200, completion("yes")[1] | {"model": version}
+        return completion("yes")
 
     def ask(*questions, **options):
         return endpoint.chat([[{"role": "user", "content": question}] for question in questions], 5, **options)
@@ -199,12 +199,55 @@ def test_quota_sampling_and_new_weights_are_each_told_apart(tmp_path, caplog):
     with serving(respond) as url:
         endpoint = Endpoint(Role("judge", "m", url, None, {}), tmp_path, 1, 0, 10)
         assert [reply.text for reply in ask("a", sampling=Sampling(2, 1.0))] == ["yes"] * 2
-        ask("a")
-        version = "m-2"
-        ask("a", "b")
-        assert caplog.text.count("come from m-1 and m-2") == 1
         with pytest.raises(ConfTunerError, match="run out of quota"):
             ask("costly")
+
+
+@pytest.fixture
+def versioned(tmp_path):
+    """A stand-in that replies with the next of its `versions`. `job()` gives a function that asks it questions."""
+
+    def job():
+        endpoint = Endpoint(Role("judge", "m", url, None, {}), tmp_path, 1, 0, 10)
+        return lambda letters: [r.text for r in endpoint.chat([[{"role": "user", "content": q}] for q in letters], 5)]
+
+    chat = Chat(lambda _: (200, completion(version := next(chat.versions))[1] | {"model": version}))
+    with serving(chat) as url:
+        chat.job, chat.versions = job, repeat("m-1")
+        yield chat
+
+
+def test_replies_of_an_outdated_version_are_asked_for_again(versioned):
+    assert versioned.job()("ab") == versioned.job()("ab") == ["m-1"] * 2 and len(versioned.requests) == 2
+    versioned.versions = repeat("m-2")
+    assert versioned.job()("ac") == ["m-2"] * 2 and versioned.job()("b") == ["m-2"]
+    assert versioned.job()("abc") == ["m-2"] * 3 and len(versioned.requests) == 5
+
+
+def test_a_job_that_has_used_an_outdated_version_stops_and_its_rerun_does_not(versioned):
+    versioned.job()("a")
+    versioned.versions, ask = repeat("m-2"), versioned.job()
+    assert ask("a") == ["m-1"]
+    with pytest.raises(ConfTunerError, match="is now m-2, and this job has used replies of m-1"):
+        ask("b")
+    ask = versioned.job()
+    assert ask("a") + ask("b") == ["m-2"] * 2
+    versioned.versions = (f"m-{number}" for number in count(3))
+    with pytest.raises(ConfTunerError, match="Set judge_model to the name of one version"):
+        versioned.job()("cd")
+
+
+def test_an_earlier_releases_cache_is_reused_unless_it_is_mixed(versioned, tmp_path):
+    def forget_versions():
+        shutil.rmtree(tmp_path / "versions")
+
+    versioned.job()("a")
+    forget_versions()
+    assert versioned.job()("a") == ["m-1"] and len(versioned.requests) == 1
+    versioned.versions = repeat("m-0")
+    versioned.job()("b")
+    forget_versions()
+    assert versioned.job()("ab") == ["m-0"] * 2
 
 
 def test_a_local_judge_that_thinks_gets_room_to(model_dir, monkeypatch):
