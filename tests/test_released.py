@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import metrics, read_jsonl, weights
+from matplotlib.figure import Figure
+from safetensors.torch import load_file, save_file
 
 from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
 from conftuner_trl.artifacts.checks import read_checks
 from conftuner_trl.artifacts.reference import read_reference
+from conftuner_trl.artifacts.run_files import own_files
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
@@ -232,6 +235,35 @@ def test_a_run_of_1a750c6_is_evaluated_to_the_same_figures(v4, name):
         for method in ("tuned", "calibrated"):
             found = metrics(v4 / "again")[set_name][method]
             assert all(found[key] == pytest.approx(stored[method][key], abs=1e-3) for key in ("n", "brier", "ece"))
+
+
+def test_the_diagram_that_1a750c6_left_unlisted_is_the_runs_own_unless_it_was_changed(v4):
+    manifest = json.loads(Path("general/run.json").read_text())
+    assert "reliability.png" in set(own_files(v4 / "general", manifest)) - set(manifest["files"])
+    Figure().savefig("general/reliability.png")
+    assert "reliability.png" not in own_files(v4 / "general", manifest)
+
+
+@pytest.mark.slow
+def test_no_command_gives_calibrated_for_other_weights_until_they_are_calibrated(v4, capsys):
+    opened, tensors = ConfidentModel("verifier"), load_file("model/model.safetensors")
+    save_file({name: tensor * 1.1 for name, tensor in tensors.items()}, "model/model.safetensors")
+    with pytest.raises(ConfTunerError, match="changed since it was opened"):
+        opened.ask("What is 1 + 1?", response="It is 2.")
+    ask = ["ask", "verifier", "What is 1 + 1?", "--response", "It is 2."]
+    for more in ([], ["--threshold", "0.5"]):
+        assert main([*ask, *more]) == 1 and "conftuner calibrate" in capsys.readouterr().err.splitlines()[-1]
+    Path("verifier/threshold.json").unlink()
+    assert main(ask) == 0 and "Calibrated" not in capsys.readouterr().out
+    assert main(["predict", "verifier", "log.jsonl", "--output", "rated.jsonl"]) == 0
+    assert {part["calibrated"] for row in read_jsonl("rated.jsonl") for part in (row, *row["sentences"])} == {None}
+    assert main(["threshold", "rated.jsonl", "--max_error", "0.5", "--column", "calibrated", "--save", "verifier"]) == 1
+    assert main(["evaluate", "verifier", "--output_dir", "again"]) == 0
+    assert {"tuned", "calibrated"} & set(metrics(v4 / "again")["log"]) == {"tuned"}
+    assert main(["export", "verifier", "--output", "merged", "--max_samples", "2"]) == 0
+    assert ConfidentModel("merged").ask("What is 1 + 1?", response="It is 2.").calibrated is None
+    assert main(["calibrate", "verifier", "log.jsonl", "--output", "new"]) == 0
+    assert 0 < ConfidentModel("new").ask("What is 1 + 1?", response="It is 2.").calibrated < 1
 
 
 @pytest.mark.slow

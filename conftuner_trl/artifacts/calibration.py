@@ -1,5 +1,6 @@
 """`calibration.json`: how to compute `calibrated` for an adapter, and what its training data looked like."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from conftuner_trl.calibration.replies import ReplyCalibration
 from conftuner_trl.calibration.sentences import SentenceCalibration
 from conftuner_trl.storage import write_json
 
+logger = logging.getLogger(__name__)
 FILE_NAME = "calibration.json"
 FORMAT_VERSION = 6
 
@@ -21,8 +23,28 @@ def write_calibration(folder: str | Path, calibration: ReplyCalibration) -> None
     write_json(Path(folder) / FILE_NAME, saved)
 
 
+def calibration_for(name: str, weights: dict[str, str]) -> ReplyCalibration | None:
+    """The calibration to rate with: that of the model called `name`, unless it was fitted for other weights.
+
+    Args:
+        name: a folder or a Hub id.
+        weights: the digests of the weights that will be loaded, as `ModelSource.digests` gives them.
+    """
+    calibration = read_calibration(name)
+    if calibration and (changed := calibration.other_weights(weights)):
+        logger.warning(
+            f"Warning: the weights of the {' and the '.join(changed)} have changed since {name} was calibrated, so it "
+            "gives no `calibrated`. Run `conftuner calibrate`."
+        )
+        return None
+    return calibration
+
+
 def read_calibration(name: str) -> ReplyCalibration | None:
-    """That of the adapter in a folder or on the Hub. None for a baseline's, or one from before there was any."""
+    """What is stored with the adapter in a folder or on the Hub. To rate with it, use `calibration_for`.
+
+    None for a baseline's adapter, or one from before there was any calibration.
+    """
     if not (saved := read_optional(name, FILE_NAME, FORMAT_VERSION)):
         return None
     is_verifier = saved["features"][1] not in FEATURES

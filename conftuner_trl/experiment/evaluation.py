@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from conftuner_trl.artifacts.calibration import read_calibration
+from conftuner_trl.artifacts.calibration import calibration_for
 from conftuner_trl.artifacts.metadata import local_folder, read_metadata, spec_of
 from conftuner_trl.artifacts.provenance import rater_name
 from conftuner_trl.distributed import map_across_processes, print_main
@@ -124,7 +124,7 @@ class Evaluator:
         adapter, label = str(model.source.adapter), f"{split.name}, rating"
         saved = spec_of(read_metadata(adapter))
         calibration = (
-            read_calibration(adapter)
+            calibration_for(adapter, model.source.digests())
             if split.prompt.scale == saved.prompt.scale or split.prompt.from_application
             else None
         )

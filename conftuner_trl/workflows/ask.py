@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from conftuner_trl.artifacts import reference
-from conftuner_trl.artifacts.calibration import read_calibration
+from conftuner_trl.artifacts.calibration import calibration_for, read_calibration
 from conftuner_trl.artifacts.checks import Check, make_checks, read_checks
 from conftuner_trl.artifacts.metadata import local_folder, read_metadata, read_optional, source_of, spec_of
 from conftuner_trl.artifacts.provenance import rater_name
@@ -77,7 +77,8 @@ class Rating(TypedDict):
 
     Attributes:
         confidence: the number that the model writes, from 0 to 1.
-        calibrated: the best estimate, which also draws on the reply's log-probabilities.
+        calibrated: the best estimate, which also draws on the reply's log-probabilities. None if the weights have
+            changed since it was fitted.
         abstained: whether it is blank, or with a threshold falls under that or has no rating.
         out_of_range: there only if the conversation is far from those that the model was fitted on.
         fields: for a JSON reply, the `confidence` and `calibrated` of each field.
@@ -141,20 +142,23 @@ class ConfidentModel:
         source = source_of(str(adapter), saved, base_model)
         if not upstream:
             source.check_memory()
-        self.weights = source.digests()
+        self.weights, self._has_run = source.digests(), False
         # What a log's `logprobs_of` must be, for its log-probabilities to be this model's.
         self.identity = fingerprint(
             [self.weights.get("base model") or saved["base_model"], self.spec.activated or self.weights]
         )
-        changed = calibration.other_weights(self.weights) if calibration else []
-        self.rated_by = rater_name(folder := local_folder(self.name)) + "-altered" * bool(changed)
+        current = calibration_for(self.name, self.weights)
+        is_altered = calibration is not None and current is None
+        self.rated_by = rater_name(folder := local_folder(self.name)) + "-altered" * is_altered
         if stored and threshold is None:
-            stored.check_is_for(folder, bool(changed))
-        if changed:
-            logger.warning(
-                f"Warning: the weights of the {' and the '.join(changed)} have changed since {adapter} was calibrated, "
-                "so `calibrated` may be off. Run `conftuner calibrate`."
-            )
+            stored.check_is_for(folder, is_altered)
+        if is_altered and self.column == "calibrated":
+            if self.threshold:
+                raise ConfTunerError(
+                    f"The threshold is for `calibrated`, and the weights have changed since {adapter} was calibrated. "
+                    "Run `conftuner calibrate`, or add --column confidence."
+                )
+            self.column = "confidence"
         self.max_length = context_length(source.config())
         room = state_bytes(device(), _STATE_BYTES)
         reuse = Reuse(
@@ -170,7 +174,7 @@ class ConfidentModel:
             self.served = ServedModel(upstream, encoder, invocation, upstream_model)
             if source.adapter and not self.served.engine.has_adapter:
                 raise ConfTunerError(f"{adapter} is an adapter, and the upstream's model has none. Start it with one.")
-        self.rater = Rater(self.served or self.local, self.spec, calibration)
+        self.rater = Rater(self.served or self.local, self.spec, current)
         self.writer: Writer = writer or ((self.served or self.local) if self.spec.writes else Log())
 
     def checks(self, model: RatingModel) -> list[Check]:
@@ -279,7 +283,10 @@ class ConfidentModel:
         self, records: Sequence[Record], label: str | None = None, is_refit: bool = False
     ) -> Iterator[tuple[list[Record], dict[int, SlotInputs]]]:
         """Each chunk of the records with its replies, and the calibrator's inputs if there is one or it `is_refit`."""
-        check_length = self._length_check()
+        # The weights are loaded on first use, and the calibration was read before.
+        if not (self._has_run or self.served) and self.local.source.digests() != self.weights:
+            raise ConfTunerError(f"The weights of {self.name} have changed since it was opened. Open it again.")
+        self._has_run, check_length = True, self._length_check()
         for record in records:
             check_length(record)
         writes_own = self.writer in (self.served, self.local)

@@ -43,6 +43,8 @@ def _rated_again(records: list[Record], folder: Path, column: str, base_model: s
     from conftuner_trl.workflows.ask import ConfidentModel
 
     model = ConfidentModel(folder, 0, base_model=base_model, cache_dir=default_cache_dir())
+    if column == "calibrated" and not model.rater.calibration:
+        raise ConfTunerError(f"{folder} gives no `calibrated` for its present weights. Run `conftuner calibrate`.")
 
     def rate(some: list[Record], label: str | None) -> list[Any]:
         replies = [without(record, "confidence", "calibrated", "sentences", "rating_failure") for record in some]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from conftuner_trl.artifacts.calibration import read_calibration, write_calibration
+from conftuner_trl.artifacts.calibration import calibration_for, write_calibration
 from conftuner_trl.artifacts.card import results_of, write_card
 from conftuner_trl.artifacts.checks import make_checks, write_checks
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, spec_of
@@ -82,7 +82,7 @@ def export(
         dtype = dtype or source.resolved_dtype()
         _merge(source, encoder.tokenizer, dtype, scratch)
         write_json(scratch / FILE_NAME, saved | {"is_adapter": False, "results": results_of(stored)})
-        if calibration := read_calibration(adapter):
+        if calibration := calibration_for(adapter, source.digests()):
             write_calibration(scratch, replace(calibration, weights=ModelSource(str(scratch)).digests()))
         merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
         levels = spec.levels(encoder)

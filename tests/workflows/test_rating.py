@@ -202,14 +202,17 @@ def test_no_reply_is_accepted_for_being_short(run):
     assert cut["calibrated"] < whole["calibrated"] / 2
 
 
-def test_changed_weights_get_new_ratings_and_a_warning(run, model_dir, tmp_path, monkeypatch, caplog):
+def test_changed_weights_get_new_ratings_and_no_calibrated(run, model_dir, tmp_path, monkeypatch, caplog):
     copy, base = shutil.copytree(run, tmp_path / "copy"), shutil.copytree(model_dir, tmp_path / "base")
     monkeypatch.setattr(loading, "_HASHED_BYTES", 10_000)  # the weights count as large files
 
     def rating():
         caplog.clear()
-        found = ConfidentModel(copy, base_model=str(base), cache_dir=tmp_path / "kept").rate(log([3])[0]["messages"])
-        return found["calibrated"], re.findall("weights of the (.*) have changed", caplog.text)
+        model = ConfidentModel(copy, base_model=str(base), cache_dir=tmp_path / "kept")
+        found = model.rate(messages := log([3])[0]["messages"])
+        (slots,) = model.rater.inputs(model.read([("", {"messages": messages})])).values()
+        estimates = [part["calibrated"] is not None for part in (found, *found["fields"].values())]
+        return slots.features[0][0], estimates, re.findall("weights of the (.*) have changed", caplog.text)
 
     first, file = rating(), base / "model.safetensors"
     stat, content = file.stat(), file.read_bytes()
@@ -218,8 +221,9 @@ def test_changed_weights_get_new_ratings_and_a_warning(run, model_dir, tmp_path,
     second = rating()
     config = json.loads((copy / "adapter_config.json").read_text())
     (copy / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 1}))
-    estimates, warnings = zip(first, second, rating(), strict=True)
-    assert len(set(estimates)) == 3 and warnings == ([], ["base model"], ["base model and the adapter"])
+    levels, estimates, warnings = zip(first, second, rating(), strict=True)
+    assert len(set(levels)) == 3 and estimates == ([True] * 3, [False] * 3, [False] * 3)
+    assert warnings == ([], ["base model"], ["base model and the adapter"])
 
 
 def test_supplied_log_probabilities_are_not_trusted_and_python_warns_of_drift(run, caplog):
