@@ -66,7 +66,7 @@ def costly_rivals(experiment: Experiment, replies: list[Record], rows: int) -> M
     split, model = experiment.evaluation[0], experiment.base
     chosen = sorted(random.Random(0).sample(range(len(replies)), min(rows, len(replies))))
     replies, split = [replies[i] for i in chosen], replace(split, records=[split.records[i] for i in chosen])
-    groups = sampled_answers(model, split, Sampling(5, temperature=1.0))
+    groups = sampled_answers(model, model, split, Sampling(5, temperature=1.0))
     return {
         "p_true": with_tokens(
             rivals.with_confidences(replies, p_true(model, replies, "P(True)")),

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from conftuner_trl.grading.agreement import answer_given
+from conftuner_trl.grading.agreement import by_answer
 from conftuner_trl.metrics.formatting import figure, markdown_table
 from conftuner_trl.metrics.scores import auroc_within
 from conftuner_trl.records import Record
@@ -28,11 +27,8 @@ def until_sure(threshold: float, replies: list[Record]) -> tuple[Record, int]:
 
 def summed(weight: Callable[[Record], float], count: int, replies: list[Record]) -> tuple[Record, int]:
     """A tie goes to the earliest reply, and so to the greedy one."""
-    totals = defaultdict[object, float](float)
     answered = [reply for reply in replies[:count] if reply["answer"]] or replies[:1]
-    for reply in answered:
-        totals[answer_given(reply)] += weight(reply)
-    return max(answered, key=lambda reply: totals[answer_given(reply)]), count
+    return max(by_answer(answered), key=lambda alike: sum(map(weight, alike)))[0], count
 
 
 def main() -> None:

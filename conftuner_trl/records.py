@@ -75,6 +75,8 @@ class Record(TypedDict, total=False):
     cue_added: bool
     # From grading.
     graded_by: str
+    graded_answer: str | None
+    answer_unclear: bool
     was_graded: bool  # so a `correct` of None is a grader's verdict, and no gap to fill
     correct: bool | None
     fields: dict[str, FieldRating]

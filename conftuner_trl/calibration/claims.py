@@ -6,7 +6,7 @@ Only citation marks are known in every language. The phrases are English, and wh
 import re
 
 from conftuner_trl.metrics.words import words_of
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.thoughts import after_thinking
 
 
 def _any_of(*forms: str) -> re.Pattern[str]:

@@ -217,6 +217,8 @@ def grade_file(args: argparse.Namespace) -> None:
     if picked:
         print(f"auto grades {picked}.")
     print(f"{right} right, {wrong} wrong and {ungraded} ungraded, written to {args.output}.{causes}")
+    if unclear := sum(record["correct"] is None and "answer_unclear" in record for record in records):
+        print(f"No rule can tell which answer {unclear} of the replies gave. Label those, or use --grader judge.")
 
 
 def score_file(args: argparse.Namespace) -> None:

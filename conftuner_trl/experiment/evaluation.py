@@ -11,7 +11,8 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.rater import Rater
 from conftuner_trl.experiment.splits import Split
-from conftuner_trl.grading import grade, grade_ungraded, read_response
+from conftuner_trl.grading import grade_ungraded, read_response
+from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.answering import (
     add_logprobs,
@@ -36,8 +37,13 @@ def starting_replies(untuned: RecordsByMethod) -> list[Record]:
     return next(iter(untuned.values()))
 
 
-def graded_answers(model: Writer, split: Split, label: str | None, sampling: Sampling | None = None) -> list[Record]:
-    """The model's graded reply to each question. `label` names the progress bar. Any `sampling` draws one."""
+def graded_answers(
+    model: Writer, reader: LocalModel, split: Split, label: str | None, sampling: Sampling | None = None
+) -> list[Record]:
+    """The model's graded reply to each question. `label` names the progress bar. Any `sampling` draws one.
+
+    The `reader` says which answer an unclear reply gave. It is the `model` itself, if that runs in this process.
+    """
     replies = map_across_processes(
         lambda part: answer(model, split.prompt, part, split.max_new_tokens, label, sampling, split.first_limit),
         split.records,
@@ -45,13 +51,13 @@ def graded_answers(model: Writer, split: Split, label: str | None, sampling: Sam
     as_numbers = (parse_reply(reply["response"] or "").confidence is not None for reply in replies)
     if split.prompt.scale == "words" and (count := sum(as_numbers)):
         print_main(f"{label}: {count} of {len(replies)} replies gave a number, which is read as the nearest word.")
-    return _graded(split, replies)
+    return _graded(reader, split, replies)
 
 
-def _graded(split: Split, records: list[Record]) -> list[Record]:
+def _graded(reader: LocalModel, split: Split, records: list[Record]) -> list[Record]:
     """A grade that a record already has is kept."""
     ungraded = [record for record in records if record.get("correct") is None]
-    graded = iter(map_across_processes(lambda part: grade(part, split.grader, split.prompt.scale), ungraded))
+    graded = iter(map_across_processes(lambda part: split.grade(part, reader), ungraded))
     return [next(graded) if record.get("correct") is None else record for record in records]
 
 
@@ -81,9 +87,9 @@ class Evaluator:
             return map_across_processes(lambda part: self._own_prompt_answers(split, part, label), split.records)
         if split.answered:
             logged = [read_response(record, split.prompt.scale) | {"cue_added": False} for record in split.records]
-            records = _graded(split, logged)
+            records = _graded(self.base, split, logged)
         else:
-            records = graded_answers(self.answerer, split, label)
+            records = graded_answers(self.answerer, self.base, split, label)
             if self.answerer is self.base:
                 return records
         return map_across_processes(lambda part: add_logprobs(self.base, split.prompt, part, label), as_logged(records))
@@ -93,7 +99,7 @@ class Evaluator:
         rater, done = Rater(self.base, split.spec), []
         for chunk in in_chunks(records, label):
             replied = answer_missing(self.answerer, split.prompt, chunk, split.max_new_tokens, split.first_limit)
-            graded = grade_ungraded(replied, split.grader, split.prompt.scale)
+            graded = grade_ungraded(replied, split.grader, split.prompt.scale, ModelClarifier(self.base, split.prompt))
             done += as_logged(graded) if split.spec.is_verifier else rater.untuned(graded)
             self.base.forget(frozen=False)
         return done
@@ -131,7 +137,7 @@ class Evaluator:
         rater = Rater(model, replace(split.spec, parts=saved.parts), calibration)
         answers_anew = split.gradable and not split.spec.keeps_replies
         if answers_anew:
-            replies = graded_answers(model, split, f"{split.name}, tuned model", sampling)
+            replies = graded_answers(model, model, split, f"{split.name}, tuned model", sampling)
             if self.tone_judge:
                 return {"tuned": _by_tone(self.tone_judge, replies)}
         else:  # the model rates the starting replies, which `base` holds if they are at hand

@@ -65,9 +65,7 @@ class Experiment:
         self.spec = recipe.spec(chosen.usual, (chosen.train or chosen.evaluation)[0].records)
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
         self._given_template = tokenizer.chat_template
-        if isinstance(tokenizer.chat_template, str) and not (
-            self.spec.prompt.from_application and self.spec.activated or run.adapter
-        ):
+        if not (self.spec.prompt.from_application and self.spec.activated or run.adapter):
             tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None

@@ -14,8 +14,9 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
-from conftuner_trl.prompting.replies import after_thinking, is_data
+from conftuner_trl.prompting.replies import is_data
 from conftuner_trl.prompting.sentences import split_sentences
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
 

@@ -56,6 +56,8 @@ class Sets:
         about: Record = {"row_task": entry.task_name}
         if entry.weight != 1:
             about["row_weight"] = entry.weight
+        # `auto` goes by the whole file, so that its training and held-out rows are graded by one rule.
+        whole = list(questions.reading.records.values()) if questions.reading else records
         return Split(
             questions.name,
             questions.source,
@@ -66,8 +68,8 @@ class Sets:
             spec,
             first_limit,
             entry.answers_per_question or run.answers_per_question,
-            judge() if grader == "judge" else get_grader(grader, run, records),
-            describe_auto(records) if grader == "auto" else "",
+            judge() if grader == "judge" else get_grader(grader, run, whole),
+            describe_auto(records, whole) if grader == "auto" else "",
             fingerprint([rows, spec.prompt.to_dict(), grader_identity(grader, run), first_limit]),
         )
 

@@ -1,9 +1,12 @@
 """A set of questions together with the way that they are asked and graded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from conftuner_trl.grading import Grader
+from conftuner_trl.grading import Grader, grade
+from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.kinds import Spec
+from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import Record
 
@@ -39,6 +42,10 @@ class Split:
     grader: Grader
     auto_rules: str
     fingerprint: str
+
+    def grade(self, replies: Sequence[Record], reader: LocalModel) -> list[Record]:
+        """The replies with their grades. Where a rule can't tell which answer one gave, the `reader` says."""
+        return grade(replies, self.grader, self.prompt.scale, ModelClarifier(reader, self.prompt))
 
     @property
     def prompt(self) -> Prompt:

@@ -4,12 +4,12 @@ import importlib
 import runpy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.grading.candidates import Clarifier
 from conftuner_trl.grading.judge import Judge
-from conftuner_trl.grading.rules import RULES, AnswerKey, pick_rule
+from conftuner_trl.grading.rules import RULES, AnswerKey, RuleGrader, pick_rule
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.prompting.replies import is_cut_short, parse_reply
 from conftuner_trl.records import Record, accepted, has_reply, is_gradable, without
@@ -39,7 +39,7 @@ def get_grader(
         ]:
             fix = "`expected` must be a JSON object" if grader == "json" else "it expects a JSON object. Use json"
             raise ConfTunerError(f"{grader} can't grade the row with id {mismatched[0].get('id')}: {fix}.")
-        return partial(_apply_rules, grader, AnswerKey.of(questions) if questions else None)
+        return RuleGrader(grader, AnswerKey.of(questions) if questions else None)
     function = _import(grader) if isinstance(grader, str) else grader
 
     def call(record: Record) -> bool | None:
@@ -55,14 +55,9 @@ def get_grader(
     return lambda records: [{"correct": call(record)} for record in records]
 
 
-def _apply_rules(name: str, key: AnswerKey | None, records: Sequence[Record]) -> list[Record]:
-    key = key or AnswerKey.of(records)
-    return [RULES[pick_rule(record, key) if name == "auto" else name](record, key) for record in records]
-
-
-def describe_auto(questions: Sequence[Record]) -> str:
-    """Which rules `auto` picks for a file, such as "3 by number, 1 by match". Empty if it has nothing to grade."""
-    key = AnswerKey.of(questions)
+def describe_auto(questions: Sequence[Record], whole_file: Sequence[Record] = ()) -> str:
+    """Which rules `auto` picks for a file, or for those `questions` of it, such as "3 by number, 1 by match"."""
+    key = AnswerKey.of(whole_file or questions)
     picked = Counter(pick_rule(record, key) for record in questions if is_gradable(record))
     return ", ".join(f"{count} by {name}" for name, count in picked.most_common())
 
@@ -90,17 +85,23 @@ def grader_identity(name: str, roles: Roles) -> str:
     return name + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
 
 
-def grade(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
+def grade(
+    records: Sequence[Record], grader: Grader, scale: str = "percent", clarify: Clarifier | None = None
+) -> list[Record]:
     """The records with `answer`, `confidence` and `correct`.
 
     A confidence that they already have is kept. So is the grade, if any, of a row that has nothing to grade by, or
-    whose reply was cut short of its answer.
+    whose reply was cut short of its answer. Where a rule can't tell which answer a reply gave, a model says so through
+    `clarify`. Without one, the row is left ungraded.
     """
-    graded = [without(read_response(record, scale), "judge_failure") for record in records]
+    graded = [
+        without(read_response(record, scale), "judge_failure", "graded_answer", "answer_unclear") for record in records
+    ]
     for record in graded:
         record["correct"] = None if _can_grade(record) else record.get("correct")
     gradable = [record for record in graded if has_reply(record) and _can_grade(record)]
-    for record, verdict in zip(gradable, grader(gradable), strict=True):
+    verdicts = grader(gradable, clarify) if isinstance(grader, RuleGrader) else grader(gradable)
+    for record, verdict in zip(gradable, verdicts, strict=True):
         record |= without(verdict, *(key for key, value in verdict.items() if value is None))
     return graded
 
@@ -109,11 +110,14 @@ def _can_grade(record: Record) -> bool:
     return is_gradable(record) and not is_cut_short(record)
 
 
-def grade_ungraded(records: Sequence[Record], grader: Grader, scale: str = "percent") -> list[Record]:
+def grade_ungraded(
+    records: Sequence[Record], grader: Grader, scale: str = "percent", clarify: Clarifier | None = None
+) -> list[Record]:
     """The records with a grade where they had none, and one for each field. All else in them stays as it is."""
     graded = list(records)
     needed = [i for i, record in enumerate(records) if record.get("correct") is None or "expected" in record]
-    for i, new in zip(needed, grade([without(records[i], "fields") for i in needed], grader, scale), strict=True):
+    regraded = grade([without(records[i], "fields") for i in needed], grader, scale, clarify)
+    for i, new in zip(needed, regraded, strict=True):
         old, verdicts = records[i], new.get("fields", {})
         graded[i] = new | {"confidence": old.get("confidence")}
         if old.get("correct") is not None:

@@ -10,7 +10,7 @@ from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.prompting.final_answer import final_answer
 from conftuner_trl.prompting.prompts import OwnPrompt
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import Record, accepted, shown_question
 
 _GRADE = (

@@ -6,7 +6,6 @@ from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 
 from conftuner_trl.grading.words import ARTICLES, MONTHS, PUNCTUATION, words
-from conftuner_trl.grading.yesno import is_yes_or_no, yesno
 
 # Words that a reference can be stated without.
 _FILLERS = ARTICLES | set(
@@ -40,8 +39,6 @@ _LONG_WORD, _ALIKE = 6, 0.85
 
 def match(answer: str, references: Sequence[str], question: str = "") -> bool:
     """Whether the answer states a reference, without plainly denying it or offering other guesses beside it."""
-    if references and all(map(is_yes_or_no, references)):
-        return yesno(answer, references)
     if any(answer.strip().casefold() == reference.strip().casefold() != "" for reference in references):
         return True
     said, asked = words(answer), set(words(question)) - _FILLERS
@@ -109,6 +106,12 @@ def _places(said: list[str], wanted: list[str], asked: set[str]) -> list[int]:
     # Of a word's several places, the one nearest to the rarest word's.
     anchor = min(found.values(), key=len)[-1]
     places = sorted(min(at, key=lambda i: abs(i - anchor)) for at in found.values())
+    if (
+        all(key[-1].isdigit() for key in keys)
+        and "and" not in wanted
+        and list(map(said.__getitem__, places)) != [*found]
+    ):
+        return []  # a score of 5-3 is not one of 3-5
     spread = places[-1] - places[0] - len(wanted)
     if len(found) == len(keys):
         return places if spread <= _BARE_WORDS or "and" in wanted else []

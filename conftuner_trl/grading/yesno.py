@@ -1,12 +1,14 @@
-"""The `yesno` grader."""
+"""Find the yes or no that a reply gives."""
 
 import re
-from collections.abc import Sequence
 
+from conftuner_trl.grading.candidates import Candidates, boxed, declines
 from conftuner_trl.grading.words import fold
+from conftuner_trl.prompting.final_answer import final_answer
 
-_YES_NO = {"yes": True, "true": True, "no": False, "false": False}
+_YES_NO = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 _CLAUSE_STARTS = r"(?:it|he|she|they|we|you|i|the|a|an|there|that|this|not|because|since|as)\b"
+_BOTH = re.compile(r"\b(?:yes|no|true|false) ?(?:or|and|/) ?(?:yes|no|true|false)\b", re.I)
 
 
 def is_yes_or_no(text: str) -> bool:
@@ -14,21 +16,22 @@ def is_yes_or_no(text: str) -> bool:
     return text.strip(" .").casefold() in _YES_NO
 
 
-def read_yes_no(text: str) -> bool | None:
-    """The yes or no that the text gives, or None if it gives neither or both."""
+def read_yes_no(text: str) -> str | None:
+    """The `yes` or `no` that the text opens with, or that closes a clause of it. None for neither or both."""
     text = fold(text).strip(" \n*_`\"'")
-    if re.search(r"\b(?:yes|no|true|false) ?(?:or|and|/) ?(?:yes|no|true|false)\b", text):
-        return None
     # "No" also opens a phrase, as in "No other planet", so it counts only before a pause or a new clause.
-    opens = rf"(yes|true|false|no(?![- ](?!{_CLAUSE_STARTS})\w))\b"
-    if first := re.match(opens, text):
+    if not _BOTH.match(text) and (first := re.match(rf"(yes|true|false|no(?![- ](?!{_CLAUSE_STARTS})\w))\b", text)):
         return _YES_NO[first[1]]
-    closing = re.findall(r"(\bnot |n't )?\b(yes|true|false|no)\b(?=[*_\"']*\s*(?:[.,;!]|$))", text)
-    verdicts = {_YES_NO[word] != bool(denied) for denied, word in closing}
-    return verdicts.pop() if len(verdicts) == 1 else None
+    closing = re.findall(r"(\bnot |n't )?\b(yes|true|false|no)\b(?=[*_\"'}]*\s*(?:[.,;!]|$))", _BOTH.sub("", text))
+    verdicts = {(_YES_NO[word] == "yes") != bool(denied) for denied, word in closing}
+    return None if len(verdicts) != 1 else "yes" if verdicts.pop() else "no"
 
 
-def yesno(answer: str, references: Sequence[str]) -> bool:
-    """Whether the answer gives the reference's yes or no."""
-    verdict = read_yes_no(answer)
-    return verdict is not None and any(verdict == read_yes_no(reference) for reference in references)
+def find_yes_no(answer: str, question: str) -> Candidates:
+    """The yes or no that the reply settles on. A reply that has neither word may still mean one."""
+    for part in (boxed(answer), final_answer(answer), answer):
+        if part and (word := read_yes_no(part)):
+            return Candidates.only(word)
+    if not answer.strip() or _BOTH.match(answer.strip(" *")) or declines(answer):
+        return Candidates()
+    return Candidates({" yes": "yes", " no": "no"}, f'So my answer to "{question}", as yes or no, is')

@@ -113,7 +113,7 @@ def _samples(experiment: Experiment) -> list[Record]:
     for split in (split for split in experiment.train if split.answers_per_question > 1):
         usually_asked = replace(split, records=[without(record, "row_opening") for record in split.records])
         sampling = Sampling(split.answers_per_question - 1, VOTE_TEMPERATURE, seed=experiment.recipe.training.seed)
-        for samples in sampled_answers(experiment.answerer, usually_asked, sampling):
+        for samples in sampled_answers(experiment.answerer, experiment.base, usually_asked, sampling):
             distinct = {sample["response"]: sample | {"row_origin": Origin.SAMPLED} for sample in labelled(samples)}
             kept += _with_source(split, list(distinct.values()))
             drawn += len(samples)

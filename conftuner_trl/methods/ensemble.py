@@ -20,7 +20,8 @@ class Ensemble(Method):
         """Sample each evaluation question, and combine its samples."""
         sampling, results = experiment.recipe.baseline.sampling(experiment.recipe.training.seed), {}
         for split in experiment.evaluation:
-            samples = [record for group in sampled_answers(experiment.answerer, split, sampling) for record in group]
+            groups = sampled_answers(experiment.answerer, experiment.base, split, sampling)
+            samples = [record for group in groups for record in group]
             combined = list(map(combine, by_question(with_cue(experiment.base, split, samples), sampling)))
             results[split.name] = {"ensemble": combined} | untuned[split.name]
         return results

@@ -29,7 +29,8 @@ from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import ProsePrompt
-from conftuner_trl.prompting.replies import after_thinking, without_stated_confidence
+from conftuner_trl.prompting.replies import without_stated_confidence
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.storage import write_records
 
 # By (right, accepted).
@@ -73,7 +74,7 @@ def _examples(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]
     for split in experiment.train:
         limit = baseline.sample_max_new_tokens or split.max_new_tokens
         split = replace(split, spec=replace(split.spec, prompt=ProsePrompt.like(split.prompt), max_new_tokens=limit))
-        sampled = sampled_answers(experiment.answerer, split, baseline.sampling(seed))
+        sampled = sampled_answers(experiment.answerer, experiment.base, split, baseline.sampling(seed))
         check_enough_graded([record for group in sampled for record in group], experiment.recipe.run.max_failed_share)
         for record, group in zip(split.records, sampled, strict=True):
             prompt_ids = encoder.prompt(split.prompt.messages(record))

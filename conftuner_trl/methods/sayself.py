@@ -82,7 +82,13 @@ class SaySelf(Method):
                 spec=replace(split.spec, max_new_tokens=recipe.baseline.sample_max_new_tokens or split.max_new_tokens),
             )
             targets = sampled_targets(
-                experiment.answerer, split, sampling, self.embedder, recipe.baseline.cluster_threshold, max_failed_share
+                experiment.answerer,
+                experiment.base,
+                split,
+                sampling,
+                self.embedder,
+                recipe.baseline.cluster_threshold,
+                max_failed_share,
             )
             reflected = map_across_processes(lambda part: reflect(self.strong, part), targets)
             check_enough_graded(reflected, max_failed_share)
@@ -90,7 +96,7 @@ class SaySelf(Method):
                 line = get_scale(split.prompt.scale).write(target["confidence"])
                 text = f"{target['chain']}\nReflection: {target['reflection']}\n{line}"
                 asked = encoder.prompt(split.prompt.messages(target))
-                reply = [*encoder.text(text.removeprefix(encoder.opening)), encoder.tokenizer.eos_token_id]
+                reply = [*encoder.written(text), encoder.tokenizer.eos_token_id]
                 rows.append({"input_ids": asked + reply, "labels": [_NOT_TRAINED] * len(asked) + reply})
                 readable.append({"question": target["question"], "response": text})
         if not rows:
@@ -124,7 +130,7 @@ def _cued_replies(experiment: Experiment, supervised: str, cue: list[int]) -> li
     for split in experiment.train:
         count = math.ceil(recipe.baseline.rl_questions / len(experiment.train))
         split = replace(split, records=sample(split.records, count, recipe.training.seed))
-        records = graded_answers(model, split, f"{split.name}, answers for RL")
+        records = graded_answers(model, model, split, f"{split.name}, answers for RL")
         check_enough_graded(records, recipe.run.max_failed_share)
         for record in labelled(records):
             asked, body = reply_tokens(model, split.prompt, record)

@@ -9,7 +9,6 @@ from accelerate import PartialState
 from conftuner_trl.distributed import gather_from_each
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment.splits import Split
-from conftuner_trl.grading import grade
 from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.samples import by_question
 from conftuner_trl.metrics.diagnosis import check_enough_graded
@@ -17,7 +16,9 @@ from conftuner_trl.metrics.scores import Array
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.loading import device
-from conftuner_trl.prompting.replies import after_thinking, parse_reply
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import Record, has_reply
 
 _SHOWN_CLUSTERS = 5
@@ -67,7 +68,13 @@ def targets(samples: Sequence[Sequence[Chain]], groups: Sequence[list[list[int]]
 
 
 def sampled_targets(
-    model: Writer, split: Split, sampling: Sampling, embedder: Any, threshold: float, max_failed_share: float
+    model: Writer,
+    reader: LocalModel,
+    split: Split,
+    sampling: Sampling,
+    embedder: Any,
+    threshold: float,
+    max_failed_share: float,
 ) -> list[Chain]:
     """Each process takes its own questions from sampling to targets, so that the many samples are never gathered."""
     state = PartialState()
@@ -85,7 +92,7 @@ def sampled_targets(
         groups = [clusters(embed([r["chain"] for r in chains]), threshold) for chains in samples]
 
         def mark(heads: list[Chain]) -> list[Chain]:
-            graded = grade(cast(list[Record], heads), split.grader, split.prompt.scale)
+            graded = split.grade(cast(list[Record], heads), reader)
             marked.extend(graded)
             return cast(list[Chain], graded)
 

@@ -18,7 +18,7 @@ _JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or 
 _CHUNK_ROWS = 256
 _OF_A_REPLY = (
     *("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "response_ids", "fields", "tool_calls"),
-    *("sentences", "wrong_spans"),
+    *("sentences", "wrong_spans", "graded_answer", "answer_unclear"),
     *("logprob", "mean_logprob", "least_logprob", "token_logprobs", "logprobs_of", "calibrated"),
 )
 

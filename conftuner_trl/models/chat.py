@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.prompting.replies import is_thinking
+from conftuner_trl.prompting.thoughts import is_thinking
 from conftuner_trl.records import Message
 
 

@@ -13,6 +13,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from conftuner_trl.engine.budgets import decoded_rows
 from conftuner_trl.engine.decoding import Continuation, decode, decode_padded
+from conftuner_trl.engine.endings import Endings
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import TokenTree, batches, shared_prefix
@@ -137,10 +138,31 @@ class LocalModel:
     ) -> list[float]:
         """P(word) / (P(word) + P(other)) for the start of each reply, with any thinking skipped."""
         options = [self.encoder.text(text, after="\n")[0] for text in (word, other)]
-        closing = self.encoder.text("\n</think>\n\n") if self.encoder.opening else []
+        closing = self.encoder.written("")
         prompts = [self.encoder.prompt(messages) + closing for messages in conversations]
         queries = [(tokens, [(len(tokens) - 1, token) for token in options]) for tokens in prompts]
         return [0.5 + math.tanh((first - second) / 2) / 2 for first, second in self.logprobs(queries, label)]
+
+    def likeliest(self, queries: Sequence[tuple[list[int], list[list[int]]]]) -> list[int]:
+        """For each text and its possible endings, as tokens, the ending that decoding among only those would write.
+
+        Any activated LoRA is off. The pass starts from the keys and values that answering left.
+        """
+
+        @torch.no_grad()
+        def compute(missing: list[Any]) -> Iterator[tuple[int, int]]:
+            prefix = shared_prefix([tokens for tokens, _ in missing])
+            forward = CachedForward(self.model, prefix, fast=self.fast, reuse=Reuse(self.reuse.store))
+            trees = [Endings(*query) for query in missing]
+            for batch in forward.batches([tree.tree for tree in trees]):
+                keep = [trees[i].forks for i in batch]
+                with self.model.disable_adapter() if self.activated else nullcontext():
+                    logits = forward.logits(self.model, [trees[i].tree for i in batch], keep)
+                for i, own in zip(batch, logits.split(list(map(len, keep))), strict=True):
+                    yield i, trees[i].likeliest(own)
+
+        source = replace(self.source, adapter=None) if self.activated else self.source
+        return cached(self.cache_dir, [self._identity(source), "likeliest"], queries, compute)
 
     def logprobs(self, queries: Sequence[Query], label: str | None = None) -> list[list[float]]:
         """For each query, the log-probabilities that it asks for."""

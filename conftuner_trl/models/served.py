@@ -22,7 +22,7 @@ from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.levels import Levels, LevelTree
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import Message
 from conftuner_trl.rows.layout import slot_prompts
 from conftuner_trl.rows.row import LabelledRow

@@ -12,11 +12,11 @@ from jinja2 import TemplateError
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.prompting.prompts import Prompt
+from conftuner_trl.prompting.thoughts import END_THINK, KNOWN_TAGS, THINK, ThoughtTags
 from conftuner_trl.prompting.tools_as_text import ToolSupport, with_definitions
 from conftuner_trl.records import Message
 
 _BREAK = "\U0010fffd"
-_THINKING = "<think>\n"
 # The date that Llama's templates write when they are told none.
 _FIXED_DATE = datetime(2024, 7, 26)
 # `split_special_tokens` changes the tokenizer itself, so threads take turns with it.
@@ -29,8 +29,11 @@ class ChatEncoder:
     Rendering a finished assistant turn instead would not give what generation sees: some templates then drop the
     system message, trim a trailing space or leave out a thinking block.
 
-    Unless conversations must reach the model `as_given`, a template that refuses a system message gets its text in the
-    first user turn.
+    A template that ignores a system message gets its text in the first user turn. So does one that refuses it, unless
+    conversations must reach the model `as_given`.
+
+    Where a model's thought tags are special tokens, or of a form of its own, a decoded reply has `<think>` and
+    `</think>` in their place.
     """
 
     def __init__(
@@ -46,12 +49,15 @@ class ChatEncoder:
         added = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._tags = tags = ThoughtTags.of(self.render, added)
+        special = {token: tokenizer.added_tokens_decoder[token].content for token in self._special}
+        self._in_tags = {token: text for token, text in special.items() if text in tags.start or text in tags.end}
+        self._has_own_tags = bool(self._in_tags) or KNOWN_TAGS.get(tags.start) != tags.end
         # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
-        opened = self.render([{"role": "user", "content": "?"}]).rstrip().endswith(_THINKING.strip())
-        self.opening = _THINKING if opened else ""
-        self._takes_system = True
+        asked = {"role": "user", "content": "?"}
+        self.opening = f"{THINK}\n" if self.render([asked]).rstrip().endswith((tags.start, THINK)) else ""
         try:
-            self.render([{"role": "system", "content": "?"}, {"role": "user", "content": "?"}])
+            self._takes_system = _BREAK in self.render([{"role": "system", "content": _BREAK}, asked])
         except ConfTunerError:
             self._takes_system = as_given
 
@@ -68,10 +74,15 @@ class ChatEncoder:
         """The messages in a form that the template takes. Calls and results that it can't show are written as text."""
         if any(turn.get("tool_calls") or turn["role"] == "tool" for turn in messages):
             messages = self._tool_support.fitted(messages)
-        if self._takes_system or len(messages) < 2 or messages[0]["role"] != "system":
+        if self._takes_system:
             return list(messages)
-        system, first, *rest = messages
-        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        turns: list[Message] = []
+        for turn in reversed(messages):  # each system message goes into the user's turn that follows it
+            if turn["role"] == "system" and turns and turns[-1]["role"] == "user":
+                turns[-1] = turns[-1] | {"content": f"{turn['content']}\n\n{turns[-1]['content']}"}
+            else:
+                turns.append(turn | {"role": "user"} if turn["role"] == "system" and len(messages) > 1 else turn)
+        return turns[::-1]
 
     def render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
         """The chat template's text for the messages, which ends where the reply starts if they are `to_answer`."""
@@ -147,9 +158,20 @@ class ChatEncoder:
             if written != answered and tool_calls[0]["function"]["name"] in written:
                 tokens = self._encode(written.rstrip())
                 return tokens[:-1] if tokens[-1] in self._special else tokens
+        return self.written(text)
+
+    def written(self, text: str) -> list[int]:
+        """The tokens with which the model would write that reply, with its own tags around any thought."""
         if self.opening and "think>" not in text:  # a log or a server has dropped the thought that the prompt opens
-            text = f"\n</think>\n\n{text}"
-        return self.text(text.removeprefix(self.opening))
+            text = f"\n{END_THINK}\n\n{text}"
+        text = text.removeprefix(self.opening)
+        if not self._has_own_tags:
+            return self.text(text)
+        thought, closes, answer = text.partition(END_THINK)
+        if not (closes and (self.opening or thought.startswith(THINK))):
+            return self._tokens(self._tags.no_thought, False) + self.text(text)
+        start, end = (self._tokens(tag, False) for tag in ("" if self.opening else self._tags.start, self._tags.end))
+        return [*start, *self.text(thought.removeprefix(THINK)), *end, *self.text(answer)]
 
     def text(self, text: str, after: str = "") -> list[int]:
         """The tokens of `text` where it follows `after`, which keeps a tokenizer from adding a leading space."""
@@ -166,8 +188,15 @@ class ChatEncoder:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The reply that generated `tokens` spell."""
+        kept = [token for token in tokens if token not in self._special or token in self._in_tags]
         with _TOKENIZER_LOCK:
-            text = self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            text = self.tokenizer.decode(
+                kept, skip_special_tokens=not self._in_tags, clean_up_tokenization_spaces=False
+            )
+        if self._has_own_tags:
+            text = self._tags.standardised(text)
+            for leftover in set(self._in_tags.values()) - {THINK, END_THINK}:
+                text = text.replace(leftover, "")
         return self.opening + text
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
@@ -193,18 +222,18 @@ class ChatEncoder:
         A text has many tokenizations, so the `generated` tokens are kept as far as they spell it.
         """
         line = body + "\n"
-        if self.opening and "think>" not in body:  # a log or a server has dropped the thought that the prompt opens
-            line = f"{self.opening}\n</think>\n\n{line}"
         for end in range(len(generated or ()), 0, -1):
             kept = list((generated or ())[:end])
             spelled = self.decode(kept)
             if line.startswith(spelled) and spelled != self.decode(kept[:-1]):
                 return kept + self.text(line[len(spelled) :], after="0")
-        return self.text(line.removeprefix(self.opening))
+        return self.written(line)
 
 
-def with_fixed_date(template: str) -> str:
-    """The chat template with a fixed date wherever it would write today's, which would change the prompt daily."""
+def with_fixed_date(template: Any) -> Any:
+    """The chat template, or each of several by name, with a fixed date for today's, which changes the prompt daily."""
+    if not isinstance(template, str):
+        return template and {name: with_fixed_date(text) for name, text in template.items()}
     today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(today, lambda found: found[1] + _FIXED_DATE.strftime(found[2]) + found[1], template)
 

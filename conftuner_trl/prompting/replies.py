@@ -8,11 +8,17 @@ from typing import Any
 from conftuner_trl.prompting.final_answer import corrected_answer
 from conftuner_trl.prompting.json_replies import Structure, calls_in, json_object, json_values
 from conftuner_trl.prompting.scales import SCALES
+from conftuner_trl.prompting.thoughts import after_thinking, is_thinking
 
 _MARKUP = r"[*_`]{0,4}"
-_CUE = re.compile(rf"[*_`(\[]{{0,4}}(?<![^\W_])confidence(?: level| score)?{_MARKUP}[ \t]*[:=：]{_MARKUP}", re.I)
-_THINKING_ENDS = ("</think>", "</thinking>", "[/THINK]")
-_THINKING_STARTS = ("<think>", "<thinking>", "[THINK]")
+# The cue may name its scale, as in "Confidence (0-100):".
+_CUE = re.compile(
+    rf"[*_`(\[]{{0,4}}(?<![^\W_])confidence(?: level| score)?(?: ?\((?:[01] ?(?:[-–]|to) ?(?P<top>\d{{1,3}}))?%?\))?"
+    rf"{_MARKUP}[ \t]*[:=：]{_MARKUP}",
+    re.I,
+)
+# Another cue, but only on the last line and after a labelled answer: elsewhere it may be what was asked for.
+_PROBABILITY = re.compile(rf"^{_MARKUP}probability{_MARKUP}:{_MARKUP}(?=[^\n]{{1,12}}\s*\Z)", re.I | re.M)
 _LOOP_CHARACTERS, _LOOP_REPEATS = 60, 3
 # Maths that is set off on lines of its own.
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.S)
@@ -27,10 +33,12 @@ _VALUE = re.compile(
 # What follows a number in a line of working. One with no unit may also count something, as in "20 candies".
 _ARITHMETIC = re.compile(r"[ \t]*(?:[-+*x×÷=]|of)[ \t]*\$?\d")
 _COUNTED = re.compile(r"[ \t]+(?!(?:as|based|because|but|given|since)\b)[^\W\d_]")
-_LABEL = re.compile(rf"(?:(?<![^\W_])answer{_MARKUP}[ \t]*[:：]|^A:|^####(?= *[-$\d])){_MARKUP}", re.I | re.M)
+_LABEL = re.compile(
+    rf"(?:(?<![^\W_])answer{_MARKUP}[ \t]*[:：]|^A:|^{_MARKUP}guess{_MARKUP}:|^####(?= *[-$\d])){_MARKUP}", re.I | re.M
+)
 # What may stand around JSON: a code fence, or a chat template's tags for a call.
 _WRAPPING = re.compile(r"(?:\s|```(?:json)?|</?\|?\w+\|?>|\[TOOL_CALLS\])*+", re.I)
-_NEXT_QUESTION = re.compile(rf"^{_MARKUP}(?:question|q){_MARKUP}:", re.I | re.M)
+_NEXT_QUESTION = re.compile(rf"^{_MARKUP}(?:(?:question|q)(?: ?[2-9])?|user|human){_MARKUP}:", re.I | re.M)
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,10 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
         return Reply(response.rstrip(), *stated, is_labelled=True)
     if is_data(text):
         return Reply(response.rstrip(), text.strip(), None)
-    if (first := _CUE.search(text) or _LABEL.search(text)) and (run_on := _NEXT_QUESTION.search(text, first.end())):
-        text = text[: run_on.start()]
+    text = _before_invented_question(text)
 
-    cues = list(_CUE.finditer(text))
     labels = list(_LABEL.finditer(text.partition("\nReflection:")[0]))  # SaySelf's reflection quotes other answers
+    cues = list(_CUE.finditer(text)) or list(_PROBABILITY.finditer(text, labels[-1].end() + 2) if labels else ())
     start = labels[-1].end() if labels else 0
     end = next((cue.start() for cue in cues if cue.start() >= start), len(text))
     answer = text[start:end].strip()
@@ -75,9 +82,25 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     elif cues and not answer:  # the confidence came first, and the answer has no label
         answer, end = text[cues[-1].end() :].partition("\n")[2], len(text)
     # The word may come up again, as in "Reason for my confidence: ...".
-    values = (found for cue in reversed(cues) if (found := _VALUE.match(text, cue.end())) and not _is_working(found))
-    confidence = _read_value(next(values, None), scale)
+    values = (
+        _read_value(found, scale, cue.groupdict().get("top"))
+        for cue in reversed(cues)
+        if (found := _VALUE.match(text, cue.end())) and not _is_working(found)
+    )
+    confidence = next(values, None)
     return Reply((thought + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence, bool(labels))
+
+
+def _before_invented_question(text: str) -> str:
+    """The text up to a question that the model went on to ask itself, once it had answered.
+
+    A question that opens the reply, or follows a line that ends in a colon, only repeats what was asked.
+    """
+    questions = list(_NEXT_QUESTION.finditer(text))
+    if questions and text[: questions[0].start()].rstrip("*_ \t\r\n")[-1:] in ("", ":"):
+        answered = _CUE.search(text) or _LABEL.search(text)
+        questions = [found for found in questions if answered and found.start() > answered.start()]
+    return text[: questions[0].start()] if questions else text
 
 
 def is_cut_short(record: Mapping[str, Any]) -> bool:
@@ -85,28 +108,6 @@ def is_cut_short(record: Mapping[str, Any]) -> bool:
     text = record.get("response") or ""
     is_looping = len(text) >= _LOOP_CHARACTERS and text.count(text[-_LOOP_CHARACTERS:]) >= _LOOP_REPEATS
     return record.get("reply_failure") == "cut_off" or (record.get("hit_token_limit") is True and not is_looping)
-
-
-def after_thinking(text: str) -> str:
-    """The text after any thinking block."""
-    outside = _outside_json(text)
-    return text[max((outside.rfind(end) + len(end) for end in _THINKING_ENDS if end in outside), default=0) :]
-
-
-def is_thinking(text: str) -> bool:
-    """Whether the text ends inside a thinking block."""
-    rest = _outside_json(after_thinking(text))
-    return any(start in rest for start in _THINKING_STARTS)
-
-
-def _outside_json(text: str) -> str:
-    """The text with its JSON blanked out, since a tag inside a string is only text."""
-    if not any(tag in text for tag in (*_THINKING_STARTS, *_THINKING_ENDS)):
-        return text
-    characters = list(text)
-    for found in json_values(text):
-        characters[found.start : found.end] = " " * (found.end - found.start)
-    return "".join(characters)
 
 
 def structure_of(response: str) -> Structure:
@@ -145,7 +146,7 @@ def _is_working(found: re.Match[str]) -> bool:
     return bool(_ARITHMETIC.match(text, end) or (is_bare and (is_money or _COUNTED.match(text, end))))
 
 
-def _read_value(found: re.Match[str] | None, scale: str) -> float | None:
+def _read_value(found: re.Match[str] | None, scale: str, named_top: str | None = None) -> float | None:
     if not found:
         return None
     words = SCALES["words"]
@@ -158,6 +159,8 @@ def _read_value(found: re.Match[str] | None, scale: str) -> float | None:
         top = int(found["total"])
     elif not found["number"].isdigit() and number <= 1:
         top = 1
+    elif named_top:
+        top = int(named_top)
     elif scale in ("0-9", "1-10"):
         top = int(scale[2:])
     elif number == 1:

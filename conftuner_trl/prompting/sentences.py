@@ -8,7 +8,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from sentencex import get_sentence_boundaries
 
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.thoughts import after_thinking
 
 # A sentence that is rated below this is shown as doubtful.
 DOUBTFUL = 0.75

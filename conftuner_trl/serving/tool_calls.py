@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from conftuner_trl.models.dialects import Json
 from conftuner_trl.prompting.json_replies import calls_in, json_values
-from conftuner_trl.prompting.replies import after_thinking
+from conftuner_trl.prompting.thoughts import after_thinking
 
 # What a template puts before its first call: a tag such as <tool_call>, a code fence, or the start of a list.
 _OPENING = re.compile(r"(?:<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\]|```(?:json)?|\[|\s){1,12}\Z")

@@ -11,6 +11,7 @@ from conftuner_trl.data.cells import read_grade, read_references
 from conftuner_trl.data.objects import as_replies
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
+from conftuner_trl.grading.rules import AnswerKey, RuleGrader
 from conftuner_trl.groups import with_groups
 from conftuner_trl.kinds import kind_of
 from conftuner_trl.prompting.encoding import ChatEncoder, end_of_turn
@@ -52,18 +53,22 @@ class CorrectnessCollator:
             tokenizer.eos_token = end_of_turn(tokenizer)
             tokenizer = ChatEncoder.for_prompt(tokenizer, self.prompt)
         self.encoder, self.levels = tokenizer, self.kind(self.prompt).levels(tokenizer)
-        self._grade = get_grader(grader)
+        self._grader, self._key = get_grader(grader), AnswerKey()
 
     def label(self, row: Mapping[str, Any]) -> bool | None:
         """The row's own label, else the grader's verdict. None if there is neither."""
         return self._graded([row])[0]["correct"]
 
     def _graded(self, rows: Sequence[Mapping[str, Any]]) -> list[Record]:
-        """They are graded together, since a grader learns the classes from all their references."""
+        """`auto` goes by the references of the first set that is graded, so a held-out set gets the same rule."""
         records = [updated(row, {"correct": read_grade(row.get("correct"))}) for row in rows]
         waiting = [i for i, record in enumerate(records) if record["correct"] is None and not record.get("was_graded")]
         asked = [records[i] | {"references": read_references(records[i].get("references"))} for i in waiting]
-        for i, record in zip(waiting, grade(asked, self._grade, self.prompt.scale), strict=True):
+        grader = self._grader
+        if isinstance(grader, RuleGrader):
+            self._key = self._key.extended(asked)
+            grader = RuleGrader(grader.name, self._key)
+        for i, record in zip(waiting, grade(asked, grader, self.prompt.scale), strict=True):
             records[i] = record | {"was_graded": True}
         return records
 

@@ -10,6 +10,7 @@ from conftuner_trl.data.tasks import Task
 from conftuner_trl.distributed import map_across_processes
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
+from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.loading import ModelSource
@@ -64,8 +65,8 @@ def answer_and_grade(
     replies = map_across_processes(
         lambda part: answer(writer, prompt, part, limit, "Answering", first_limit=first_limit), records
     )
+    graded = grade(replies, chosen, prompt.scale, ModelClarifier(writer, prompt))
     writer.unload()
-    graded = grade(replies, chosen, prompt.scale)
     check_enough_graded(graded, max_failed_share)
     # A `Dataset` that is made of them keeps only the first row's keys.
     return [{"hit_token_limit": False, "was_graded": True, **record} for record in graded]

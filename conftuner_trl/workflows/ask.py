@@ -23,6 +23,8 @@ from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
 from conftuner_trl.experiment.rater import Rater, RatingModel, SlotInputs
+from conftuner_trl.grading import Grader, grade_ungraded
+from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.metrics.drift import Traffic, drifted
 from conftuner_trl.models.answering import answer_missing, in_chunks
 from conftuner_trl.models.chat import Log, Writer
@@ -308,6 +310,11 @@ class ConfidentModel:
             return False
         # Those that don't say whose they are will do for a refit, which then learns their scale.
         return record["logprobs_of"] == self.identity if "logprobs_of" in record else is_refit
+
+    def grade(self, records: Sequence[Record], grader: Grader) -> list[Record]:
+        """The records, graded where they aren't yet. A model in this process says which answer an unclear one gave."""
+        clarify = None if self.served else ModelClarifier(self.local, self.prompt)
+        return grade_ungraded(records, grader, self.prompt.scale, clarify)
 
     def with_abstention(self, record: Record) -> Record:
         """The rated record with `abstained` and `rated_by`."""

@@ -22,7 +22,7 @@ from conftuner_trl.calibration.sentences import SentenceCalibration
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.experiment import rivals
 from conftuner_trl.experiment.rater import SlotInputs
-from conftuner_trl.grading import Grader, grade_ungraded
+from conftuner_trl.grading import Grader
 from conftuner_trl.groups import group_numbers, with_groups
 from conftuner_trl.metrics.diagnosis import check_labels_differ
 from conftuner_trl.metrics.drift import Traffic
@@ -52,7 +52,7 @@ def calibrate(model: ConfidentModel, records: Sequence[Record], grader: Grader, 
             check_setup(served, model.rater, checks)
         pairs: Pairs = []
         for chunk, inputs in model.answer_and_read(with_groups(records), "Rating", is_refit=True):
-            graded = grade_ungraded(model.rater.apply(chunk, inputs), grader, model.prompt.scale)
+            graded = model.grade(model.rater.apply(chunk, inputs), grader)
             pairs += [
                 (graded[i], slots)
                 for i, slots in inputs.items()

@@ -89,7 +89,7 @@ def cascade(
         scores: Any = [record.get(column) for record in first]
         unsure = least_confident(ranked_by(first, scores), budget, threshold)
         handed = replace(split, records=[split.records[i] for i in unsure])
-        second = graded_answers(strong, handed, f"{split.name}, strong model")
+        second = graded_answers(strong, experiment.base, handed, f"{split.name}, strong model")
         merged = replaced(first, dict(zip(unsure, second, strict=True)), "routed")
         _write(folder / f"{split.name}.routed.jsonl", partial(write_records, records=merged))
         results[split.name] = changes(merged, "routed")

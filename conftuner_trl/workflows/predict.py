@@ -7,7 +7,7 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import Reading
 from conftuner_trl.data.writing import write_table
-from conftuner_trl.grading import Grader, get_grader, grade_ungraded
+from conftuner_trl.grading import Grader, get_grader
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.outputs import writing
 from conftuner_trl.records import Record
@@ -32,7 +32,7 @@ def predict_file(
     show(reading)
     records = list(reading.records.values())
     grade: Grader = get_grader(grader, roles, records)
-    rated = grade_ungraded(model.rate_records(records, Path(file).name), grade, model.prompt.scale)
+    rated = model.grade(model.rate_records(records, Path(file).name), grade)
     with writing("predict", [output], inputs_of(file, columns)):
         write_table(output, model.with_ratings(reading, rated))
     return rated

@@ -19,7 +19,8 @@ from conftuner_trl.metrics.scores import auroc_within
 from conftuner_trl.models.chat import Sampling
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.outputs import set_aside, write_output
-from conftuner_trl.prompting.replies import after_thinking, parse_reply
+from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import Record, shown_question, updated
 from conftuner_trl.storage import write_json, write_records
 from conftuner_trl.workflows.voting import THRESHOLD, gather_votes, tally, tokens_in, weight_of
@@ -95,5 +96,6 @@ def _revised(model: LocalModel, split: Split, first: list[Record], unsure: list[
         ]
         asked.append(record | {"messages": [*turns, *again]})
     split = replace(split, records=asked)
-    revised = with_cue(model, split, graded_answers(model, split, f"{split.name}, revising"), again=model.activated)
+    revised = graded_answers(model, model, split, f"{split.name}, revising")
+    revised = with_cue(model, split, revised, again=model.activated)
     return dict(zip(unsure, revised, strict=True))

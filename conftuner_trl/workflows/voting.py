@@ -1,12 +1,11 @@
 """A vote among sampled answers, weighted by their confidence, which stops as soon as one answer is sure enough."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from conftuner_trl.errors import ConfTunerError, check_fraction
-from conftuner_trl.grading.agreement import answer_given
+from conftuner_trl.grading.agreement import by_answer
 from conftuner_trl.methods.samples import VOTE_TEMPERATURE
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Sampling
@@ -26,11 +25,8 @@ def weight_of(record: Record) -> float:
 
 def tally(replies: Sequence[Record], weight: Callable[[Record], float] = weight_of) -> tuple[Record, float]:
     """The first reply with the winning answer, and that answer's support: 1 less the product of its replies' doubts."""
-    by_answer = defaultdict(list)
-    for reply in replies:
-        if has_reply(reply) and reply["answer"] and not is_cut_short(reply):
-            by_answer[answer_given(reply)].append(reply)
-    supports = [(alike[0], 1 - math.prod(1 - weight(reply) for reply in alike)) for alike in by_answer.values()]
+    groups = by_answer([reply for reply in replies if has_reply(reply) and reply["answer"] and not is_cut_short(reply)])
+    supports = [(alike[0], 1 - math.prod(1 - weight(reply) for reply in alike)) for alike in groups]
     return max(supports, key=lambda pair: pair[1], default=(replies[0], 0.0))
 
 

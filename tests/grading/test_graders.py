@@ -172,7 +172,7 @@ def test_number(answer, reference, expected):
         ("The answer is no because it sinks.", "no", True),
         ("No other planet is larger, so yes.", "yes", True),
         ("No information is available.", "no", False),
-        ("Yesterday", "yes", False),
+        ("Yesterday", "yes", None),
         ("Yes and no", "yes", False),
         ("", "yes", False),
         ("yes", "Lisbon", None),
@@ -194,8 +194,3 @@ def test_a_users_grader(tmp_path):
         verdict(f"{tmp_path}/mine.py:vague", "a", "x")
     with pytest.raises(ConfTunerError, match="Unknown grader"):
         get_grader("mtach")
-
-
-def test_a_plain_sentences_number_need_not_come_last():
-    record = {"response": "It happened in 1969, during Apollo 11.", "references": ["1969"]}
-    assert grade([record], get_grader("auto"))[0]["correct"] is True

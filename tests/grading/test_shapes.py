@@ -9,9 +9,9 @@ from conftest import read_jsonl, write_jsonl
 from conftuner_trl import Prompt
 from conftuner_trl.cli import main
 from conftuner_trl.data.sources import load_questions
-from conftuner_trl.grading.choice import choice, label
+from conftuner_trl.grading.choice import find_class, find_option
 from conftuner_trl.grading.fields import grade_fields
-from conftuner_trl.grading.number import number
+from conftuner_trl.grading.number import find_number, number_is_right
 
 METALS = {"A": "Tin", "B": "Lead", "C": "White gold", "D": "Gold"}
 
@@ -43,7 +43,7 @@ def verdicts(*arguments):
     ],
 )
 def test_choice(answer, picked):
-    assert [key for key in METALS if choice(answer, [key], METALS)] == [picked] * bool(picked)
+    assert find_option(answer, METALS).plain == picked
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_choice(answer, picked):
 )
 def test_label(answer, named):
     classes = ["spam", "not_spam", "phishing"]
-    assert [name for name in classes if label(answer, [name], classes)] == [named] * bool(named)
+    assert find_class(answer, classes).plain == named
 
 
 def test_json_is_graded_field_by_field():
@@ -142,7 +142,7 @@ def test_a_chat_logs_last_turn_is_the_reply_and_a_stray_grade_is_named(tmp_path,
     ("answer", "value"), [("020,212,200", "20212200"), ("020,212.5", "20212.5"), ("0,125", "0.125"), ("1,250", "1250")]
 )
 def test_commas_group_digits_unless_one_is_a_decimal_mark(answer, value):
-    assert number(answer, [value])
+    assert number_is_right(find_number(answer, "", True).plain, [value])
 
 
 @pytest.mark.parametrize("grader", ["match", "number", "auto"])
@@ -151,4 +151,4 @@ def test_any_jumble_of_digits_and_marks_gets_a_verdict(grader, tmp_path):
     pieces = [*"0019,,,../:-%e ½٣", "000", "020", "212", " million", " pm"]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 9))) for _ in range(4000)]
     rows = [{"question": "How many?", "response": f"Answer: {text} apples", "references": ["1"]} for text in texts]
-    assert set(verdicts(tmp_path, rows, "--grader", grader)) == {True, False}
+    assert set(verdicts(tmp_path, rows, "--grader", grader)) >= {True, False}

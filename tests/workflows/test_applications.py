@@ -15,7 +15,7 @@ from conftuner_trl.cli import main
 from conftuner_trl.experiment.evaluation import Evaluator
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.saved_recipe import load_saved
-from conftuner_trl.grading.agreement import answer_given
+from conftuner_trl.grading.agreement import by_answer
 from conftuner_trl.metrics.routing import accuracy_curve, least_confident
 from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
@@ -178,13 +178,16 @@ def test_a_vote_samples_until_an_answer_is_sure_enough(run, scripted, tmp_path, 
         ("Who won the 1998 Cup?", ["France.", "France won the 1998 Cup."], "Brazil won the 1998 Cup."),
         ("Is 7 greater than 5?", ["Yes", "Yes, 7 is greater than 5."], "No, 7 is not greater than 5."),
         ("Which is bigger, Venus or Mars?", ["Venus is bigger than Mars."], "Mars is bigger than Venus."),
+        ("Which mission landed first, in 1969?", ["Apollo 11", "It was Apollo 11."], "Gemini 11"),
+        ("When did act 12 pass?", ["3 June 1990", "June 3, 1990"], "3 May 1990"),
+        ("Who won in 1990?", ["Mozart", "Wolfgang Mozart"], "Leopold Mozart"),
+        ("Where do they cross?", ["(3, 5)", "Answer: $(3,5)$"], "(5, 3)"),
         ("Ann has 4 and gives away 2. How many are left?", ["2", "She has 4 - 2 = 2."], "4"),
     ],
 )
 def test_replies_agree_by_their_answer_and_not_their_wording(question, alike, other):
     records = [{"question": question, "response": text, "answer": parse_reply(text).answer} for text in (*alike, other)]
-    *same, different = map(answer_given, records)
-    assert len(set(same)) == 1 and different not in same
+    assert by_answer(records) == [records[:-1], records[-1:]]
 
 
 def test_a_cascade_sends_only_its_budget_and_survives_a_failed_call(run, scripted, tmp_path):

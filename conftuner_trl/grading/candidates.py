@@ -1,0 +1,64 @@
+"""What a rule finds in a reply: the one answer that it plainly gives, or several that it might be giving."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from conftuner_trl.records import Record
+
+_DECLINES = re.compile(
+    r"\b(?:(?:do not|don't|doesn't|does not|nobody|no one) knows?|"
+    r"no (?:idea|information)|no way (?:to|of) (?:tell|know)|"
+    r"(?:cannot|can't|unable to|impossible to|not possible to) (?:be )?(?:say|tell|answer|determine|know)|"
+    r"(?:not enough|insufficient) information|not sure|none of the (?:above|options|choices))|^\W*unknown\W*$",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The answers that a reply may be giving. With none, it plainly gives no answer.
+
+    Attributes:
+        answers: each answer, by the text with which a model would name it after the `lead_in`. None is no answer.
+        lead_in: what to add to the reply, so that its writer goes on to say which it gave. Empty if that is plain.
+    """
+
+    answers: Mapping[str, str | None] = field(default_factory=dict)
+    lead_in: str = ""
+
+    @classmethod
+    def only(cls, answer: str) -> "Candidates":
+        """Those of a reply that plainly gives this answer."""
+        return cls({answer: answer})
+
+    @property
+    def plain(self) -> str | None:
+        """The answer, if the reply plainly gives one."""
+        return None if self.lead_in else next(iter(self.answers.values()), None)
+
+
+# Gives, for each record, the text among its candidates' with which a model goes on after the reply and the lead-in.
+Clarifier = Callable[[Sequence[Record], Sequence[Candidates]], list[str]]
+
+
+def declines(text: str) -> bool:
+    """Whether the text says that it has no answer to give."""
+    return bool(_DECLINES.search(text.replace("’", "'")))
+
+
+def sentences(text: str) -> list[str]:
+    """The text's lines and sentences. A full stop after a single letter or an item's number ends none."""
+    parts = re.split(r"\n|(?<=[^\s(*]\S[.!?])\s+(?=[^a-z\s])|(?<=\s\d[.!?])\s+(?=[A-Z])", text)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def boxed(text: str) -> str | None:
+    """What the text's last `\\boxed{}` holds."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for i, character in enumerate(rest if found else ""):
+        depth += {"{": 1, "}": -1}.get(character, 0)
+        if not depth:
+            return rest[:i]
+    return rest if found else None
