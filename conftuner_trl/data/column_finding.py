@@ -8,7 +8,7 @@ from typing import Any
 
 from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
 from conftuner_trl.data.chat_forms import is_chat
-from conftuner_trl.data.choices import read_choices
+from conftuner_trl.data.choices import OptionsError, read_choices
 from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_our_replies, has_path, is_our_log
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
@@ -131,7 +131,7 @@ def ignored(columns: Columns) -> list[str]:
 def _option_columns(free: Found) -> Found:
     for prefix in ("", "option_", "choice_"):
         if {f"{prefix}a", f"{prefix}b"} <= set(free):
-            count = next((i for i, letter in enumerate(ascii_lowercase) if prefix + letter not in free), 0)
+            count = next((i for i, letter in enumerate(ascii_lowercase) if prefix + letter not in free), None)
             return {letter.upper(): free.pop(prefix + letter) for letter in ascii_lowercase[:count]}
     return {}
 
@@ -174,7 +174,7 @@ def _take_usual(
 
 
 def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> bool:
-    """Whether the column holds what its name says. Among grades, a stray value then gets an error with its row."""
+    """Whether the column holds what its name says. A stray cell among grades or options is then a bad row."""
     if name not in _IF_READABLE:
         return True
     cells, readable, is_grade = _cells(table, free[name]), 0, _IF_READABLE[name] is read_grade
@@ -182,8 +182,9 @@ def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> b
         try:
             readable += (read_grade(cell, correct_from) if is_grade else _IF_READABLE[name](cell)) is not None
         except ConfTunerError as error:
-            readable += isinstance(error, ScaleError)
-    return readable > 0 and (readable == len(cells) or is_grade)
+            readable += isinstance(error, ScaleError | OptionsError)
+    has_options = _IF_READABLE[name] is read_choices and 2 * readable >= len(cells)
+    return readable > 0 and (readable == len(cells) or is_grade or has_options)
 
 
 def _is_verdict(table: Table, free: Found, ends_with_replies: bool) -> bool:

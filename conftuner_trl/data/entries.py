@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,6 +15,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import nested
 
 _FLAGS = {key.name for key in fields(Columns)}
+_COUNTS = ("max_samples", "max_new_tokens", "answers_per_question")
 _SPLIT_WORD = re.compile(
     r"(?<![^\W_])(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval|held.?out)(?![^\W_])", re.I
 )
@@ -31,6 +33,7 @@ class Entry:
         split: its split.
         columns: the only columns to read.
         fraction: its share of the mixture, which the largest sets are cut to.
+        revision: a Hub dataset's branch, tag or commit.
         task: what its rows' task is called. An evaluation set is *seen* if a training set has the same.
         weight: how much each of its labels counts in the loss.
         max_samples: how many of its rows to use, in place of the run's cap.
@@ -47,6 +50,7 @@ class Entry:
     split: str | None = None
     columns: list[str] | None = None
     fraction: float | None = None
+    revision: str | None = None
     task: str | None = None
     weight: float = 1.0
     max_samples: int | None = None
@@ -70,18 +74,22 @@ class Entry:
             raise ConfTunerError(f"An entry of the data has the unknown key {unknown[0]!r}. {fix}")
         if not isinstance(keys.get("path"), str):
             raise ConfTunerError(f"The entry {keys} has no `path`. Give a file, a task name or a Hub dataset.")
-        given_keys = {key: value for key, value in keys.items() if value is not None}
+        given_keys = {key: _typed(key, value) for key, value in keys.items() if value is not None}
         flags = {key: value for key, value in given_keys.items() if key in _FLAGS}
         return cls(**{key: value for key, value in given_keys.items() if key in own}, flags=flags)
 
     def __post_init__(self) -> None:
-        for key in ("weight", "fraction", "max_samples", "max_new_tokens", "answers_per_question"):
-            value, is_count = getattr(self, key), key not in ("weight", "fraction")
+        if not isinstance(cut := self.flags.get("correct_from", 0), int | float):
+            raise ConfTunerError(f"correct_from of {self.path} is {cut!r}. Give a number, such as 4.")
+        for key in ("weight", "fraction", *_COUNTS):
+            value, is_count = getattr(self, key), key in _COUNTS
             if value is not None and not (type(value) in (int, int if is_count else float) and 0 < value < 1e12):
                 wanted = "a whole number" if is_count else "a number"
                 raise ConfTunerError(f"{key} of {self.path} is {value!r}. It must be {wanted} above 0.")
-        if self.file and (self.name or self.split or self.data_dir or self.data_files):
-            raise ConfTunerError(f"{self.path} is a file, so it has no name, split or data_files. Did you mean `task`?")
+        if self.file and (self.name or self.split or self.data_dir or self.data_files or self.revision):
+            raise ConfTunerError(
+                f"{self.path} is a file, so it has no name, split, revision or data_files. Did you mean `task`?"
+            )
 
     @property
     def known_task(self) -> str | None:
@@ -123,3 +131,14 @@ class Entry:
     def read_with(self, columns: Columns) -> Columns:
         """The run's column flags, with its own in their place."""
         return replace(columns, **self.flags) if self.flags else columns
+
+
+def _typed(key: str, value: Any) -> Any:
+    """The value as its key takes it. YAML reads `1e3` as text, and the name of a sheet such as `2024` as a number."""
+    if key not in ("weight", "fraction", "correct_from", *_COUNTS):
+        return (
+            str(value) if type(value) in (int, float) and key not in ("skip_bad_rows", "replies_are_answers") else value
+        )
+    with suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
+    return int(value) if key in _COUNTS and isinstance(value, float) and value.is_integer() else value

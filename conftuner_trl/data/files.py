@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.served_log import is_served_line, replies_with_labels
-from conftuner_trl.data.workbooks import read_sheets
+from conftuner_trl.data.workbooks import Sheet, read_sheets, restore_dates
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
@@ -252,20 +252,21 @@ def _read_xlsx(path: Path, form: FileFormat) -> Table:
         raise ConfTunerError(f"{path} has no sheet {name!r}. Its sheets are: {', '.join(sheets)}.")
     rows = sheets[name]
     # Cells beside the table, under no heading, are notes.
-    header = max(rows[:_TITLE_ROWS], key=lambda cells: _header_score(cells, form.headings), default=[])
+    header = max(islice(rows.values(), _TITLE_ROWS), key=lambda cells: _header_score(cells, form.headings), default=[])
     width = max((i for i, cell in enumerate(header, 1) if not is_blank(cell)), default=0)
-    table = _under_header(path, enumerate((cells[:width] for cells in rows), 1), form.headings)
+    table = _under_header(path, ((n, (cells + [None] * width)[:width]) for n, cells in rows.items()), form.headings)
+    restore_dates([row for _, row in table])
     for _, row in table:  # text that is too long for a cell goes on in the next columns
-        for name in list(row):
-            if (found := CONTINUED.fullmatch(name)) and found[1] in row and (rest := row.pop(name)):
+        for column in list(row):
+            if (found := CONTINUED.fullmatch(column)) and found[1] in row and (rest := row.pop(column)):
                 row[found[1]] = f"{row[found[1]]}{rest}"
-    return table
+    return [(f"sheet {name!r}, {place}", row) for place, row in table] if form.sheet else table
 
 
-def _data_sheet(path: Path, sheets: dict[str, list[list[Any]]], headings: Collection[str]) -> str:
+def _data_sheet(path: Path, sheets: dict[str, Sheet], headings: Collection[str]) -> str:
     """The sheet with the most known headings, unless that one is only an example."""
-    scores = {name: _best_score(rows, headings) for name, rows in sheets.items()}
-    sizes = {name: sum(not all(map(is_blank, cells)) for cells in rows) - 1 for name, rows in sheets.items()}
+    scores = {name: _best_score(rows.values(), headings) for name, rows in sheets.items()}
+    sizes = {name: sum(not all(map(is_blank, cells)) for cells in rows.values()) - 1 for name, rows in sheets.items()}
     tables = [name for name in sheets if scores[name] >= min(2, max(scores.values()))]
     largest = max(sizes[name] for name in tables)
     tables = [name for name in tables if sizes[name] > _EXAMPLE_ROWS or largest < 10 * sizes[name]] or tables

@@ -31,6 +31,7 @@ from conftuner_trl.data.files import (
     read_table,
     with_strings_decoded,
 )
+from conftuner_trl.data.hidden_answers import HiddenAnswersError, placeholders
 from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, names_beside, no_vote_note
 from conftuner_trl.data.labels import join_labels, selected
 from conftuner_trl.data.leftovers import check_no_label_is_left, check_no_text_is_left, check_no_thumb_is_copied
@@ -198,7 +199,7 @@ def read_rows(
     reading.notes += no_vote_note(columns, grades)
     described = [*graded, *names_beside(widened, graded)]
     readers = _READERS | {
-        "references": lambda value: cells.read_references(value, columns.answer_separator),
+        "references": _answer_reader(widened, found, source, required, columns),
         "correct": grade_reader(columns, described, grades),
     }
     readers |= {"response": cells.read_response} if is_ours and found.get("response") == ["response"] else {}
@@ -258,6 +259,29 @@ def read_rows(
     return reading
 
 
+def _answer_reader(
+    table: Table, found: Found, source: str, required: Collection[str], columns: Columns
+) -> Callable[[Any], list[str]]:
+    """How to read a cell of accepted answers, leaving out placeholders. Required answers can't all be hidden."""
+    names = found.get("references", [])
+    given = [row[name] for _, row in table for name in names if name in row]
+    hidden = placeholders(names[0], given) if names else set()
+
+    def read(cell: Any) -> list[str]:
+        return [answer for answer in cells.read_references(cell, columns.answer_separator) if answer not in hidden]
+
+    try:
+        is_hidden = names and "references" in required and not any(map(read, given))
+    except ConfTunerError:  # reading the rows names the cell
+        return read
+    if is_hidden:
+        raise HiddenAnswersError(
+            f"{source} has no accepted answers: its column {names[0]!r} is {min(hidden, default='empty')} in every "
+            "row, as in a test split with hidden answers. Use a labelled split, or name another with --answer_column."
+        )
+    return read
+
+
 def _mark_volunteered(records: list[Record], are_from_users: bool) -> None:
     """Mark the labels that someone chose to give, since no guarantee may rest on those. The mark stays with the row."""
     open_rows = [r for r in records if r.get("response") is not None and not is_gradable(r) and not failures([r])]
@@ -285,7 +309,7 @@ def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[
 def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:
     """Make one value of what the file spreads over several columns or turns."""
     if options := {letter: record.pop(letter) for letter in list(record) if len(letter) == 1}:
-        record["choices"] = {letter: text for letter, text in options.items() if text}
+        record["choices"] = options
     if "instruction" in record and not isinstance(record["question"], str):
         record["system"] = record.pop("instruction")
     if "instruction" in record:
@@ -326,7 +350,7 @@ def _check_filled(record: dict[str, Any], required: Collection[str]) -> None:
     if "question" in required and is_blank(record.get("question")):
         raise ConfTunerError("the question is empty. Fill it in, or delete the row")
     if "references" in required and is_blank(record.get("references")) and "expected" not in record:
-        raise ConfTunerError("the accepted answer is empty. Fill it in, or delete the row")
+        raise ConfTunerError("the accepted answer is empty or hidden. Fill it in, or delete the row")
 
 
 def _passed_through(row: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) 
         questions.records = list(islice(grouped, len(questions.records)))
     if not evaluation:
         for questions in (questions for questions in train if any(map(has_label, questions.records))):
-            held_out = split_by_question(_labelled(questions), data.eval_share, seed)[1]
+            held_out = split_by_question(_labelled(questions), data.eval_share, seed, questions.source)[1]
             groups = {record["row_group"] for record in held_out}
             questions.records = [record for record in questions.records if record["row_group"] not in groups]
             evaluation.append(replace(questions, records=held_out))

@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.entries import Entry
-from conftuner_trl.data.files import BadRow, Table, column_key, from_arrow, read_table
+from conftuner_trl.data.files import BadRow, Table, column_key, read_table
+from conftuner_trl.data.hub import read_hub
 from conftuner_trl.data.leftovers import sign_of_a_log
 from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import Reading, read_rows
@@ -96,11 +98,12 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
     else:
         task, location = Task(closed_book=False), entry.path
     columns = entry.read_with(columns)
+    read = partial(_read_questions, entry, task, columns, labelled)
 
     if entry.file:
-        name, table = Path(entry.file).stem, read_table(Path(entry.file), columns.file_format())
+        name, reading = Path(entry.file).stem, read(read_table(Path(entry.file), columns.file_format()))
     elif task_name == "quickstart":
-        name, table = task_name, [(source, row) for row in quickstart_rows(training)]
+        name, reading = task_name, read([(source, row) for row in quickstart_rows(training)])
     else:
         if location:
             found = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^@]+))?(?:@(.+))?", location)
@@ -114,7 +117,13 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
         if entry.split or entry.data_files or entry.data_dir:
             task = replace(task, train_split=entry.split or "train", eval_split=entry.split or "train")
         name = Path(source).stem if entry.files() else task_name.split("/")[-1]
-        table = _read_hub(replace(task, config=entry.name or task.config), training, entry)
+        reading = read_hub(replace(task, config=entry.name or task.config), entry, training, read)
+    return QuestionSet(name, entry, task, _without_blank_replies(list(reading.records.values())), reading)
+
+
+def _read_questions(entry: Entry, task: Task, columns: Columns, labelled: bool, table: Table) -> Reading:
+    """The table as records. If it must be `labelled`, it needs either graded replies or accepted answers."""
+    source = entry.source
     if entry.columns:
         table = _with_only(entry.columns, table, source)
     if task.closed_book:
@@ -141,10 +150,10 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
                 "--answer_column, or a second file with --labels."
             )
         reading = read_rows(table, source, ["question", "references"], columns)
-        if task_name not in TASKS:
+        if not entry.known_task:
             _check_answers_are_not_replies(reading)
     reading.without_unratable()
-    return QuestionSet(name, entry, task, _without_blank_replies(list(reading.records.values())), reading)
+    return reading
 
 
 def load_log(given: Any, columns: Columns) -> QuestionSet:
@@ -205,29 +214,12 @@ def _with_only(columns: Sequence[str], table: Table, source: str) -> Table:
     ]
 
 
-def _read_hub(task: Task, training: bool, entry: Entry) -> Table:
-    import datasets
-
-    if training and not task.train_split:
-        raise ConfTunerError(f"{task.dataset} has no training split. Use it in eval_data.")
-    split = task.train_split if training else task.eval_split
-    try:
-        if not split:
-            offered = datasets.get_dataset_split_names(task.dataset, task.config)
-            split = "test" if "test" in offered else "validation"
-        files = {key: value for key in ("data_dir", "data_files") if (value := getattr(entry, key))}
-        rows = datasets.load_dataset(task.dataset, task.config, split=split, **files)
-    except (OSError, ValueError) as error:
-        raise ConfTunerError(
-            f"Could not load the Hub dataset {task.dataset}: {error} Check its name and the connection, or use a file."
-        ) from error
-    if task.closed_book and "context" in rows.column_names:
-        rows = rows.remove_columns("context")
-    return [(f"{task.dataset} ({split}), row {number}", from_arrow(row)) for number, row in enumerate(rows, 1)]
-
-
 def name_apart(sets: Sequence[QuestionSet]) -> None:
-    """Where names clash, a file gets its folder in front, and a Hub dataset its whole address."""
+    """Where names clash, a workbook's gets its sheet, a file's its folder, and a Hub dataset's its whole address."""
+    files = Counter(questions.entry.file for questions in sets)
+    for questions in sets:
+        if (file := questions.entry.file) and files[file] > 1 and questions.reading and questions.reading.columns.sheet:
+            questions.name += f"-{questions.reading.columns.sheet}"
     counts = Counter(questions.name for questions in sets)
     for questions in sets:
         if counts[questions.name] > 1 and (files := questions.entry.files()):

@@ -15,16 +15,18 @@ def sample(records: list[Record], count: int | None, seed: int) -> list[Record]:
     return [records[i] for i in sorted(random.Random(seed).sample(range(len(records)), count))]
 
 
-def split_by_question(records: list[Record], eval_share: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """Training and evaluation records. All rows of one group fall on the same side."""
+def split_by_question(
+    records: list[Record], eval_share: float, seed: int, source: str = "train_data"
+) -> tuple[list[Record], list[Record]]:
+    """Training and evaluation records. All rows of one group fall on the same side. Errors name `source`."""
     numbers, first_questions = group_numbers(records), dict[int, tuple[str, ...]]()
     for number, record in zip(numbers, records, strict=True):
         first_questions[number] = min(whole_question(record), first_questions.get(number, whole_question(record)))
     groups = sorted(first_questions, key=first_questions.__getitem__)  # so that the rows' order doesn't matter
     if len(groups) < 2:
         raise ConfTunerError(
-            "train_data holds a single question, chat or document, so none can be held out. Add more, or name the "
-            "column that tells independent rows apart with --group_column."
+            f"{source} holds a single question, chat or document, so none can be held out. Add more, give eval_data, "
+            "or name the column that tells independent rows apart with --group_column."
         )
     count = min(max(1, round(eval_share * len(groups))), len(groups) - 1)
     held_out = set(random.Random(seed).sample(groups, count))

@@ -10,6 +10,8 @@ import pytest
 from conftuner_trl import ConfTunerError
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.reading import read_records
+from conftuner_trl.data.selection import DataConfig, select_for_training
+from conftuner_trl.data.workbooks import read_sheets
 from conftuner_trl.data.writing import write_table
 
 
@@ -122,3 +124,52 @@ def test_written_text_stays_text_and_reads_back(tmp_path, suffix):
             assert [cell for row in csv.reader(file) for cell in row if cell[0] in "=+-@"] == ["-8"]
     elif suffix == ".json":
         assert len(json.loads(path.read_text())) == len(texts)
+
+
+@pytest.mark.parametrize("value", ["a note", None])
+def test_a_far_cell_is_not_walked_to(tmp_path, value):
+    book, sheet = workbook([["question", "answer"], ["Who?", "me"]])
+    sheet["XFD1048576"] = value
+    sheet["XFD1048576"].number_format = "0.00"
+    sheet.merged_cells.add("D5:Z1000000")
+    book.save(tmp_path / "a.xlsx")
+    assert len(read_sheets(tmp_path / "a.xlsx")["Sheet"]) == 2 + bool(value)
+    assert pairs(tmp_path / "a.xlsx") == [("Who?", "me")]
+
+
+def test_two_sheets_of_a_workbook_are_two_sets(tmp_path):
+    book = openpyxl.Workbook()
+    for name in ("rivers", "peaks"):
+        sheet = book.create_sheet(name)
+        for row in [["question", "answer"], *([f"Which of the {name} is number {i}?", name] for i in range(5))]:
+            sheet.append(row)
+    book.save(tmp_path / "quiz.xlsx")
+    entries = [{"path": str(tmp_path / "quiz.xlsx"), "sheet": name} for name in ("rivers", "peaks")]
+    train, held_out = select_for_training(DataConfig(train_data=entries), 0)
+    assert [[r["references"] for r in q.records] for q in train] == [[["rivers"]] * 4, [["peaks"]] * 4]
+    assert [questions.name for questions in held_out] == ["quiz-rivers", "quiz-peaks"]
+
+
+DAY = datetime.datetime(1989, 11, 9)
+
+
+@pytest.mark.parametrize(
+    ("question", "others", "expected"),
+    [
+        ("The landing?", [DAY, DAY], "1969-07-20"),
+        ("How many seats?", ["Oslo", 7], "25404"),
+        ("The landing?", [DAY, "Oslo"], None),
+        ("On what date was the landing?", ["Oslo", 7], None),
+    ],
+)
+def test_a_date_that_lost_its_format(tmp_path, question, others, expected):
+    book, sheet = workbook([["question", "answer"], [question, 25404], *(["And this?", other] for other in others)])
+    book.save(tmp_path / "a.xlsx")
+    if expected:
+        assert pairs(tmp_path / "a.xlsx")[0] == (question, expected)
+    else:
+        with pytest.raises(ConfTunerError, match="cell B2 holds 25404, which may be the date 1969-07-20"):
+            pairs(tmp_path / "a.xlsx")
+    sheet["B2"].number_format = "0"
+    book.save(tmp_path / "a.xlsx")
+    assert pairs(tmp_path / "a.xlsx")[0] == (question, "25404")
