@@ -1,4 +1,4 @@
-"""Read one cell as text, a list of answers, a grade, a confidence or a conversation."""
+"""Read one cell as text, a list of answers, a passage, a grade or a confidence."""
 
 import ast
 import json
@@ -24,8 +24,6 @@ _ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
 _ANSWER_KEYS = ("value", "text", "aliases")
 _DOCUMENT_KEYS = ("page_content", "pageContent", "text", "content")
 _DOCUMENT_MARKS = (("type", "Document"), ("type", "text"))
-# These say what a reply is. Any other word only says yes or no to what its column asks.
-_VERDICT = re.compile(r"(?:in)?correct|right|wrong|pass|fail|good|bad|thumbs|up|down|(?:dis)?like|👍|👎")
 _GRADE_KEYS = ("correct", "value", "score", "rating", "label", "thumbs")
 
 
@@ -144,7 +142,7 @@ class ScaleError(ConfTunerError):
 
 def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
     """Right or wrong, or None for a row that has no grade. On a scale, `correct_from` and above is right."""
-    value = _without_comment(value)
+    value = without_comment(value)
     text = re.sub(r"(?<=thumbs)[ -]?(?=up|down)", "_", read_text(value).casefold())
     if not text or text in _MISSING:
         return None
@@ -162,14 +160,8 @@ def read_grade(value: Any, correct_from: float | None = None) -> bool | None:
     return text in _RIGHT
 
 
-def read_inverted_grade(value: Any, wrong_from: float | None = None) -> bool | None:
-    """The same for a column that says whether a reply is wrong. A word such as `correct` still means what it says."""
-    grade, word = read_grade(value, wrong_from), str(_without_comment(value)).strip().casefold()
-    return grade if grade is None or _VERDICT.match(word) else not grade
-
-
-def _without_comment(value: Any) -> Any:
-    """Feedback often comes as an object."""
+def without_comment(value: Any) -> Any:
+    """The grade inside feedback such as `{"value": 1, "comment": "..."}`, or else the value itself."""
     found = read_object(value) or {}
     return next((found[key] for key in _GRADE_KEYS if key in found), value)
 
@@ -184,42 +176,3 @@ def read_confidence(value: Any) -> tuple[float, bool] | None:
         raise ConfTunerError(f"{value!r} is not a confidence. Write it like 0.85 or 85%")
     number = value if isinstance(value, float) else number
     return 1.0 if 1 < number < 1 + _ROUNDING else number, bool(found[2])
-
-
-def read_spans(value: Any, reply: str) -> list[list[int]] | None:
-    """`[start, end]` pairs of the reply's character offsets, or objects with those keys. None for an empty cell."""
-    if value != [] and is_blank(value):
-        return None
-    found = None
-    with suppress(ValueError, TypeError, KeyError, RecursionError, OverflowError):
-        spans = json.loads(value) if isinstance(value, str) else value
-        given: list[Any] = [(s["start"], s["end"], s.get("text")) if isinstance(s, dict) else (*s, None) for s in spans]
-        if isinstance(spans, list) and all(0 <= start == int(start) < end == int(end) for start, end, _ in given):
-            found = [(int(start), int(end), text) for start, end, text in given]
-    if found is None:
-        raise ConfTunerError(f"{value!r:.60} is not a list of [start, end] character offsets, such as [[12, 40]]")
-    pairs = [_span_of(text, start, end, reply) if isinstance(text, str) else [start, end] for start, end, text in found]
-    if any(end > len(reply) for _, end in pairs):
-        raise ConfTunerError(f"wrong_spans reach past the reply's {len(reply)} characters")
-    return pairs
-
-
-def _span_of(text: str, start: int, end: int, reply: str) -> list[int]:
-    """Where a span's own text is. JavaScript counts offsets in UTF-16, and some tools count bytes."""
-    if reply[start:end].strip() == text.strip():
-        return [start, end]
-    for encoding, width in (("utf-16-le", 2), ("utf-8", 1)):
-        first = len(reply.encode(encoding)[: start * width].decode(encoding, "ignore"))
-        if reply.startswith(text, first):
-            return [first, first + len(text)]
-    if reply.count(text) != 1:
-        raise ConfTunerError(
-            f"the wrong span {text!r:.60} is not at {start} to {end} in the reply. Correct its offsets"
-        )
-    return [reply.index(text), reply.index(text) + len(text)]
-
-
-def check_spans(spans: list[list[int]] | None, correct: bool | None) -> None:
-    """Refuse wrong spans in a reply that is labelled right."""
-    if spans and correct:
-        raise ConfTunerError("the reply is labelled right, and has wrong_spans. Correct one of them")

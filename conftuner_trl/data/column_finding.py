@@ -7,13 +7,13 @@ from string import ascii_lowercase
 from typing import Any
 
 from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
-from conftuner_trl.data.chat_forms import is_chat
 from conftuner_trl.data.choices import OptionsError, read_choices
 from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_our_replies, has_path, is_our_log
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
-from conftuner_trl.data.message_parts import read_tools
-from conftuner_trl.data.paths import MISSING, at_path, opened, unflattened
+from conftuner_trl.data.log_reader import NoLogReaderError, log_reader
+from conftuner_trl.data.messages import is_chat, read_tools
+from conftuner_trl.data.paths import MISSING, at_path, opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import parse_reply
 
@@ -32,14 +32,15 @@ _CLASSES = {"yes", "no", "positive", "negative"}
 # The only columns that have a meaning in our own log and audit sheets, unless a flag names another.
 _OWN_COLUMNS = {*USUAL_NAMES, "expected"} - {"system", "history", "context", "choices"}
 # What a chain calls the one text that it returns.
-_OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
+OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
 # An API or a chain puts these beside a reply.
 _OF_A_RESPONSE = {"stop_reason", "finish_reason", "usage", "source_documents", "inputTextTokenCount"}
 
 
 def with_nested_columns(table: Table, columns: Columns) -> Table:
-    """The table with a column for each path that is named, and for each key of an envelope."""
-    table = [(place, unflattened(row)) for place, row in table]
+    """The table with a column for each path that a flag names, and for each key of a tracing tool's envelope."""
+    if any(re.search(r"llm|message\.", str(name)) for name in {name for _, row in table for name in row}):
+        table = [(place, log_reader("flattened:unflattened")(row)) for place, row in table]
     names, named = {name for _, row in table for name in row}, set(columns.named().values())
     spelled = set(map(column_key, names))
     groups = [f"metadata.{kind}_id" for kind in ("conversation", "session", "thread") if "metadata" in spelled]
@@ -49,19 +50,11 @@ def with_nested_columns(table: Table, columns: Columns) -> Table:
     for place, row in table:
         added = {path: found for path in paths if (found := at_path(row, path)) is not MISSING}
         for name in envelopes:
-            if isinstance(inside := opened(row.get(name)), dict) and _is_envelope(name, inside):
-                added |= {f"{name}.{key}": item for key, item in unflattened(inside).items()}
-                row = {key: item for key, item in row.items() if key != name}
+            inside = opened(row.get(name))
+            if isinstance(inside, dict) and (own := log_reader("envelopes:columns_in")(name, inside)) is not None:
+                added, row = added | own, {key: item for key, item in row.items() if key != name}
         widened.append((place, row | added if added else row))
     return widened
-
-
-def _is_envelope(name: str, inside: dict[str, Any]) -> bool:
-    if column_key(name) == "outputs":
-        return not is_chat(inside) and bool(set(_OUTPUT_KEYS).intersection(inside))
-    if column_key(name) == "attributes":  # a span's
-        return any(str(key).startswith(("llm", "gen_ai")) for key in inside)
-    return not is_chat(inside) or "messages" in inside or "input" in inside
 
 
 def find_columns(table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False) -> Found:
@@ -76,7 +69,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
     for name in names:  # a key of an envelope goes by its own name, unless a column has that
         outer, _, inner = str(name).partition(".")
         if column_key(outer) in _ENVELOPES and inner and name not in columns.named().values():
-            is_reply = column_key(outer) == "outputs" and inner in _OUTPUT_KEYS
+            is_reply = column_key(outer) == "outputs" and inner in OUTPUT_KEYS
             if (known := "outputs" if is_reply else column_key(inner)) not in free:
                 free[known] = free.pop(column_key(name), [name])
     listing = f"Its columns are: {', '.join(map(str, names))[:300]}."
@@ -182,7 +175,7 @@ def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> b
         try:
             readable += (read_grade(cell, correct_from) if is_grade else _IF_READABLE[name](cell)) is not None
         except ConfTunerError as error:
-            readable += isinstance(error, ScaleError | OptionsError)
+            readable += isinstance(error, ScaleError | OptionsError | NoLogReaderError)
     has_options = _IF_READABLE[name] is read_choices and 2 * readable >= len(cells)
     return readable > 0 and (readable == len(cells) or is_grade or has_options)
 
@@ -215,7 +208,7 @@ def _check_replies_are_plain(table: Table, source: str, spellings: list[str]) ->
     name = spellings[0]
     for inside in map(opened, _cells(table, spellings)):
         if isinstance(inside, dict) and not is_chat(inside):
-            keys = [key for key in (*_OUTPUT_KEYS, "completion") if isinstance(inside.get(key), str)]
+            keys = [key for key in (*OUTPUT_KEYS, "completion") if isinstance(inside.get(key), str)]
             if _OF_A_RESPONSE.intersection(inside) or (keys and column_key(name) in ("output", "outputs")):
                 raise ConfTunerError(
                     f"{source}: the column {name!r} holds objects. Add --response_column {name}.{[*keys, 'KEY'][0]} if "

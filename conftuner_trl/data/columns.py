@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from conftuner_trl.data.chat_forms import SYSTEM_KEYS
-from conftuner_trl.data.files import FileFormat, Table, column_key
+from conftuner_trl.data.files import BadRow, FileFormat, Table, column_key
 from conftuner_trl.data.paths import MISSING, at_path
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import option
 
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 # For each key of a record, the column names that usually hold it, best first.
 USUAL_NAMES = {
     "id": "id question_id qid",
@@ -42,7 +43,7 @@ Found = dict[str, list[str]]
 
 @dataclass
 class Columns:
-    """How to read a file: the names of columns that aren't among the usual ones, and what it can't show itself."""
+    """How to read a file: the names of columns that aren't among the usual ones, its encoding and so on."""
 
     question_column: str | None = option(None, "The column of questions.")
     answer_column: str | None = option(None, "The column of accepted answers.")
@@ -72,7 +73,7 @@ class Columns:
     skip_bad_rows: bool = option(False, "Go on without the rows that can't be read, and keep them with the reason.")
 
     def remembered(self) -> dict[str, Any]:
-        """The flags that hold for any file of the same shape."""
+        """The flags that a run saves, since they hold for any later file of the same shape."""
         names = [key.name for key in fields(Columns) if key.name.endswith("_column")]
         kept = (
             *names,
@@ -86,7 +87,7 @@ class Columns:
         return {name: value for name in kept if (value := getattr(self, name)) is not None}
 
     def with_remembered(self, remembered: Mapping[str, Any], table: Table) -> "Columns":
-        """These flags, and a run's that they leave open. One that names a column the table lacks is passed over."""
+        """These flags, with the unset ones taken from a run's `remembered`, unless the table lacks their column."""
 
         def applies(name: str, value: Any) -> bool:
             path, is_path = str(value), name.endswith("_column")
@@ -130,6 +131,16 @@ def meets(row: Mapping[str, Any], condition: str) -> bool:
     """Whether the row meets the condition `COLUMN=VALUE`, where the value `*` is any."""
     path, _, wanted = condition.partition("=")
     return wanted == "*" or str(at_path(row, path)).strip().casefold() == wanted.casefold()
+
+
+def selected(table: Table, condition: str | None, source: str) -> list[bool]:
+    """For each row, whether it meets the condition `COLUMN=VALUE`. A row that could not be parsed might."""
+    if not condition:
+        return [True] * len(table)
+    kept = [isinstance(row, BadRow) or meets(row, condition) for _, row in table]
+    if "=" not in condition or not any(kept):
+        raise ConfTunerError(f"No row of {source} has {condition}. Write the condition as COLUMN=VALUE.")
+    return kept
 
 
 def is_our_log(table: Table) -> bool:

@@ -1,23 +1,18 @@
 """A record's conversation: put together from the columns that hold it, with the reply taken off its end."""
 
 import json
-import re
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
-from conftuner_trl.data.chat_forms import ROLES, Chat, is_chat, to_chat
-from conftuner_trl.data.paths import MISSING, at_path, opened
+from conftuner_trl.data.files import is_blank
+from conftuner_trl.data.log_reader import log_reader
+from conftuner_trl.data.messages import Chat, may_be_chat, openai_turns
+from conftuner_trl.data.paths import opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.records import Message, Record, shown_question
-
-_MESSAGE_IDS = [f"{place}{key}" for place in ("", "meta.", "feedback.") for key in ("message_id", "messageId")]
-_MESSAGES_OPENING = re.compile(
-    r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
-)
 
 
 def read_conversation(value: Any) -> Chat:
@@ -30,23 +25,9 @@ def read_conversation(value: Any) -> Chat:
         if isinstance(value, str | float) and not read_text(value):
             return Chat()
         raise ConfTunerError("expected a list of messages, each with a role and a content")
-    return to_chat(value)
-
-
-def rated_message(row: dict[str, Any]) -> Any:
-    """The id of the message that a row or a label is about, if it names one."""
-    return next((found for path in _MESSAGE_IDS if (found := at_path(row, path)) not in (MISSING, None, "")), None)
-
-
-def up_to_rated_message(cell: Any, row: dict[str, Any]) -> Any:
-    """The messages up to the one that the row's `message_id` names, where they have ids. Its label is for that one."""
-    turns = opened(cell) if (named := rated_message(row)) else None
-    ids = [turn.get("id") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
-    if not (ids and all(ids) and isinstance(turns, list)):
-        return cell
-    if named not in ids:
-        raise ConfTunerError(f"the row's message_id, {named!r:.60}, is that of none of its messages")
-    return turns[: ids.index(named) + 1]
+    if is_blank(value):
+        return Chat()
+    return Chat(turns) if (turns := openai_turns(value)) else log_reader("chat_forms:to_chat")(value)
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -70,25 +51,18 @@ def read_reply(value: Any) -> Chat | str | None:
 
 
 def _chat_in(value: Any, role: str) -> Chat | None:
-    """None for a cell that holds text, or JSON of its own."""
-    if isinstance(value, str) and value.startswith(('"[{', '"{')):  # encoded twice
-        with suppress(ValueError):
-            return _chat_in(json.loads(value), role)
-    inside = opened(value)
-    if isinstance(inside, str) and _MESSAGES_OPENING.match(inside):
-        try:  # whole messages with text after them are text
-            json.JSONDecoder().raw_decode(inside.lstrip())
-        except (ValueError, RecursionError) as error:
-            raise ConfTunerError("the messages' JSON is cut short or damaged. Export the cell as it was") from error
-    is_listed = role == "user" and isinstance(inside, list) and inside and not is_chat(inside)
-    if is_listed and all(isinstance(turn, dict) and ROLES.keys() & map(str, turn.values()) for turn in inside):
-        raise ConfTunerError("expected a list of messages, each with a role and a content")
-    is_words = role == "assistant" and isinstance(inside, list) and all(isinstance(item, str) for item in inside)
-    return to_chat(value, role) if is_chat(inside) and not is_words else None
+    """None for a cell that holds text, or JSON of its own. Content that names no speaker is `role`'s."""
+    if turns := openai_turns(inside := opened(value)):
+        return Chat(turns)
+    is_unclear = may_be_chat(inside) or (role == "user" and isinstance(inside, list))
+    return log_reader("chat_forms:chat_in")(value, role) if is_unclear else None
 
 
 def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
-    """Put all that the writer saw into `messages`, and then a reply that came as a message. A bare question stays."""
+    """Merge the record's system prompt, history, question and any reply given as messages into its `messages`.
+
+    A question that has none of the others stays as it is. `left_out` counts what could not be kept, by its kind.
+    """
     system, history = record.pop("system", None), record.pop("history", None)
     asked = record.pop("question") if isinstance(record.get("question"), Chat) else None
     replied = record.pop("response") if isinstance(record.get("response"), Chat) else None
@@ -128,7 +102,7 @@ def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
 
 
 def _with_system(turns: list[Message], system: str) -> list[Message]:
-    """Many chat templates take only one system message."""
+    """The turns with `system` at the start of their one system message. Many chat templates take no more."""
     if turns[0]["role"] == "system":
         return [turns[0] | {"content": f"{system}\n\n{turns[0]['content']}"}, *turns[1:]]
     return [{"role": "system", "content": system}, *turns]
@@ -172,7 +146,7 @@ def trimmed(record: Record) -> Record:
 
 
 def whole_conversation(record: Record) -> list[Message]:
-    """All that the writer saw, and then any reply, in the form that chat templates take."""
+    """All that the answering model was shown, and then any reply, in the form that chat templates take."""
     turns, reply, calls = OwnPrompt().messages(record), record.get("response"), record.get("tool_calls")
     if reply is not None:
         turns.append(turn_with_calls(reply, calls) if calls else {"role": "assistant", "content": reply})

@@ -23,7 +23,7 @@ _SPLIT_WORD = re.compile(
 
 @dataclass(frozen=True)
 class Entry:
-    """The first seven keys are those of TRL's `DatasetConfig`.
+    """One dataset of a mixture, with its own settings. The first seven keys are those of TRL's `DatasetConfig`.
 
     Attributes:
         path: a file, a task name, `task:file`, or a Hub dataset as `org/name[:config][@split]`.
@@ -106,7 +106,7 @@ class Entry:
         return self.path if path.exists() or path.suffix.lower() in {*READERS, ".xls"} else None
 
     def files(self) -> list[str]:
-        """That file, or those of its `data_files` that are on this machine."""
+        """Its `file`, or those of its `data_files` that are on this machine."""
         listed = list(self.data_files.values()) if isinstance(self.data_files, dict) else [self.data_files]
         names = [name for some in listed for name in (some if isinstance(some, list) else [some]) if name]
         return [self.file] if self.file else [name for name in names if Path(name).is_file()]

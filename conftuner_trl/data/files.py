@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -13,12 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.served_log import is_served_line, replies_with_labels
+from conftuner_trl.data.log_reader import log_reader
 from conftuner_trl.data.workbooks import Sheet, read_sheets, restore_dates
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
-logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
@@ -50,7 +48,7 @@ class BadRow(dict[str, Any]):
 
 @dataclass(frozen=True)
 class FileFormat:
-    """What a file can't show itself: the `headings` that mark its header row, its `encoding`, and its `sheet`.
+    """How to parse a file: the `headings` that mark its header row, its `encoding`, and its `sheet`.
 
     If it `keeps_bad_rows`, one that can't be parsed is given as a `BadRow`. Otherwise it is an error.
     """
@@ -91,7 +89,7 @@ def read_table(path: Path, form: FileFormat) -> Table:
 
 
 def with_strings_decoded(table: Table) -> Table:
-    """Some exports write every cell of a column as a JSON string, with its quotes and escapes. Those are decoded."""
+    """The table with each column decoded whose every cell is a JSON string, with its quotes and escapes."""
 
     def decoded(cell: Any) -> str | None:
         with suppress(ValueError):
@@ -140,7 +138,8 @@ def _parse_json(text: str) -> Any:
     return well_formed(value) if re.search(r"\\u[dD]", text) else value  # a log may have cut an emoji in half
 
 
-def _parse_line(line: str) -> dict[str, Any]:
+def parse_line(line: str) -> dict[str, Any]:
+    """The row on one line of JSON Lines, or a `BadRow`."""
     try:
         return _as_row(_parse_json(line))
     except json.JSONDecodeError as error:
@@ -149,24 +148,13 @@ def _parse_line(line: str) -> dict[str, Any]:
         return BadRow(line, _TOO_DEEP)
 
 
-def _read_served_log(path: Path, lines: list[tuple[int, str]]) -> Table:
-    """A kill can cut the end off any line, and rotating the log can cut the start off the first."""
-    table = []
-    for number, line in lines:
-        row = _parse_line(line)
-        if isinstance(row, BadRow) and (number == lines[0][0] or '{"id": "'.startswith(line[:8])):
-            logger.warning(f"{path}, line {number}, was cut short, and is passed over.")
-        else:
-            table.append((f"line {number}", row))
-    return replies_with_labels(table)
-
-
 def _read_json(path: Path, form: FileFormat) -> Table:
     """JSON Lines, a list of objects, or an object around one such list. Both suffixes are used for all three."""
     text = _text(path, form.encoding)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if any(is_served_line(line) or "served_at" in _parse_line(line) for _, line in lines[:3] if "_at" in line):
-        return _read_served_log(path, lines)
+    has_stamps = any('"served_at"' in line or '"labelled_at"' in line for _, line in lines[:3])
+    if has_stamps and (served := log_reader("served_log:read_served_log")(path, lines)) is not None:
+        return served
     openings = [line.strip() for _, line in lines[:2]]  # the first line may be the bad one
     if not lines or (
         len(lines) > 1
@@ -174,7 +162,7 @@ def _read_json(path: Path, form: FileFormat) -> Table:
         and openings[0][0] != "["
         and not openings[0].endswith("[")
     ):
-        return [(f"line {number}", _parse_line(line)) for number, line in lines]
+        return [(f"line {number}", parse_line(line)) for number, line in lines]
     try:
         document = _parse_json(text)
     except json.JSONDecodeError as error:

@@ -11,7 +11,7 @@ from conftuner_trl.records import Record
 
 
 def as_table(rows: Any) -> Table:
-    """A row that is a list is a conversation."""
+    """A table of a list of rows, a DataFrame or a `Dataset`. A row that is a list is taken for a conversation."""
     if hasattr(rows, "to_dict") and hasattr(rows, "notna"):  # a DataFrame, which has several kinds of missing value
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     elif hasattr(rows, "column_names"):

@@ -4,22 +4,21 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from conftuner_trl.data import cells
 from conftuner_trl.data.cells import ScaleError
-from conftuner_trl.data.chat_forms import read_system
 from conftuner_trl.data.choices import read_choices, resolve_answers
-from conftuner_trl.data.column_finding import find_columns, is_scale, with_nested_columns
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, has_our_replies, is_our_log
+from conftuner_trl.data.column_finding import find_columns, ignored, is_scale, with_nested_columns
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, has_our_replies, is_our_log, selected
 from conftuner_trl.data.conversations import (
     join_conversation,
     read_conversation,
     read_prompt,
     read_reply,
     take_reply,
-    up_to_rated_message,
 )
 from conftuner_trl.data.files import (
     MAX_DEPTH,
@@ -32,10 +31,10 @@ from conftuner_trl.data.files import (
     with_strings_decoded,
 )
 from conftuner_trl.data.hidden_answers import HiddenAnswersError, placeholders
-from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, names_beside, no_vote_note
-from conftuner_trl.data.labels import join_labels, selected
-from conftuner_trl.data.leftovers import check_no_label_is_left, check_no_text_is_left, check_no_thumb_is_copied
-from conftuner_trl.data.message_parts import read_tools
+from conftuner_trl.data.log_reader import log_reader
+from conftuner_trl.data.log_signs import are_grades, has_plain_grades, may_have_other_text
+from conftuner_trl.data.messages import read_system, read_tools
+from conftuner_trl.data.paths import opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
@@ -71,7 +70,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass
 class Reading:
-    """A table as records, and how it came to be those.
+    """The records that were read from a table, with the columns that were used and the rows that were skipped.
 
     Attributes:
         source: the table's name in messages.
@@ -81,7 +80,7 @@ class Reading:
         records: one for each good row, by that row's index.
         bad: for each other row, what is wrong with it, and where.
         notes: what else the user should be told.
-        bad_labels: those of a second file that were skipped, each after what is wrong with it.
+        bad_labels: the skipped rows of a second file of labels, each as what is wrong with it and the row.
     """
 
     source: str
@@ -115,7 +114,7 @@ class Reading:
                 self.bad[index] = f"{self.table[index][0]}: {self.records.pop(index).get('rating_failure')}"
 
     def skips_evidence(self) -> bool:
-        """Whether a promise would rest on any of the skipped rows, which may be the hard ones."""
+        """Whether a skipped row or label would have counted towards a threshold's guarantee, and so may bias it."""
         has_audit = any(record.get("audit") for record in self.records.values())
         rows = (self.table[index][1] for index in self.bad)
         return bool(self.bad_labels) or any(not has_audit or not is_blank(row.get("audit")) for row in rows)
@@ -150,7 +149,7 @@ def read_records(path: str | Path, required: Collection[str], columns: Columns |
 def to_records(
     table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False
 ) -> list[Record]:
-    """The records alone of `read_rows`."""
+    """The records that `read_rows` makes of a table, as a list."""
     return list(read_rows(table, source, required, columns, is_log).records.values())
 
 
@@ -162,10 +161,15 @@ def read_rows(
     is_log: bool = False,
     needs_labels: bool = True,
 ) -> Reading:
-    """One record per row. Columns without a meaning here pass through.
+    """Make a record of each row. Columns without a meaning here pass through.
 
-    `is_log` says that a last assistant turn is the model's reply, even in a file with nothing to grade it by. Unless
-    it `needs_labels`, a column that was only guessed to hold grades is left alone if they are on a scale.
+    Args:
+        table: the rows, each with its place in the file.
+        source: the table's name in messages.
+        required: the keys of a record that the table must have a column for.
+        columns: the user's flags for reading it.
+        is_log: a last assistant turn is the model's reply, even if the table has nothing to grade it by.
+        needs_labels: if not, a column of scores that the user didn't name as the grades is no error, and is left.
     """
     reading, rows, is_strict = Reading(source, table, columns), {}, is_our_log(table)
     is_ours = has_our_replies(table)
@@ -183,7 +187,7 @@ def read_rows(
         reading.notes.append(f"{others} rows don't have {columns.only_rows}, and are not read.")
     labels: list[dict[str, Any]] = [{}] * len(rows)
     if columns.labels or columns.join:
-        labels, said, reading.bad_labels = join_labels(rows, source, columns)
+        labels, said, reading.bad_labels = log_reader("labels:join_labels")(rows, source, columns)
         reading.notes += said
         columns = replace(columns, correct_column=None, wrong_spans_column=None, label_means=None)
         required, is_log = [key for key in required if key != "correct"], True
@@ -196,11 +200,13 @@ def read_rows(
         reading.notes.append(f"{found.pop('correct')[0]!r} is on a scale. To read it as labels, add --correct_from.")
     graded = found.get("correct", [])
     grades = [row.get(name) for _, row in widened for name in graded]
-    reading.notes += no_vote_note(columns, grades)
-    described = [*graded, *names_beside(widened, graded)]
-    readers = _READERS | {
+    read_grade, are_thumbs = partial(cells.read_grade, correct_from=columns.correct_from), False
+    if columns.label_means or not has_plain_grades(widened, graded, grades):
+        read_grade, are_thumbs, said = log_reader("label_meaning:meaning_of")(widened, graded, grades, columns)
+        reading.notes += said
+    readers: dict[str, Callable[[Any], Any]] = _READERS | {
         "references": _answer_reader(widened, found, source, required, columns),
-        "correct": grade_reader(columns, described, grades),
+        "correct": read_grade,
     }
     readers |= {"response": cells.read_response} if is_ours and found.get("response") == ["response"] else {}
     readers |= {"question": cells.read_text} if is_strict else {}
@@ -223,11 +229,13 @@ def read_rows(
             for key, spellings in found.items():
                 name = next((name for name in spellings if name in row), spellings[0])
                 where = f"{place}, column {name!r}"
-                cell = up_to_rated_message(row.get(name), label | row) if key == "messages" else row.get(name)
+                cell = row.get(name)
+                if key == "messages" and _have_ids(opened(cell)):
+                    cell = log_reader("labels:up_to_rated_message")(cell, label | row)
                 record[key] = readers.get(key.partition(":")[0], cells.read_text)(cell)
             where, record = place, {"id": index} | record
             if reading.columns.labels:
-                _add_label(record, label, left_out)
+                log_reader("labels:add_label")(record, label, left_out)
             _combine(record, is_log, has_nulls, left_out)
             if columns.user_template and not record.get("messages"):
                 _add_template_columns(record, row, columns.user_template)
@@ -244,19 +252,34 @@ def read_rows(
         raise ConfTunerError(f"No row of {source} can be read. The first: {next(iter(reading.bad.values()))}")
     records: list[Any] = list(reading.records.values())
     places = [table[index][0] for index in reading.records]
-    _mark_volunteered(records, are_thumbs(described, grades))
+    _mark_volunteered(records, are_thumbs)
     if "question" in required and not is_ours:
         pairs = [(row, reading.records[i]) for i, (_, row) in zip(rows, widened, strict=True) if i in reading.records]
-        taken = [name for names in found.values() for name in names]
-        check_no_text_is_left(pairs, taken, source, columns)
-        check_no_thumb_is_copied(pairs, source)
         has_labels = columns.labels or columns.correct_column or {"correct", "references", "expected"} & set(found)
-        if needs_labels and is_log and not has_labels and "wrong_spans" not in found:
-            check_no_label_is_left(pairs, taken, source, columns)
+        lacks_labels = needs_labels and is_log and not has_labels and "wrong_spans" not in found
+        _check_other_columns(pairs, [name for names in found.values() for name in names], source, columns, lacks_labels)
     resolve_answers(records, places, columns.answer_format)
     if "confidence" in found:
         _to_probabilities(records, places)
     return reading
+
+
+def _have_ids(turns: Any) -> bool:
+    return isinstance(turns, list) and any(isinstance(turn, dict) and "id" in turn for turn in turns)
+
+
+def _check_other_columns(
+    rows: list[tuple[dict[str, Any], Record]], taken: list[str], source: str, columns: Columns, lacks_labels: bool
+) -> None:
+    """Where a column that wasn't `taken` may hold a reply's source or its label, have the reader of logs judge it."""
+    dismissed = ignored(columns)
+    others = {name for row, _ in rows for name in row} - {*taken, *dismissed}
+    if any(record.get("response") is not None and may_have_other_text(row, taken, dismissed) for row, record in rows):
+        log_reader("leftovers:check_no_text_is_left")(rows, taken, source, columns)
+    if any(record.get("volunteered") and {"trace_id", "traceId"}.intersection(row) for row, record in rows):
+        log_reader("leftovers:check_no_thumb_is_copied")(rows, source)
+    if lacks_labels and any(are_grades([row.get(name) for row, _ in rows]) for name in others):
+        log_reader("leftovers:check_no_label_is_left")(rows, taken, source, columns)
 
 
 def _answer_reader(
@@ -283,7 +306,7 @@ def _answer_reader(
 
 
 def _mark_volunteered(records: list[Record], are_from_users: bool) -> None:
-    """Mark the labels that someone chose to give, since no guarantee may rest on those. The mark stays with the row."""
+    """Set `volunteered` on thumbs, and on the labels of a partly labelled log. Neither is a random sample."""
     open_rows = [r for r in records if r.get("response") is not None and not is_gradable(r) and not failures([r])]
     given = [record for record in open_rows if record.get("correct") is not None]
     is_partial = len(given) < _WHOLLY_LABELLED * len(open_rows)
@@ -291,19 +314,6 @@ def _mark_volunteered(records: list[Record], are_from_users: bool) -> None:
         is_marked = record.pop("volunteered", None) or are_from_users or (is_partial and not is_gradable(record))
         if is_marked and record.get("correct") is not None and not record.get("audit"):
             record["volunteered"] = True
-
-
-def _add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[str]) -> None:
-    """Add what a second file says of the row. A grade that the row itself contradicts is none."""
-    own, given = record.get("correct"), label.get("correct")
-    if label.get("audit"):  # it outranks a thumb, or the audit would lose just the rows where the two differ
-        record |= {"audit": True, "wrong_spans": None}
-    elif None not in (own, given) and own != given:
-        left_out["a label that disagreed with the row's own, and that one too"] += 1
-        record |= {"correct": None, "wrong_spans": None}
-        return
-    record["correct"] = given if label else own
-    record |= {key: label[key] for key in ("wrong_spans", "volunteered", "draw") if key in label}
 
 
 def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:
@@ -329,15 +339,12 @@ def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Co
         record["response"] = (record["response"] or "") if is_reply else None
     if record.get("messages"):
         take_reply(record, is_log, left_out)
-    if "wrong_spans" in record:
-        record["wrong_spans"] = cells.read_spans(record["wrong_spans"], record.get("response") or "")
-    cells.check_spans(spans := record.get("wrong_spans"), record.get("correct"))
-    if spans is not None and record.get("correct") is None and (spans or "correct" not in record):
-        record["correct"] = not spans
+    if record.get("wrong_spans") is not None:
+        log_reader("spans:add_spans")(record)
 
 
 def _add_template_columns(record: dict[str, Any], row: dict[str, Any], template: str) -> None:
-    """Keep the cells that the template names under their own names. Without a question, they stand for one."""
+    """Keep the cells that `user_template` names under `columns`. A row with no question gets them as its own."""
     names = re.findall(PLACEHOLDER, template)
     if missing := [name for name in names if name not in {*row, *record, "choices"}]:
         raise ConfTunerError(f"user_template has {{{missing[0]}}}, and the row has no such column")

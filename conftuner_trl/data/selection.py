@@ -60,7 +60,7 @@ def select_for_training(
 
 
 def _set_few_labels_aside(logs: Sequence[QuestionSet]) -> None:
-    """A log's first thumbs can neither set a scale nor test one, and would leave most of its rows unused."""
+    """Drop a mostly unlabelled log's labels if they are too few, or all alike, to calibrate or to evaluate on."""
     rows = [record for log in logs for record in log.records]
     grades = [record.get("correct") for record in rows if has_label(record)]
     if 0 < len(grades) < len(rows) / 2 and (len(grades) < _FEWEST_LABELS or set(grades) in ({True}, {False})):
@@ -73,7 +73,7 @@ def _set_few_labels_aside(logs: Sequence[QuestionSet]) -> None:
 
 
 def _cut_to_fractions(train: Sequence[QuestionSet], seed: int) -> None:
-    """As TRL does: to the largest mixture with those shares in which no row is repeated."""
+    """Cut the sets, as TRL does, to the largest mixture that has their `fraction`s and repeats no row."""
     fractions = [fraction for questions in train if (fraction := questions.entry.fraction)]
     if fractions and len(fractions) < len(train):
         raise ConfTunerError("Give a `fraction` to every training set, or to none.")
@@ -148,7 +148,7 @@ def _evaluation_sets(data: DataConfig, train: Sequence[QuestionSet], seed: int) 
 
 
 def _labelled(questions: QuestionSet) -> list[Record]:
-    """A row with no label is never a test row."""
+    """The set's records that have a label. No other may be evaluated on."""
     if not (records := list(filter(has_label, questions.records))):
         raise ConfTunerError(f"No row of {questions.source} has a label. Check --correct_column.")
     return records

@@ -12,7 +12,7 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.files import BadRow, Table, column_key, read_table
 from conftuner_trl.data.hub import read_hub
-from conftuner_trl.data.leftovers import sign_of_a_log
+from conftuner_trl.data.log_signs import sign_of_a_log
 from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
@@ -32,7 +32,7 @@ class QuestionSet:
 
     @property
     def source(self) -> str:
-        """The entry's."""
+        """What messages call the set: its file, its task or its Hub dataset."""
         return self.entry.source
 
     @property
@@ -80,7 +80,10 @@ class QuestionSet:
 
 
 def load_questions(given: Any, training: bool, columns: Columns | None = None, labelled: bool = True) -> QuestionSet:
-    """The set that an `Entry` is `given` for. Unless it is `labelled`, it needs neither grades nor accepted answers."""
+    """Load the set that `given` names: a source, or the mapping of an `Entry`.
+
+    `training` chooses a task's or a Hub dataset's split. A `labelled` set must have grades or accepted answers.
+    """
     entry, columns = Entry.of(given), columns or Columns()
     source = entry.source
     task_name, _, location = entry.path.partition(":")
@@ -172,7 +175,7 @@ def load_log(given: Any, columns: Columns) -> QuestionSet:
 
 
 def _check_answers_are_not_replies(reading: Reading) -> None:
-    """What a model once replied is no accepted answer."""
+    """Refuse an unlabelled log whose replies would be taken for the accepted answers."""
     if reading.columns.answer_column or reading.columns.replies_are_answers:
         return
     place = _place_of_replies(reading)
@@ -200,7 +203,7 @@ def unlabelled_log(reading: Reading, cause: str) -> ConfTunerError:
 
 
 def _without_blank_replies(records: list[Record]) -> list[Record]:
-    """A wholly empty column of replies is no log at all."""
+    """The records without `response` if no row has a reply, so that the set is answered like any other."""
     is_log = any(record.get("response") is not None for record in records)
     return records if is_log else [without(record, "response") for record in records]
 
@@ -216,9 +219,9 @@ def _with_only(columns: Sequence[str], table: Table, source: str) -> Table:
 
 def name_apart(sets: Sequence[QuestionSet]) -> None:
     """Where names clash, a workbook's gets its sheet, a file's its folder, and a Hub dataset's its whole address."""
-    files = Counter(questions.entry.file for questions in sets)
+    uses = Counter(questions.entry.file for questions in sets)
     for questions in sets:
-        if (file := questions.entry.file) and files[file] > 1 and questions.reading and questions.reading.columns.sheet:
+        if (file := questions.entry.file) and uses[file] > 1 and questions.reading and questions.reading.columns.sheet:
             questions.name += f"-{questions.reading.columns.sheet}"
     counts = Counter(questions.name for questions in sets)
     for questions in sets:

@@ -15,13 +15,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.cells import check_spans, read_spans
 from conftuner_trl.data.files import MAX_DEPTH
-from conftuner_trl.data.served_log import is_served_line
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, resolved, well_formed
+from conftuner_trl.traffic.logs.served_log import is_served_line
+from conftuner_trl.traffic.logs.spans import check_spans, read_spans
 
 logger = logging.getLogger(__name__)
 _OWN_ID = re.compile(r"reply-[0-9a-f]{32}")

@@ -1,6 +1,6 @@
 """Give a table's rows the grades that a second file holds."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import compress
@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.cells import ScaleError, read_grade, read_text
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_our_log, meets
-from conftuner_trl.data.conversations import rated_message
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_our_log, selected
 from conftuner_trl.data.files import (
     SKIP_HINT,
     BadRow,
@@ -20,9 +19,9 @@ from conftuner_trl.data.files import (
     read_table,
     with_strings_decoded,
 )
-from conftuner_trl.data.label_meaning import are_thumbs, grade_reader, names_beside, no_vote_note
-from conftuner_trl.data.paths import MISSING, at_path
+from conftuner_trl.data.paths import MISSING, at_path, opened
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.traffic.logs.label_meaning import meaning_of
 
 # A category's `value` is any number that its owner chose, so its name comes first.
 _BY_TYPE = ("string_value", "stringvalue", "value", "score")
@@ -35,26 +34,18 @@ _NARROWING = {
     "run_id": "id",
     "response": "response",
 }
+_MESSAGE_IDS = [f"{place}{key}" for place in ("", "meta.", "feedback.") for key in ("message_id", "messageId")]
 # A tracing tool keeps scores of every kind in one table, and names the kind in one of these columns.
 _KIND_NAMES = ("name", "key", "score_name", "metric", "metric_name", "annotation_name")
-
-
-def selected(table: Table, condition: str | None, source: str) -> list[bool]:
-    """For each row, whether it meets the condition `COLUMN=VALUE`. A row that could not be parsed might."""
-    if not condition:
-        return [True] * len(table)
-    kept = [isinstance(row, BadRow) or meets(row, condition) for _, row in table]
-    if "=" not in condition or not any(kept):
-        raise ConfTunerError(f"No row of {source} has {condition}. Write the condition as COLUMN=VALUE.")
-    return kept
 
 
 def join_labels(
     rows: Mapping[int, tuple[str, dict[str, Any]]], source: str, columns: Columns
 ) -> tuple[list[dict[str, Any]], list[str], Table]:
-    """For each of the numbered rows, the `correct` and whatever else its labels give. Then notes, and any bad labels.
+    """Match the labels in the file `columns.labels` to the `rows`, which are keyed by their index in `source`.
 
-    A label is for one reply. A row whose labels disagree gets none.
+    Returns each row's label (`correct`, and any `wrong_spans` or marks), notes to show, and the labels that were
+    skipped as bad. A label is for one reply. A row whose labels disagree gets none.
     """
     if not (columns.labels and columns.join):
         raise ConfTunerError("--labels goes with --join, the column that both files have, such as --join trace_id.")
@@ -85,8 +76,7 @@ def join_labels(
             f"The column {names[0]!r} of {columns.labels} is empty. Fill it in, or see --correct_column."
         )
     kinds = [] if is_our_log(labels) else _kinds(labels, columns, theirs)
-    described = [*names, *names_beside(labels, names)]
-    read, is_volunteered = grade_reader(columns, described, cells, kinds), are_thumbs([*described, *kinds], cells)
+    read, is_volunteered, notes = meaning_of(labels, names, cells, columns, kinds)
 
     rows_of = defaultdict(list)
     for index, (_, row) in enumerate(table):
@@ -112,7 +102,7 @@ def join_labels(
             continue
         more = {"wrong_spans": _cell(label, columns.wrong_spans_column or "wrong_spans"), "audit": is_audit}
         more["volunteered"] = (is_volunteered or _is_marked(label, "volunteered")) and not is_audit
-        more |= {"draw": _cell(label, "draw"), "message_id": rated_message(label)}
+        more |= {"draw": _cell(label, "draw"), "message_id": _rated_message(label)}
         orphans += not meant
         for index in meant:
             given[index].append({"correct": correct} | {key: value for key, value in more.items() if value})
@@ -123,12 +113,40 @@ def join_labels(
         f"Labels from {' and '.join(map(repr, names))} of {columns.labels}: {given.count([])} rows found no label, "
         f"{orphans} labels found no row, and the labels of {sum(are_split)} rows disagreed."
     ]
-    said += no_vote_note(columns, cells)
     joined = [
         {"correct": None} if is_split else max(own, key=lambda x: (x["correct"] is not None, len(x)), default={})
         for own, is_split in zip(given, are_split, strict=True)
     ]
-    return joined, said, bad
+    return joined, said + notes, bad
+
+
+def add_label(record: dict[str, Any], label: dict[str, Any], left_out: Counter[str]) -> None:
+    """Add to a record its label from `join_labels`. If the row's own grade contradicts that, it is left with none."""
+    own, given = record.get("correct"), label.get("correct")
+    if label.get("audit"):  # it outranks a thumb, or the audit would lose just the rows where the two differ
+        record |= {"audit": True, "wrong_spans": None}
+    elif None not in (own, given) and own != given:
+        left_out["a label that disagreed with the row's own, and that one too"] += 1
+        record |= {"correct": None, "wrong_spans": None}
+        return
+    record["correct"] = given if label else own
+    record |= {key: label[key] for key in ("wrong_spans", "volunteered", "draw") if key in label}
+
+
+def _rated_message(row: dict[str, Any]) -> Any:
+    """The id of the message that a row or a label is about, if it names one."""
+    return next((found for path in _MESSAGE_IDS if (found := at_path(row, path)) not in (MISSING, None, "")), None)
+
+
+def up_to_rated_message(cell: Any, row: dict[str, Any]) -> Any:
+    """The messages up to the one that the row's `message_id` names, where they have ids. Its label is for that one."""
+    turns = opened(cell) if (named := _rated_message(row)) else None
+    ids = [turn.get("id") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
+    if not (ids and all(ids) and isinstance(turns, list)):
+        return cell
+    if named not in ids:
+        raise ConfTunerError(f"the row's message_id, {named!r:.60}, is that of none of its messages")
+    return turns[: ids.index(named) + 1]
 
 
 def _label_columns(labels: Table, columns: Columns) -> list[str]:

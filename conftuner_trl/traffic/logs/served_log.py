@@ -2,10 +2,12 @@
 
 import logging
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.files import BadRow, Table, parse_line
+
 logger = logging.getLogger(__name__)
-Lines = list[tuple[str, dict[str, Any]]]
 _NAMING = ("id", "reply_id", "choice")
 _LABEL = ("correct", "wrong_spans", "audit", "labelled_at")
 
@@ -15,9 +17,26 @@ def is_served_line(line: str) -> bool:
     return line.startswith('{"id": "') and ('", "served_at": "' in line or '", "labelled_at": "' in line)
 
 
-def replies_with_labels(lines: Lines) -> Lines:
+def read_served_log(path: Path, lines: list[tuple[int, str]]) -> Table | None:
+    """The replies in a file's numbered lines, each with its label. None if the server didn't write the file.
+
+    A kill can cut the end off any line, and rotating the log can cut the start off the first. Those are passed over.
+    """
+    if not any(is_served_line(line) or "served_at" in parse_line(line) for _, line in lines[:3]):
+        return None
+    table = []
+    for number, line in lines:
+        row = parse_line(line)
+        if isinstance(row, BadRow) and (number == lines[0][0] or '{"id": "'.startswith(line[:8])):
+            logger.warning(f"{path}, line {number}, was cut short, and is passed over.")
+        else:
+            table.append((f"line {number}", row))
+    return _replies_with_labels(table)
+
+
+def _replies_with_labels(lines: Table) -> Table:
     """The log's replies. A reply's last label wins, except that a thumb never replaces an audit's."""
-    replies: Lines = []
+    replies: Table = []
     by_name = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
     unplaced = []
     for place, line in lines:

@@ -5,33 +5,29 @@ messages and generations, ShareGPT, OpenInference, OpenTelemetry, Vercel's AI SD
 around them. They are told by their shapes. `message_parts` reads what is inside a message.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
+import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from conftuner_trl.data.cells import read_context, read_object, unpacked
+from conftuner_trl.data.columns import SYSTEM_KEYS
 from conftuner_trl.data.files import is_blank
-from conftuner_trl.data.message_parts import (
+from conftuner_trl.data.messages import ROLES, Chat, read_tools
+from conftuner_trl.data.paths import opened
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.records import Message
+from conftuner_trl.traffic.logs.flattened import unflattened
+from conftuner_trl.traffic.logs.message_parts import (
     TEXTS,
     THOUGHTS,
     has_results,
     read_call,
     read_part,
-    read_tools,
     result_text,
     under,
 )
-from conftuner_trl.data.paths import unflattened
-from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Message
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),  # chat templates know OpenAI's `developer` by its older name
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "ai", "gpt", "model", "bot", "chatgpt", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
-SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 _CONTENT_KEYS = (
     "content",
     "value",
@@ -55,26 +51,10 @@ _WRAPPED_KEYS = (
     "inputBodyJson",
     "outputBodyJson",
 )
+_START_OF_MESSAGES = re.compile(
+    r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
+)
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens")
-
-
-@dataclass
-class Chat:
-    """What a value holds.
-
-    Attributes:
-        turns: each with a `role`, its `content` as text, and any tool calls with their arguments as a mapping.
-        tools: the definitions of the tools that a request offers.
-        instructions: the system prompts that a response repeats from its request.
-        is_cut_off: whether a response says that the token limit ended it.
-        left_out: how many of each kind of thing were there, and are not in `turns`.
-    """
-
-    turns: list[Message] = field(default_factory=list)
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    instructions: list[str] = field(default_factory=list)
-    is_cut_off: bool = False
-    left_out: Counter[str] = field(default_factory=Counter)
 
 
 def to_chat(value: Any, role: str = "user") -> Chat:
@@ -83,6 +63,24 @@ def to_chat(value: Any, role: str = "user") -> Chat:
     if not is_blank(value):
         _add(chat, value, role)
     return chat
+
+
+def chat_in(value: Any, role: str) -> Chat | None:
+    """`to_chat`, for a cell that may instead hold text or JSON of its own, which gives None."""
+    if isinstance(value, str) and value.startswith(('"[{', '"{')):  # encoded twice
+        with suppress(ValueError):
+            return chat_in(json.loads(value), role)
+    inside = opened(value)
+    if isinstance(inside, str) and _START_OF_MESSAGES.match(inside):
+        try:  # whole messages with text after them are text
+            json.JSONDecoder().raw_decode(inside.lstrip())
+        except (ValueError, RecursionError) as error:
+            raise ConfTunerError("the messages' JSON is cut short or damaged. Export the cell as it was") from error
+    is_listed = role == "user" and isinstance(inside, list) and inside and not is_chat(inside)
+    if is_listed and all(isinstance(turn, dict) and ROLES.keys() & map(str, turn.values()) for turn in inside):
+        raise ConfTunerError("expected a list of messages, each with a role and a content")
+    is_words = role == "assistant" and isinstance(inside, list) and all(isinstance(item, str) for item in inside)
+    return to_chat(value, role) if is_chat(inside) and not is_words else None
 
 
 def is_chat(value: Any) -> bool:
@@ -98,13 +96,13 @@ def is_chat(value: Any) -> bool:
 
 
 def _is_unnamed_turn(value: dict[str, Any]) -> bool:
-    """Gemini lets a turn leave its role out."""
+    """Whether the value is a turn with no role, which Gemini allows."""
     parts = value.get("parts") if len(value) == 1 else None
     return isinstance(parts, list) and bool(parts) and all(isinstance(p, dict) and "text" in p for p in parts)
 
 
 def _is_api_response(value: dict[str, Any]) -> bool:
-    """Whether it has the marks of one, even if it failed or was blocked and so holds no reply."""
+    """Whether the value is an API's response, even one that failed or was blocked and so holds no reply."""
     candidates = value.get("candidates") if isinstance(value.get("candidates"), list) else None
     return (
         value.get("object") in ("response", "chat.completion", "chat.completion.chunk", "text_completion")
@@ -122,7 +120,7 @@ def _is_exchange(value: Any) -> bool:
 
 
 def _is_pair(value: list[Any]) -> bool:
-    """LangChain's short form of a message."""
+    """Whether the value is `[role, text]`, LangChain's short form of a message."""
     return _is_exchange(value) and value[0] in ROLES
 
 
@@ -292,7 +290,7 @@ def _add_content(chat: Chat, role: str, content: Any, goes_on: bool = False) -> 
 
 
 def read_system(value: Any) -> str:
-    """A system prompt that stands beside the messages, as text or as blocks."""
+    """The text of a system prompt that is given as a vendor's blocks or as messages."""
     blocks = unpacked(value)
     blocks = blocks.get("parts") if isinstance(blocks, dict) else blocks
     if isinstance(blocks, list) and any(

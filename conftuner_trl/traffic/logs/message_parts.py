@@ -7,10 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from conftuner_trl.data.cells import read_verbatim, unpacked
-from conftuner_trl.data.files import is_blank
+from conftuner_trl.data.cells import read_verbatim
+from conftuner_trl.data.messages import read_tools, tool_call
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.prompting.json_replies import json_object
 
 # What a part gives: some text, whether a thought has any, a call in OpenAI's form, or a tool's turn.
 Piece = tuple[Literal["text", "thought", "call", "result"], Any]
@@ -106,7 +105,7 @@ def part_text(part: Any) -> str:
 
 
 def has_results(content: Any) -> bool:
-    """Whether a tool's message holds parts that are each a result, and is not itself one."""
+    """Whether a tool's message is a list of several calls' results, as opposed to one call's result."""
     return isinstance(content, list) and bool(content) and all(_kind(part)[0].endswith(_RESULTS) for part in content)
 
 
@@ -131,7 +130,7 @@ def result_text(content: Any) -> str:
 
 
 def read_call(call: Any) -> dict[str, Any]:
-    """OpenAI gives the arguments as JSON text, and chat templates take them as a mapping."""
+    """A tool call in any vendor's form, as chat templates take it."""
     call = under(call, "tool_call") if isinstance(call, dict) else {}
     function = call.get("function") or call.get("custom") or under(call, "function")
     name = _first(function, ("name", "toolName")) if isinstance(function, dict) else None
@@ -140,23 +139,11 @@ def read_call(call: Any) -> dict[str, Any]:
     if not isinstance(name, str):
         raise ConfTunerError("a tool call needs a function with a name")
     arguments = _first(function, ("arguments", "args", "input", "parameters", "action", "queries", "server_tool_call"))
-    if isinstance(arguments, str) and (parsed := json_object(arguments)) is not None:
-        arguments = parsed
-    identity = {"id": found} if (found := _first(call, (*_CALL_IDS, "id"))) else {}
-    return identity | {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    return tool_call(_first(call, (*_CALL_IDS, "id")), name, arguments)
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The definitions of the tools that the model may call, in the form of OpenAI's chat completions."""
-    value = [] if is_blank(value) else unpacked(value)
-    value = value["tools"] if isinstance(value, dict) and "tools" in value else value
-    value = list(map(unpacked, value)) if isinstance(value, list) else value
-    if not isinstance(value, list) or not all(isinstance(tool, dict) for tool in value):
-        raise ConfTunerError("expected a list of tools, each a JSON object")
-    return [definition for tool in value for definition in _definitions(tool)]
-
-
-def _definitions(tool: dict[str, Any]) -> list[dict[str, Any]]:
+def read_tool(tool: dict[str, Any]) -> list[dict[str, Any]]:
+    """The definitions in one item of a vendor's list of tools, in the form of OpenAI's chat completions."""
     if inside := _first(
         under(tool, "tool"), ("json_schema", "toolSpec", "functionDeclarations", "function_declarations")
     ):
