@@ -39,6 +39,8 @@ _OWN_KEYS = {
     "rated_by",
     "volunteered",
     "hit_token_limit",
+    "graded_answer",
+    "answer_unclear",
 }
 
 

@@ -75,11 +75,13 @@ def _labels(text: str, options: Mapping[str, str]) -> set[str]:
     """
     label = "|".join(map(re.escape, options))
     # Before a word, "A" may be an article and "1" a count.
-    alone = rf"(?:{label})(?![\w'-]|\.\w| (?!(?:or|and|is|because|as|since)\b)[a-z])"
+    alone = rf"(?![AI\d] [A-Z])(?:{label})(?![\w'-]|\.\w| (?!(?:or|and|is|because|as|since)\b)[a-z])"
     set_off = rf"^[\s*_#(\[-]*(?:(?i:{label})(?=[.):\]][\s*]|[.):\]]$)|{alone})"
     lead = r"(?:\b(?i:is|be|choose|pick|select|with)|:)[\s*_(\[\"']+"
     set_off += rf"|(?<!not )\b(?i:option|choice|letter|answer)[\s*_(:]+(?:{label})\b|{lead}{alone}"
     set_off += rf"|(?<!not )(?:\((?:{label})\)|\*\*{alone})"
+    with_text = (rf"{re.escape(key)}(?=[.):]+[\s*]*(?i:{re.escape(own[:20])}))" for key, own in options.items() if own)
+    set_off += "".join(rf"|(?<!not )(?<![\w.]){pattern}" for pattern in with_text)
     more = rf"(?:[)*]*(?:, ?| ?/ ?|,? or |,? and )[(*]*{alone})*"
     found = re.findall(rf"(?:{set_off}){more}(?![)*]* is (?:not|wrong|incorrect))", text, re.M)
     return {key for key in options for part in found if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", part, re.I)}
