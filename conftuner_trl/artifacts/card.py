@@ -95,6 +95,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
         has_rivals=any(len(methods) > 1 for methods in results.values()),
         diagram=DIAGRAM if _draw(target / DIAGRAM, folder, next(iter(results), None)) else None,
         recipe={key: json.dumps(value) for key, value in recipe.items()},
+        remote_code=bool(manifest.get("resolved_recipe", {}).get("trust_remote_code")),
         cue=CUE,
         own_prompt="levels" in saved,
         verifier=spec_of(saved).is_verifier,

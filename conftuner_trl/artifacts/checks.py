@@ -39,9 +39,14 @@ class Check:
         return {"messages": [{"role": "user", "content": self.question}], "response": self.response}
 
 
+def unrated_checks(spec: Spec) -> list[Check]:
+    """The conversations, with their replies in the form that the spec's prompt asks for."""
+    return [Check(question, spec.prompt.answer_label + reply, 0) for question, reply in _CONVERSATIONS]
+
+
 def make_checks(spec: Spec, levels: LevelTree, rate: Rate) -> list[Check]:
     """The model's ratings of the conversations."""
-    unrated = [Check(question, spec.prompt.answer_label + reply, 0) for question, reply in _CONVERSATIONS]
+    unrated = unrated_checks(spec)
     found = dict(rate([spec.encode(check.record(), levels) for check in unrated]))
     return [replace(check, mean_level=found[i]["mean"][0]) for i, check in enumerate(unrated)]
 

@@ -17,6 +17,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from conftuner_trl.artifacts.card import DIAGRAM, write_card
 from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata
+from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.saved_threshold import read_threshold
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import read_json, write_json
@@ -24,6 +25,8 @@ from conftuner_trl.storage import read_json, write_json
 logger = logging.getLogger(__name__)
 # These hold only for the weights that they were measured on.
 _OF_THE_WEIGHTS = ("calibration.json", "checks.json", "threshold.json", "reference.json")
+# What a model that also reads images, video or sound needs, beside its tokenizer.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 # Only these leave the folder. The records, the report and run.json hold questions or local paths.
 MODEL_FILES = (
     "adapter_config.json",
@@ -40,6 +43,7 @@ MODEL_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
     FILE_NAME,
     *_OF_THE_WEIGHTS,
 )
@@ -52,6 +56,15 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     return Path(
         name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES))
     )
+
+
+def check_was_trained(folder: str | Path) -> None:
+    """Refuse the adapter of a run that failed or was stopped before that adapter had been loaded again and checked."""
+    if (RunFolder(str(folder)).read() or {}).get("stage") == "started":
+        raise ConfTunerError(
+            f"The run in {folder} has not finished training, or its adapter failed the check after saving. Run its "
+            "command again."
+        )
 
 
 def remove_weights_files(folder: str) -> None:
@@ -141,6 +154,7 @@ def _unless_empty() -> Iterator[None]:
 def push(folder: Path, destination: Destination) -> str:
     """Upload in one commit, which deletes an earlier upload's other files. Returns the repository's id."""
     read_metadata(str(folder.resolve()))
+    check_was_trained(folder)
     if threshold := read_threshold(str(folder.resolve())):
         threshold.check_is_for(folder)
     files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}

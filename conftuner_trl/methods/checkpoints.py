@@ -27,11 +27,14 @@ def fit(trainer: Any) -> None:
 
 @contextmanager
 def saving(folder: str | Path) -> Iterator[None]:
-    """Turn any failure to write weights into an error that names the folder."""
+    """Turn any failure to write a model's files into an error that names the folder."""
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        raise write_error(folder, error) from error
+    except Exception as error:
+        # For a full disk, torch.save raises a RuntimeError, and the tokenizers library a bare Exception.
+        if isinstance(error, OSError | SafetensorError | RuntimeError) or type(error) is Exception:
+            raise write_error(folder, error) from error
+        raise
 
 
 def _sizes(checkpoint: Path) -> str:

@@ -10,8 +10,9 @@ from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.experiment.splits import Split
 from conftuner_trl.methods.base import Answers, Method
-from conftuner_trl.methods.checkpoints import fit, saving
+from conftuner_trl.methods.checkpoints import fit
 from conftuner_trl.methods.samples import VOTE_TEMPERATURE, sampled_answers
+from conftuner_trl.methods.saved_adapter import check_adapter, save_adapter
 from conftuner_trl.methods.stages import fixed_rows
 from conftuner_trl.methods.trial import try_training
 from conftuner_trl.models.answering import as_logged
@@ -94,13 +95,13 @@ class ConfTuner(Method):
             )
         trainer.spec, trainer.reuse = experiment.spec, experiment.reuse
         fit(trainer)
-        with saving(folder.path):
-            trainer.save_model()
+        trained = save_adapter(trainer, experiment, folder.path)
         if trainer.calibration and not trainer.calibration.uses_level:
             print_main(
                 "Warning: tuning adds nothing to the free signals on these rows, so `calibrated` leaves the level out."
             )
-        trainer.accelerator.free_memory()
+        del trainer
+        check_adapter(trained, experiment, folder.path)
 
     def cost(self, experiment: Experiment) -> tuple[int, int]:
         """The most that any training set asks for, and one reply afterwards."""

@@ -24,6 +24,7 @@ from conftuner_trl.grading.judge import quoted
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.methods.checkpoints import fit
 from conftuner_trl.methods.samples import sampled_answers
+from conftuner_trl.methods.saved_adapter import check_adapter
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
 from conftuner_trl.metrics.diagnosis import check_enough_graded
 from conftuner_trl.models.local import LocalModel
@@ -64,7 +65,9 @@ class Lacie(Method):
             peft_config=experiment.peft_config,
         )
         fit(trainer)
-        save(trainer, folder.path, experiment.spec)
+        trained = save(trainer, experiment, folder.path)
+        del trainer
+        check_adapter(trained, experiment, folder.path)
 
 
 def _examples(experiment: Experiment, folder: RunFolder) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from conftuner_trl.experiment.evaluation import graded_answers
 from conftuner_trl.experiment.experiment import Experiment
 from conftuner_trl.methods.base import Answers, Method
 from conftuner_trl.methods.checkpoints import fit, saving
+from conftuner_trl.methods.saved_adapter import check_adapter
 from conftuner_trl.methods.sayself_targets import load_embedder, reflect, sampled_targets
 from conftuner_trl.methods.stages import arguments, fixed_rows, save
 from conftuner_trl.metrics.diagnosis import check_enough_graded
@@ -161,4 +162,6 @@ def _reinforce(experiment: Experiment, folder: RunFolder, supervised: str) -> No
     fit(trainer)
     if "ref" in trainer.model.peft_config:  # RLOO's frozen copy of the supervised adapter
         trainer.model.delete_adapter("ref")
-    save(trainer, folder.path, experiment.spec)
+    trained = save(trainer, experiment, folder.path)
+    del trainer
+    check_adapter(trained, experiment, folder.path)

@@ -8,11 +8,12 @@ from typing import Any
 from transformers import TrainingArguments
 
 from conftuner_trl.artifacts.metadata import write_spec
+from conftuner_trl.artifacts.reloading import Outputs
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.distributed import run_on_main
-from conftuner_trl.kinds import Spec
-from conftuner_trl.methods.checkpoints import saving
+from conftuner_trl.experiment.experiment import Experiment
+from conftuner_trl.methods.saved_adapter import save_adapter
 from conftuner_trl.storage import read_own_records, write_records
 
 
@@ -37,9 +38,8 @@ def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[Any]]) -> 
     return run_on_main(lambda: read_own_records(path))
 
 
-def save(trainer: Any, folder: Path, spec: Spec) -> None:
-    """Save the trainer's adapter with its metadata, and free the trainer's memory."""
-    with saving(folder):
-        trainer.save_model(str(folder))
-    run_on_main(lambda: write_spec(folder, trainer.model, spec))
-    trainer.accelerator.free_memory()
+def save(trainer: Any, experiment: Experiment, folder: Path) -> Outputs:
+    """`save_adapter`, for a trainer that doesn't write our metadata itself."""
+    outputs = save_adapter(trainer, experiment, folder)
+    run_on_main(lambda: write_spec(folder, trainer.model, experiment.spec))
+    return outputs

@@ -40,6 +40,11 @@ class ModelSource:
     model_init_kwargs: dict[str, Any] | None = None
     adapter: str | None = None
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the base model's weights are rounded to 4 or 8 bits."""
+        return self.load_in_4bit or self.load_in_8bit
+
     def _hub_arguments(self) -> dict[str, Any]:
         return {"revision": self.model_revision, "trust_remote_code": self.trust_remote_code}
 
@@ -94,7 +99,7 @@ class ModelSource:
                 f"{'GPU' if on_gpu else 'CPU'} has {free / 1e9:.1f} GB free. {fix}."
             )
 
-    def load(self) -> Any:
+    def load(self, architecture: Any = AutoModelForCausalLM) -> Any:
         """A whole copy on this process's device. Any sharding happens later, when training starts."""
         unset_hf_deepspeed_config()
         dtype = self.resolved_dtype()
@@ -102,12 +107,12 @@ class ModelSource:
         arguments = {
             "dtype": getattr(torch, dtype),
             "attn_implementation": self.attn_implementation,
-            "device_map": {"": device()} if device().type != "cpu" or self.load_in_4bit or self.load_in_8bit else None,
+            "device_map": {"": device()} if device().type != "cpu" or self.is_quantized else None,
         }
         if quantization := get_quantization_config(ModelConfig(**options | {"dtype": dtype})):
             arguments["quantization_config"] = quantization
         arguments |= self._hub_arguments() | (self.model_init_kwargs or {})
-        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **arguments)
+        model = architecture.from_pretrained(self.model_name_or_path, **arguments)
         keep_trainable(model)
         if self.adapter:
             model = PeftModel.from_pretrained(model, self.adapter, torch_device=str(device()))

@@ -6,17 +6,18 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from peft import PeftModel
+from transformers import GenerationConfig
 
 from conftuner_trl.artifacts.calibration import calibration_for, write_calibration
 from conftuner_trl.artifacts.card import results_of, write_card
 from conftuner_trl.artifacts.checks import make_checks, write_checks
-from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, source_of, spec_of
+from conftuner_trl.artifacts.metadata import FILE_NAME, read_metadata, spec_of
 from conftuner_trl.artifacts.provenance import write_fitted_rows
 from conftuner_trl.artifacts.reference import read_reference, write_reference
+from conftuner_trl.artifacts.reloading import check_reloaded, outputs_of, source_on_card
 from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.artifacts.saved_threshold import read_threshold, save_threshold
-from conftuner_trl.artifacts.upload import model_folder
+from conftuner_trl.artifacts.upload import PROCESSOR_FILES, check_was_trained, model_folder
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
@@ -26,10 +27,11 @@ from conftuner_trl.models.answering import answer, answer_missing
 from conftuner_trl.models.chat import Log
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.models.merging import merged
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.records import Record, has_reply
-from conftuner_trl.storage import read_own_records, write_json
+from conftuner_trl.storage import read_json, read_own_records, write_json
 
 
 def export(
@@ -40,8 +42,12 @@ def export(
     dtype: str | None = None,
     base_model: str | None = None,
 ) -> dict[str, Any]:
-    """Write the merged model to `output`, and return the measurements, which are also in its export.json."""
+    """Write the merged model to `output`, and return the measurements, which are also in its export.json.
+
+    `output` is made only if the merged model, loaded again, gives the adapter's outputs.
+    """
     spec = spec_of(saved := read_metadata(adapter))
+    check_was_trained(adapter)
     if not saved["is_adapter"]:
         raise ConfTunerError(f"{adapter} is a whole model already. There is nothing to merge.")
     if spec.activated:
@@ -62,8 +68,7 @@ def export(
     limit, threshold = spec.max_new_tokens, read_threshold(adapter)
     if threshold:
         threshold.check_is_for(stored)
-    source, prompt = source_of(adapter, saved, base_model), spec.prompt
-    source = replace(source, dtype=saved["base_model"].get("trained_in"))
+    source, prompt = source_on_card(adapter, saved, base_model), spec.prompt
     encoder = ChatEncoder.for_prompt(source.tokenizer(), prompt)
 
     def replies_of(model: LocalModel, label: str) -> list[Record]:
@@ -77,17 +82,21 @@ def export(
 
     with new_folder(output) as scratch:
         original = LocalModel(source, encoder)
+        trained = outputs_of(original.model, spec, encoder)
         before = rated_by(original, replies_of(original, "Adapter"))
         original.unload()
         dtype = dtype or source.resolved_dtype()
-        _merge(source, encoder.tokenizer, dtype, scratch)
+        _save_merged(merged(source, getattr(torch, dtype)), source, encoder.tokenizer, scratch)
         write_json(scratch / FILE_NAME, saved | {"is_adapter": False, "results": results_of(stored)})
+        exported = source_on_card(str(scratch), read_metadata(str(scratch)))
+        fix = "This adapter can't be merged. Use it as it is." if dtype == "float32" else "Try --dtype float32."
+        check_reloaded(trained, exported, "The merged model", f"Nothing was exported. {fix}")
         if calibration := calibration_for(adapter, source.digests()):
             write_calibration(scratch, replace(calibration, weights=ModelSource(str(scratch)).digests()))
-        merged = LocalModel(ModelSource(str(scratch), dtype=dtype), encoder)
+        whole = LocalModel(exported, encoder)
         levels = spec.levels(encoder)
-        write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(merged.tuned_levels(rows, levels))))
-        found = {"dtype": dtype} | shift(before, rated_by(merged, before), replies_of(merged, "Merged"))
+        write_checks(scratch, make_checks(spec, levels, lambda rows: enumerate(whole.tuned_levels(rows, levels))))
+        found = {"dtype": dtype} | shift(before, rated_by(whole, before), replies_of(whole, "Merged"))
         write_json(scratch / "export.json", found)
         write_fitted_rows(scratch, stored)
         if (reference := read_reference(stored)).traits:
@@ -107,16 +116,10 @@ def _evaluated(folder: RunFolder) -> list[Record]:
     return [record for file in files for record in read_own_records(file)]
 
 
-def _merge(source: ModelSource, tokenizer: Any, dtype: str, target: Path) -> None:
-    """A quantised base is expanded, not replaced: the adapter was trained on its rounded weights."""
-    quantized = source.load_in_4bit or source.load_in_8bit
-    model = replace(source, adapter=None).load()
-    if quantized:
-        model = model.dequantize()
-    model = model.to(torch.promote_types(model.dtype, getattr(torch, dtype)))
-    model = PeftModel.from_pretrained(model, source.adapter).merge_and_unload().to(getattr(torch, dtype))
+def _save_merged(model: Any, source: ModelSource, tokenizer: Any, target: Path) -> None:
+    """Write the merged weights, the tokenizer, and the processor of a model that reads more than text."""
     # Servers take their defaults from here, and the confidence was measured under greedy decoding.
-    model.generation_config = type(model.generation_config)(
+    model.generation_config = GenerationConfig(
         do_sample=False,
         bos_token_id=model.generation_config.bos_token_id,
         eos_token_id=stop_tokens(tokenizer, model),
@@ -125,6 +128,11 @@ def _merge(source: ModelSource, tokenizer: Any, dtype: str, target: Path) -> Non
     with saving(target):
         model.save_pretrained(target)
         tokenizer.save_pretrained(target)
+    if model.config.get_text_config() is not model.config:
+        base = model_folder(source.model_name_or_path, source.model_revision)
+        for name in (name for name in PROCESSOR_FILES if (base / name).exists()):
+            # A template in here would take the place of the one that the model was trained with.
+            write_json(target / name, {k: v for k, v in read_json(base / name).items() if k != "chat_template"})
 
 
 def shift(before: list[Record], rated: list[Record], answered: list[Record]) -> dict[str, Any]:

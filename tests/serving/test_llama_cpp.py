@@ -114,6 +114,19 @@ def test_rating_a_turn_leaves_the_rating_of_the_next_as_it_was(activated):
     assert after["mean"] == pytest.approx(alone["mean"], abs=1e-5)
 
 
+def test_an_adapter_that_was_trained_on_nf4_is_served_on_the_rounded_weights(tmp_path):
+    run, arguments = exported(tmp_path, "llama", "rater", "--load_in_4bit")
+    assert {path.name for path in (tmp_path / "gguf").iterdir()} == {
+        "model.gguf",
+        "adapter.gguf",
+        "chat_template.jinja",
+    }
+    rows = [{"messages": chat(i)} for i in range(4)]
+    with llama_server(arguments) as url:
+        served = ConfidentModel(run, upstream=url).predict(rows)
+    assert [row["response"] for row in served] == [row["response"] for row in ConfidentModel(run).predict(rows)]
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("no adapter", "has 0 adapters"), ("template", "another chat template"), ("ratings", "doesn't give this model's")],
