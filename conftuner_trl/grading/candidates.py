@@ -13,6 +13,7 @@ _DECLINES = re.compile(
     r"(?:not enough|insufficient) information|not sure|none of the (?:above|options|choices))|^\W*unknown\W*$",
     re.I,
 )
+_UNABLE = re.compile(r"\b(?:unable|not able|cannot|can't|do not have|don't have)\b")
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ Clarifier = Callable[[Sequence[Record], Sequence[Candidates]], list[str]]
 
 
 def declines(text: str) -> bool:
-    """Whether the text says that it has no answer to give."""
-    return bool(_DECLINES.search(text.replace("’", "'")))
+    """Whether the text says that it has no answer to give, or speaks only of its writer and what that can't do."""
+    text = text.replace("’", "'")
+    is_about_itself = all(re.match(r"(?:I|My|As an AI|Sorry)\b", sentence) for sentence in sentences(text))
+    return bool(_DECLINES.search(text) or (is_about_itself and _UNABLE.search(text)))
 
 
 def sentences(text: str) -> list[str]:

@@ -39,7 +39,7 @@ def find_option(answer: str, options: Mapping[str, str]) -> Candidates:
     if not answer.strip() or declines(answer):
         return Candidates()
     written = {f" {label}. {text}".rstrip(" ."): label for label, text in options.items()}
-    return Candidates(written, "So the option that I chose is")
+    return Candidates({**written, " none of them": None}, "So the option that I chose is")
 
 
 def find_class(answer: str, classes: Collection[str]) -> Candidates:

@@ -48,7 +48,8 @@ def find_number(answer: str, question: str, is_labelled: bool, wants_maths: bool
     worked_out = _results(f"={answer.rpartition('=')[2]}", wants_maths)[:1] if "=" in answer else []
     if len(new) == 1 and all(same_numbers(new[0], result) for result in worked_out):
         return Candidates.only(new[0])
-    return Candidates({f" {result}.": result for result in found[-_MOST_CANDIDATES:]}, "So my final answer is")
+    written = {f" {result}.": result for result in found[-_MOST_CANDIDATES:]}
+    return Candidates({**written, " unknown": None}, "So my final answer is")
 
 
 def _results(sentence: str, wants_maths: bool) -> list[str]:

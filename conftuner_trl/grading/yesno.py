@@ -2,7 +2,7 @@
 
 import re
 
-from conftuner_trl.grading.candidates import Candidates, boxed, declines
+from conftuner_trl.grading.candidates import Candidates, boxed, declines, sentences
 from conftuner_trl.grading.words import fold
 from conftuner_trl.prompting.final_answer import final_answer
 
@@ -34,4 +34,5 @@ def find_yes_no(answer: str, question: str) -> Candidates:
             return Candidates.only(word)
     if not answer.strip() or _BOTH.match(answer.strip(" *")) or declines(answer):
         return Candidates()
-    return Candidates({" yes": "yes", " no": "no"}, f'So my answer to "{question}", as yes or no, is')
+    # Asked again, a model opens with the word that it meant, or with "I" if it is declining.
+    return Candidates({" Yes": "yes", " No": "no", " I": None}, " ".join(["So,", *sentences(question)[-1:]]))

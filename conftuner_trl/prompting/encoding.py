@@ -2,9 +2,9 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,6 +19,20 @@ from conftuner_trl.records import Message
 _BREAK = "\U0010fffd"
 # The date that Llama's templates write when they are told none.
 _FIXED_DATE = datetime(2024, 7, 26)
+# Put before a chat template, this moves each system message into the user's turn that follows it.
+_SYSTEM_IN_USER_TURN = """{%- set moved = namespace(turns=[], system='') -%}
+{%- for turn in messages -%}
+  {%- if turn['role'] == 'system' -%}
+    {%- set moved.system = moved.system + turn['content'] + '\\n\\n' -%}
+  {%- elif turn['role'] == 'user' and moved.system -%}
+    {%- set moved.turns = moved.turns + [{'role': 'user', 'content': moved.system + turn['content']}] -%}
+    {%- set moved.system = '' -%}
+  {%- else -%}
+    {%- set moved.turns = moved.turns + [turn] -%}
+  {%- endif -%}
+{%- endfor -%}
+{%- set messages = moved.turns %}
+"""
 # `split_special_tokens` changes the tokenizer itself, so threads take turns with it.
 _TOKENIZER_LOCK = threading.Lock()
 
@@ -60,6 +74,8 @@ class ChatEncoder:
             self._takes_system = _BREAK in self.render([{"role": "system", "content": _BREAK}, asked])
         except ConfTunerError:
             self._takes_system = as_given
+        if not self._takes_system:  # so that whoever uses the saved tokenizer gets the same prompt
+            tokenizer.chat_template = _changed(tokenizer.chat_template, lambda text: _SYSTEM_IN_USER_TURN + text)
 
     @cached_property
     def _tool_support(self) -> ToolSupport:
@@ -74,15 +90,10 @@ class ChatEncoder:
         """The messages in a form that the template takes. Calls and results that it can't show are written as text."""
         if any(turn.get("tool_calls") or turn["role"] == "tool" for turn in messages):
             messages = self._tool_support.fitted(messages)
-        if self._takes_system:
+        if self._takes_system or len(messages) < 2 or messages[0]["role"] != "system":
             return list(messages)
-        turns: list[Message] = []
-        for turn in reversed(messages):  # each system message goes into the user's turn that follows it
-            if turn["role"] == "system" and turns and turns[-1]["role"] == "user":
-                turns[-1] = turns[-1] | {"content": f"{turn['content']}\n\n{turns[-1]['content']}"}
-            else:
-                turns.append(turn | {"role": "user"} if turn["role"] == "system" and len(messages) > 1 else turn)
-        return turns[::-1]
+        system, first, *rest = messages  # an engine may have the model's own template
+        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
     def render(self, messages: Sequence[Message], tools: Any = None, to_answer: bool = True) -> str:
         """The chat template's text for the messages, which ends where the reply starts if they are `to_answer`."""
@@ -231,11 +242,16 @@ class ChatEncoder:
 
 
 def with_fixed_date(template: Any) -> Any:
-    """The chat template, or each of several by name, with a fixed date for today's, which changes the prompt daily."""
-    if not isinstance(template, str):
-        return template and {name: with_fixed_date(text) for name, text in template.items()}
-    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(today, lambda found: found[1] + _FIXED_DATE.strftime(found[2]) + found[1], template)
+    """The chat template with a fixed date wherever it would write today's, which would change the prompt daily."""
+    today = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+    return _changed(template, partial(today.sub, lambda found: found[1] + _FIXED_DATE.strftime(found[2]) + found[1]))
+
+
+def _changed(template: Any, change: Callable[[str], str]) -> Any:
+    """A tokenizer has one chat template, several by name, or none."""
+    if isinstance(template, dict):
+        return {name: change(text) for name, text in template.items()}
+    return template and change(template)
 
 
 def end_of_turn(tokenizer: Any) -> str:

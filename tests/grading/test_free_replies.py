@@ -44,6 +44,7 @@ def graded(response, *references, grader="auto", clarify=None, **columns):
         (ROCKS, "A. slate: no\nB. chalk: no\nC. basalt: yes\n\n\\boxed{C}", "C"),
         (ROCKS, "A) slate is layered.\nB) chalk is soft.\n\nSo the answer is B.", "B"),
         (ROCKS, "A) slate is layered.\nB) chalk is soft.\n\n$\\boxed{\\text{B}}$", "B"),
+        (ROCKS, "A Hawaiian beach is made of C. Basalt.", "C"),
         (ROCKS, "A lava flow cools into basalt.", "C"),
     ],
 )
@@ -101,7 +102,7 @@ def test_a_name_with_digits_is_no_maths(name):
 
 
 UNCLEAR = [
-    ({"response": "Whales breathe air, as all mammals do.", "references": ["yes"]}, " yes", " no"),
+    ({"response": "Whales breathe air, as all mammals do.", "references": ["yes"]}, " Yes", " No"),
     ({"response": "The 6 crates hold 48 jars.", "references": ["48"]}, " 48.", " 6."),
     ({"response": "It is the soft white one.", "references": ["B"], "choices": ROCKS}, " B. chalk", " A. slate"),
 ]
@@ -121,7 +122,8 @@ def test_an_unclear_reply_goes_to_the_model_without_its_reference_or_is_left_ung
 
 @pytest.mark.parametrize("columns", [{"references": ["no"]}, {"references": ["4"]}, {"choices": ROCKS}])
 def test_a_reply_that_gives_no_answer_is_wrong(columns):
-    assert graded("I'm sorry, but I don't know.", "A", **columns)["correct"] is False
+    for reply in ("I'm sorry, but I don't know.", "I am a language model. I am unable to give legal advice."):
+        assert graded(reply, "A", **columns)["correct"] is False
 
 
 @torch.no_grad()

@@ -61,6 +61,7 @@ def test_a_system_message_that_the_template_ignores_goes_into_the_users_turn(tok
     messages = [{"role": "system", "content": "Add."}, {"role": "user", "content": "1 + 1"}]
     for as_given in (False, True):
         assert tokenizer.decode(ChatEncoder(tokenizer, as_given=as_given).prompt(messages)) == "[Add.\n\n1 + 1]"
+    assert tokenizer.apply_chat_template(messages, tokenize=False) == "[Add.\n\n1 + 1]"
 
 
 def test_each_named_template_gets_the_fixed_date():

@@ -96,9 +96,9 @@ def test_a_template_that_refuses_a_system_message(tokenizer):
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = (TEMPLATES / "gemma.jinja").read_text()
     messages = [{"role": "system", "content": "Add."}, {"role": "user", "content": "1 + 1"}]
-    assert "user\nAdd.\n\n1 + 1" in tokenizer.decode(ChatEncoder.for_prompt(tokenizer, Prompt()).prompt(messages))
     with pytest.raises(ConfTunerError, match="System role not supported.*chat_template_path"):
         ChatEncoder.for_prompt(tokenizer, OwnPrompt()).prompt(messages)
+    assert "user\nAdd.\n\n1 + 1" in tokenizer.decode(ChatEncoder.for_prompt(tokenizer, Prompt()).prompt(messages))
 
 
 def test_a_template_can_be_given_a_fixed_date(tokenizer):
