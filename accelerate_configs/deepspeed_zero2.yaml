@@ -1,5 +1,5 @@
-# accelerate launch --config_file accelerate_configs/deepspeed_zero2.yaml --num_processes 4 recipes/run.py RECIPE
 # ZeRO-2 shards the gradients and the optimizer. It needs the `deepspeed` extra.
+# accelerate launch --config_file accelerate_configs/deepspeed_zero2.yaml --num_processes 4 recipes/run.py RECIPE
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

@@ -1,5 +1,5 @@
-# accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml --num_processes 4 recipes/run.py RECIPE
 # ZeRO-3 shards the weights too, while training. It needs the `deepspeed` extra.
+# accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml --num_processes 4 recipes/run.py RECIPE
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

@@ -1,5 +1,5 @@
-# accelerate launch --config_file accelerate_configs/fsdp.yaml --num_processes 4 recipes/run.py RECIPE
 # FSDP2 shards the weights, the gradients and the optimizer while training. It needs GPUs.
+# accelerate launch --config_file accelerate_configs/fsdp.yaml --num_processes 4 recipes/run.py RECIPE
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

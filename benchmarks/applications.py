@@ -15,21 +15,21 @@ from statistics import fmean
 
 import numpy as np
 
-from conftuner_trl.artifacts.figures import risk_and_coverage
-from conftuner_trl.experiment import rivals
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.rater import Rater
-from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.adapters.rater import Rater
+from conftuner_trl.bundled import run_script
+from conftuner_trl.evaluation import rivals
+from conftuner_trl.evaluation.comparison import compare
+from conftuner_trl.evaluation.figures import risk_and_coverage
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.evaluation.scores import columns, complete, score
 from conftuner_trl.grading.words import words
-from conftuner_trl.methods.samples import sampled_answers
-from conftuner_trl.metrics.comparison import compare
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.scores import columns, complete, score
 from conftuner_trl.models.answering import p_true, p_true_conversation
 from conftuner_trl.models.chat import Sampling
 from conftuner_trl.records import Record, updated
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import parse_recipe
+from conftuner_trl.run.samples import sampled_answers
 from conftuner_trl.storage import read_own_records
-from conftuner_trl.workflows.run import run
 
 METHODS = ("logprob", "tuned", "calibrated")
 MAX_ERROR = 0.1
@@ -44,7 +44,7 @@ def with_tokens(records: list[Record], counts: Iterable[int]) -> list[Record]:
 
 def read_methods(experiment: Experiment, folder: Path) -> Methods:
     """The run's records. Our rating reads the end token and the cue, and for a field its own cue."""
-    split = experiment.evaluation[0]
+    split = experiment.eval_sets[0]
     rater = Rater(experiment.base, split.spec)
     paths = {name + part: folder / f"_records/test/{name}{part}.jsonl" for part in ("", "_fields") for name in METHODS}
     methods = {name: read_own_records(path) for name, path in paths.items() if path.exists()}
@@ -63,7 +63,7 @@ def agreement(reply: Record, samples: list[Record]) -> float:
 
 def costly_rivals(experiment: Experiment, replies: list[Record], rows: int) -> Methods:
     """P(True), and the share of five sampled answers that agree with the reply, on a sample. Neither is rescaled."""
-    split, model = experiment.evaluation[0], experiment.base
+    split, model = experiment.eval_sets[0], experiment.base
     chosen = sorted(random.Random(0).sample(range(len(replies)), min(rows, len(replies))))
     replies, split = [replies[i] for i in chosen], replace(split, records=[split.records[i] for i in chosen])
     groups = sampled_answers(model, model, split, Sampling(5, temperature=1.0))
@@ -129,8 +129,8 @@ def main() -> None:
         data, folder = args.folder / name, args.output / name
         files = [f"--train_data={data}/train.jsonl", f"--eval_data={data}/test.jsonl", f"--output_dir={folder}"]
         with contextlib.redirect_stdout(sys.stderr):
-            recipe = load_recipe("rater", [*files, *overrides])
-            run(recipe)
+            recipe = parse_recipe(["rater", *files, *overrides])
+            run_script(recipe)
             methods = applications[name] = read_methods(experiment := Experiment(recipe), folder)
             methods |= costly_rivals(experiment, methods["tuned"], args.rival_rows) if args.rival_rows else {}
     print(tables(applications))

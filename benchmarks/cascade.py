@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.routing import BUDGETS, accuracy_curve, ranked_by
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.paper.routing import BUDGETS, accuracy_curve, ranked_by
 from conftuner_trl.records import Record
 from conftuner_trl.storage import read_own_records
 

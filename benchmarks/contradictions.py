@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conftuner_trl import ConfidentModel
-from conftuner_trl.metrics.formatting import markdown_table
-from conftuner_trl.prompting.sentences import DOUBTFUL, best_rating
+from conftuner_trl.evaluation.formatting import markdown_table
 from conftuner_trl.storage import read_own_records
+from conftuner_trl.traffic.verifier.sentences import DOUBTFUL, best_rating
 
 # Each line of the file has a reply of every kind. The first three are wrong.
 KINDS = ("wrong number", "wrong name", "negation", "copied", "reworded", "cited", "courteous", "abstaining")

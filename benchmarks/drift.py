@@ -6,11 +6,11 @@ The rows are not rated, so this counts only what their lengths and words give aw
 import argparse
 from pathlib import Path
 
-from conftuner_trl.artifacts.reference import read_reference
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.reading import read_file
-from conftuner_trl.metrics.formatting import markdown_table
-from conftuner_trl.workflows.monitor import judge
+from conftuner_trl.evaluation.formatting import markdown_table
+from conftuner_trl.hub.drift_baseline import read_drift_baseline
+from conftuner_trl.traffic.watch.monitor import judge
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     }
     table = []
     for name in (name for name in traffic if (args.runs / name).is_dir()):
-        found = (judge(rows, "calibrated", None, read_reference(args.runs / name)) for rows in traffic.values())
+        found = (judge(rows, "calibrated", None, read_drift_baseline(args.runs / name)) for rows in traffic.values())
         table.append([name, *("alarm" if one["drifted"] else "-" for one in found)])
     print(markdown_table(("Trained on", *traffic), table))
 

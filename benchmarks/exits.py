@@ -10,11 +10,11 @@ import subprocess
 import sys
 import tempfile
 
+import conftuner_trl.methods.conftuner  # noqa: F401
 from scaling import write_tiny_job
 
-import conftuner_trl.methods.conftuner  # noqa: F401
-from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.workflows.run import run
+from conftuner_trl.bundled import run_script
+from conftuner_trl.run.recipe import parse_recipe
 
 
 def one_process(flags: list[str], rank: int, port: int) -> None:
@@ -22,7 +22,7 @@ def one_process(flags: list[str], rank: int, port: int) -> None:
     os.environ.update({key: str(value) for key, value in places.items()}, MASTER_ADDR="127.0.0.1")
     sys.stdout = sys.stderr
     sys.setswitchinterval(5)  # the main thread keeps the GIL for longer, which makes a race at exit far likelier
-    run(load_recipe("smollm2", flags))
+    run_script(parse_recipe(["smollm2", *flags]))
     sys.exit()
 
 

@@ -13,17 +13,17 @@ from peft import get_peft_model
 from workload import BATCH_SIZE, lora
 
 from conftuner_trl import ConfidentModel, CorrectnessCollator
+from conftuner_trl.bundled import run_script
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import Recipe, load_recipe
-from conftuner_trl.experiment.splits import Split
 from conftuner_trl.grading import grade
 from conftuner_trl.models.answering import answer, in_chunks
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, labelled
-from conftuner_trl.workflows.run import run
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import Recipe, parse_recipe
+from conftuner_trl.run.split import Split
 
 Figures = dict[str, Any]
 _PAPER_EPOCHS = 2
@@ -47,7 +47,7 @@ def _recipe(name: str, folder: Path | None, scratch: str, flags: list[str]) -> R
     """With an empty cache. Without a folder of train.jsonl and test.jsonl, on the built-in questions."""
     train, test = (folder / "train.jsonl", folder / "test.jsonl") if folder else ("quickstart", "quickstart")
     places = [f"--output_dir={scratch}/run", f"--cache_dir={tempfile.mkdtemp(dir=scratch)}", "--p_true=false"]
-    return load_recipe(name, [f"--train_data={train}", f"--eval_data={test}", *places, *flags])
+    return parse_recipe([name, f"--train_data={train}", f"--eval_data={test}", *places, *flags])
 
 
 def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[int]) -> Figures:
@@ -58,9 +58,9 @@ def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[in
     """
     with tempfile.TemporaryDirectory() as scratch:
         recipe = _recipe("smollm2", folder, scratch, flags)
-        ours = without_loading(lambda: run(recipe))
+        ours = without_loading(lambda: run_script(recipe))
         experiment = Experiment(recipe)
-    model, train, test = experiment.base.model, experiment.train[0], experiment.evaluation[0]
+    model, train, test = experiment.base.model, experiment.train_sets[0], experiment.eval_sets[0]
     tokenizer = experiment.encoder.tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     collator = CorrectnessCollator(tokenizer, train.prompt)
@@ -116,11 +116,11 @@ def time_predict(adapter: str, folder: Path | None, flags: list[str]) -> Figures
     """`predict` with a `rater` run's adapter, against answering the test rows."""
     with tempfile.TemporaryDirectory() as scratch:
         experiment = Experiment(_recipe("rater", folder, scratch, flags))
-        answering = _answering_seconds(experiment, experiment.evaluation[0])
+        answering = _answering_seconds(experiment, experiment.eval_sets[0])
         experiment.base.unload()
         model = ConfidentModel(adapter)
-        model.local.source = experiment.model(adapter).source  # in the same precision
-        predicting = without_loading(lambda: model.rate_records(experiment.evaluation[0].records))
+        model.local.source = experiment.with_adapter(adapter).source  # in the same precision
+        predicting = without_loading(lambda: model.rate_records(experiment.eval_sets[0].records))
     return {
         "predict_seconds": predicting,
         "predict_answering_seconds": answering,
@@ -131,10 +131,10 @@ def time_predict(adapter: str, folder: Path | None, flags: list[str]) -> Figures
 def time_rater_job(folder: Path | None, flags: list[str]) -> Figures:
     """A `rater` run against answering its rows, and then `time_predict`."""
     with tempfile.TemporaryDirectory() as scratch:
-        job = without_loading(lambda: run(_recipe("rater", folder, scratch, flags)))
+        job = without_loading(lambda: run_script(_recipe("rater", folder, scratch, flags)))
         predicting = time_predict(f"{scratch}/run", folder, flags)
         experiment = Experiment(_recipe("rater", folder, scratch, flags))
-        answering = _answering_seconds(experiment, experiment.train[0]) + predicting["predict_answering_seconds"]
+        answering = _answering_seconds(experiment, experiment.train_sets[0]) + predicting["predict_answering_seconds"]
     return {
         "rater_job_seconds": job,
         "rater_answering_seconds": answering,

@@ -12,17 +12,17 @@ from pathlib import Path
 from statistics import fmean
 
 from conftuner_trl import OwnPrompt
-from conftuner_trl.artifacts.verdict import WORD_RIVALS
+from conftuner_trl.bundled import run_script
 from conftuner_trl.data.reading import read_records
-from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.experiment.rivals import for_verifier
+from conftuner_trl.evaluation.comparison import compare
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.evaluation.scores import score
+from conftuner_trl.evaluation.verdict import WORD_RIVALS
 from conftuner_trl.groups import with_groups
-from conftuner_trl.metrics.comparison import compare
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.scores import score
 from conftuner_trl.records import Record
+from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.storage import read_own_records, write_records
-from conftuner_trl.workflows.run import run
+from conftuner_trl.traffic.verifier.rivals import for_verifier
 
 HEADINGS = ("Rated", "Better rival", "tuned", "calibrated", "Its gain", "Gain within a writer", "Its ECE")
 OURS = ("tuned", "calibrated")
@@ -76,7 +76,7 @@ def main() -> None:
             write_records(train := args.output / f"{name}_without_labels.jsonl", rows)
         files = [f"--train_data={train}", f"--eval_data={args.folder / name / args.split}.jsonl"]
         with contextlib.redirect_stdout(sys.stderr):
-            run(load_recipe("verifier", [*files, f"--output_dir={folder}", *overrides]))
+            run_script(parse_recipe(["verifier", *files, f"--output_dir={folder}", *overrides]))
         scored = folder / "_records" / args.split
         rivals = for_verifier(labelled, read_own_records(scored / "tuned.jsonl"), OwnPrompt())
         for unit, suffix in (("replies", ""), ("sentences", "_sentences")):

@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from conftuner_trl.artifacts.run_folder import RunFolder
-from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.metrics.formatting import figure, markdown_table
+from conftuner_trl.bundled import run_script
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.storage import read_own_records
-from conftuner_trl.workflows.run import run
 
 LOSSES: dict[str, dict[str, object]] = {
     "default": {},
@@ -30,7 +30,7 @@ Figures = dict[str, float | None]
 def figures(folder: Path, flags: list[str]) -> Figures:
     """Those of one run. A reply that states no confidence is given the cue, so that every answer is scored."""
     with contextlib.redirect_stdout(sys.stderr):
-        methods = run(load_recipe("smollm2", [*flags, f"--output_dir={folder}"]))["validation"]
+        methods = run_script(parse_recipe(["smollm2", *flags, f"--output_dir={folder}"]))["validation"]
     scored = methods.get("tuned_cued", methods["tuned"])
     before, after = (
         read_own_records(RunFolder(str(folder)).records_path(f"validation/{m}")) for m in ("base", "tuned")

@@ -6,9 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from conftuner_trl.metrics.comparison import compare
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.scores import auroc, brier, columns, complete, ece, score
+from conftuner_trl.evaluation.comparison import compare
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.evaluation.scores import auroc, brier, columns, complete, ece, score
 from conftuner_trl.records import Record
 from conftuner_trl.storage import read_json, read_own_records
 

@@ -16,10 +16,10 @@ from typing import Any
 from meters import timed
 from workload import Workload, make_replies_end, make_rows, make_tokenizer
 
+from conftuner_trl.bundled import run_script
 from conftuner_trl.data.sources import load_questions
-from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.storage import write_records
-from conftuner_trl.workflows.run import run
 
 
 def peak_megabytes() -> float:
@@ -64,9 +64,9 @@ def main() -> None:
             write_repeated(args.questions, args.rows, scratch)
         else:
             settings |= write_tiny_job(args.rows, scratch)
-        recipe = load_recipe("smollm2", [*(f"--{key}={value}" for key, value in settings.items()), *overrides])
+        recipe = parse_recipe(["smollm2", *(f"--{key}={value}" for key, value in settings.items()), *overrides])
         before = peak_megabytes()
-        seconds, _ = timed(lambda: run(recipe))
+        seconds, _ = timed(lambda: run_script(recipe))
     peak = peak_megabytes()
     print(json.dumps({"rows": args.rows, "seconds": seconds, "peak_megabytes": peak, "added_megabytes": peak - before}))
 

@@ -26,8 +26,8 @@ import proxy
 import psutil
 
 from conftuner_trl import ConfidentModel
+from conftuner_trl.evaluation.scores import calibration_metrics
 from conftuner_trl.grading import get_grader, grade
-from conftuner_trl.metrics.scores import calibration_metrics
 from conftuner_trl.models.answering import answer
 from conftuner_trl.storage import read_own_records
 

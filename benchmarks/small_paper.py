@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from conftuner_trl.artifacts.run_folder import RunFolder
-from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.experiment.saved_recipe import load_saved
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.scores import Array, auroc, columns, complete, ece, score
+from conftuner_trl.bundled import run_script
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.evaluation.scores import Array, auroc, columns, complete, ece, score
+from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.records import Record
+from conftuner_trl.run.recipe import parse_recipe
+from conftuner_trl.run.saved_recipe import load_saved
 from conftuner_trl.storage import read_json, read_own_records
-from conftuner_trl.workflows.run import run
 
 SETS = ("hotpotqa", "gsm8k", "triviaqa", "strategyqa", "truthfulqa")
 RESAMPLES = 1000
@@ -94,7 +94,7 @@ def best_run(name: str, data: Path, output: Path, overrides: list[str]) -> tuple
     for rate in contender.rates or (None,):
         folder = output / (f"{name}-{rate:g}" if rate else name)
         keys = SHARED | files | contender.keys | {"output_dir": folder} | ({"learning_rate": rate} if rate else {})
-        run(load_recipe(contender.recipe, [*flags(keys), *overrides]))
+        run_script(parse_recipe([contender.recipe, *flags(keys), *overrides]))
         # The Brier score alone would choose a model that spoils all its answers and says 0%.
         scores = score(records_of(folder, "validation", "tuned"))
         merits[folder] = -np.inf if scores["brier"] is None else scores["accuracy"] - scores["brier"]
@@ -108,10 +108,10 @@ def tested(name: str, data: Path, output: Path, overrides: list[str]) -> tuple[P
     asked = ["--eval_data", *(f"{task}:{data}/{task}/test.jsonl" for task in SETS), f"--output_dir={folder}"]
     if name == "ensemble":
         keys = SHARED | {"train_data": data / "opentrivia/train.jsonl"}
-        run(load_recipe(CONTENDERS[name].recipe, [*flags(keys), *asked, *overrides]))
+        run_script(parse_recipe([CONTENDERS[name].recipe, *flags(keys), *asked, *overrides]))
         return folder, ["-", "0", "0", str(read_json(folder / "run.json")["method"]["replies_per_question"])]
     best, first = best_run(name, data, output, overrides)
-    run(load_saved(str(best), asked, "evaluation"))
+    run_script(load_saved(str(best), asked, "evaluation"))
     manifest, training = read_json(best / "run.json"), read_json(first / "run.json")["training"]
     rate, samples = manifest["resolved_recipe"]["learning_rate"], manifest["method"]["training_samples_each"]
     return folder, [f"{rate:g}", f"{training['seconds']:.0f}", f"{training['questions']} × {samples}", "1"]
@@ -158,7 +158,7 @@ def black_box_table(data: Path, output: Path) -> str:
     folder = output / "black-box"
     log = f"gsm8k:{data}/gsm8k/graded_solutions.jsonl"
     keys = {"train_data": log, "max_train_samples": 500, "dtype": "bfloat16", "p_true": False}
-    ((name, methods),) = run(load_recipe("black_box", flags(keys | {"output_dir": folder}))).items()
+    ((name, methods),) = run_script(parse_recipe(["black_box", *flags(keys | {"output_dir": folder})])).items()
     table = [
         [method, *(mean_with_interval(f, [records_of(folder, name, method)]) for f in (ece, auroc)), str(found["n"])]
         for method, found in methods.items()

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from conftuner_trl.grading.agreement import by_answer
-from conftuner_trl.metrics.formatting import figure, markdown_table
-from conftuner_trl.metrics.scores import auroc_within
+from conftuner_trl.evaluation.formatting import figure, markdown_table
+from conftuner_trl.evaluation.scores import auroc_within
+from conftuner_trl.paper.agreement import by_answer
+from conftuner_trl.paper.voting import tally, weight_of
 from conftuner_trl.records import Record
 from conftuner_trl.storage import read_own_records
-from conftuner_trl.workflows.voting import tally, weight_of
 
 # Gives the winner among a question's replies, and how many of them it needed.
 Vote = Callable[[list[Record]], tuple[Record, int]]

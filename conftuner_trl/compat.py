@@ -1,7 +1,6 @@
 """Every use of a private name of TRL or transformers. Check this file first when their pinned versions move."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 
@@ -20,15 +19,11 @@ def one_gpu_per_process(args: Any) -> None:
     args._n_gpu = min(args.n_gpu, 1)
 
 
-def wrap_checkpoint_saving(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """Make the trainer write each checkpoint inside a new `context`."""
-    save = trainer._save_checkpoint
+class CheckpointHook:
+    """Goes before a trainer in a class's bases, and hands the saving of each checkpoint to `write_checkpoint`."""
 
-    def save_checkpoint(*arguments: Any) -> None:
-        with context():
-            save(*arguments)
-
-    trainer._save_checkpoint = save_checkpoint
+    def _save_checkpoint(self: Any, *arguments: Any) -> None:
+        self.write_checkpoint(partial(super()._save_checkpoint, *arguments))  # type: ignore[misc]
 
 
 class SFTTrainerHooks:

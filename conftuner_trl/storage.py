@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from safetensors import SafetensorError
 
 from conftuner_trl.errors import ConfTunerError
 
@@ -156,3 +157,15 @@ def default_cache_dir() -> Path:
     from huggingface_hub.constants import HF_HOME
 
     return Path(os.environ.get("CONFTUNER_CACHE") or Path(HF_HOME) / "conftuner")
+
+
+@contextmanager
+def saving(folder: str | Path) -> Iterator[None]:
+    """Turn any failure to write a model's files into an error that names the folder."""
+    try:
+        yield
+    except Exception as error:
+        # For a full disk, torch.save raises a RuntimeError, and the tokenizers library a bare Exception.
+        if isinstance(error, OSError | SafetensorError | RuntimeError) or type(error) is Exception:
+            raise write_error(folder, error) from error
+        raise

@@ -1,3 +1,4 @@
+# A small model that rates another model's graded replies.
 # accelerate launch recipes/run.py recipes/black_box.yaml --train_data graded_replies.jsonl
 # Hardware: any CPU, with 8 GB of memory.
 # Licence: Apache-2.0. Not gated.

@@ -1,3 +1,4 @@
+# One model that states its confidence under any prompt, trained on a mixture of tasks.
 # accelerate launch recipes/run.py recipes/general.yaml
 # Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, with granite-4.0-350m and sets in files.
 # Licence: Apache-2.0. Not gated. Each dataset has a licence of its own.
@@ -43,7 +44,6 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_p
 
 # Training
 output_dir: runs/general
-words_weight: 0.5
 warmup_steps: 8
 adam_beta2: 0.99
 num_train_epochs: 2

@@ -1,3 +1,4 @@
+# Llama-3.1-8B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/llama.yaml
 # Hardware: one GPU with 24 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.

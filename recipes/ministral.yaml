@@ -1,5 +1,6 @@
+# Ministral-8B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/ministral.yaml
-# Hardware: one GPU with 16 GB, from a peak of 11 GB on a CPU with random weights.
+# Hardware: one GPU with 16 GB, by estimate. Not run at full size.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
 # The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 

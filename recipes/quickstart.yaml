@@ -1,3 +1,4 @@
+# A demonstration on built-in questions, on a CPU.
 # accelerate launch recipes/run.py recipes/quickstart.yaml
 # Hardware: two CPU cores, with 8 GB of memory. A demonstration on built-in questions.
 # Licence: Apache-2.0. Not gated.

@@ -1,3 +1,4 @@
+# Qwen2.5-7B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen.yaml
 # Hardware: one GPU with 24 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0. Not gated.

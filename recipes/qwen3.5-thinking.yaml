@@ -1,3 +1,4 @@
+# Qwen3.5-9B, which thinks before it answers, in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen3.5-thinking.yaml
 # Hardware: one GPU with 48 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0; check the model's page.

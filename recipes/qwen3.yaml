@@ -1,3 +1,4 @@
+# Qwen3-4B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen3.yaml
 # Hardware: one GPU with 16 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0; check the model's page.

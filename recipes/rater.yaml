@@ -1,3 +1,4 @@
+# A confidence for your application's replies, which leaves its prompt and replies as they are.
 # accelerate launch recipes/run.py recipes/rater.yaml --train_data chats.jsonl
 # Hardware: any CPU, with 12 GB of memory.
 # Licence: Apache-2.0. Not gated.
@@ -8,7 +9,6 @@ model_name_or_path: ibm-granite/granite-4.0-350m
 # Data. Each row's messages reach the model as they are, and the adapter only rates the reply.
 own_prompt: true
 eval_share: 0.2
-p_true: false
 
 # Adapter
 lora_r: 16

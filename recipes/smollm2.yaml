@@ -1,3 +1,4 @@
+# SmolLM2-135M, trained on your own questions, on a CPU.
 # accelerate launch recipes/run.py recipes/smollm2.yaml --train_data train.jsonl --eval_data test.jsonl
 # Hardware: any CPU, with 8 GB of memory.
 # Licence: Apache-2.0. Not gated.

@@ -1,3 +1,4 @@
+# SmolLM3-3B, which is Apache-2.0 and ungated, in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/smollm3.yaml
 # Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 500 of the training questions.
 # Licence: Apache-2.0. Not gated.

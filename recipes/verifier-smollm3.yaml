@@ -1,3 +1,4 @@
+# The verifier, with SmolLM3-3B as its base.
 # accelerate launch recipes/run.py recipes/verifier-smollm3.yaml --train_data log.jsonl
 # Hardware: one GPU with 16 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0. Not gated.
@@ -13,7 +14,6 @@ chat_template_kwargs: {enable_thinking: false}
 rated_parts: sentences
 eval_share: 0.2
 max_length: 8192
-p_true: false
 
 # Adapter
 lora_r: 8

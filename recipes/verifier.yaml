@@ -1,3 +1,4 @@
+# Finds the wrong sentence in another model's replies, from a log with sources.
 # accelerate launch recipes/run.py recipes/verifier.yaml --train_data log.jsonl
 # Hardware: any CPU, with 16 GB of memory.
 # Licence: Apache-2.0. Not gated.
@@ -9,7 +10,6 @@ model_name_or_path: ibm-granite/granite-4.0-350m
 rated_parts: sentences
 eval_share: 0.2
 max_length: 8192
-p_true: false
 
 # Adapter
 lora_r: 8

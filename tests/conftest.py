@@ -28,8 +28,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from conftuner_trl import grading
-from conftuner_trl.artifacts import figures, report
-from conftuner_trl.metrics import diagnosis
+from conftuner_trl.evaluation import diagnosis, figures, report
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import is_cut_short
 

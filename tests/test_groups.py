@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from conftuner_trl.data.splits import overlap, split_by_question
+from conftuner_trl.evaluation.comparison import compare
 from conftuner_trl.groups import group_numbers
-from conftuner_trl.metrics.comparison import compare
-from conftuner_trl.metrics.evidence import effective_size
+from conftuner_trl.traffic.watch.evidence import effective_size
 
 PROMPT = [{"role": "system", "content": "Keep to the rules of the house. " * 20}]
 EXAMPLE = [{"role": "user", "content": "Example?"}, {"role": "assistant", "content": "Like so."}]

@@ -8,10 +8,10 @@ import pytest
 from conftest import metrics, rows
 from matplotlib.figure import Figure
 
-from conftuner_trl.artifacts.run_files import own_files
-from conftuner_trl.artifacts.run_folder import RunFolder
 from conftuner_trl.cli import main
 from conftuner_trl.data.writing import write_table
+from conftuner_trl.hub.run_files import own_files
+from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.models.cache import cached
 from conftuner_trl.outputs import as_private_as
 from conftuner_trl.storage import scratch_beside, write_text

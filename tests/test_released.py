@@ -11,17 +11,17 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
 from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
-from conftuner_trl.artifacts.checks import read_checks
-from conftuner_trl.artifacts.reference import read_reference
-from conftuner_trl.artifacts.run_files import own_files
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_records
 from conftuner_trl.data.writing import write_table
+from conftuner_trl.hub.checks import read_checks
+from conftuner_trl.hub.drift_baseline import read_drift_baseline
+from conftuner_trl.hub.run_files import own_files
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.serving.reply_log import ReplyLog
+from conftuner_trl.traffic.serving.reply_log import ReplyLog
 
 FIXTURE = Path(__file__).parent / "fixtures/format_v1"
 FLAGS = (
@@ -88,12 +88,12 @@ def test_a_new_run_has_the_same_losses(saved, name):
 
 
 def test_the_answer_cache_is_read(saved, monkeypatch):
-    from conftuner_trl.experiment.experiment import Experiment
-    from conftuner_trl.experiment.recipe import load_recipe
+    from conftuner_trl.run.experiment import Experiment
+    from conftuner_trl.run.recipe import parse_recipe
 
     monkeypatch.setattr(ModelSource, "load", lambda self: pytest.fail("the model was loaded"))
-    experiment = Experiment(load_recipe("smollm2", [*FLAGS.split(), "--varied_prompt_share", "0"]))
-    answers = experiment.evaluator.starting_answers(experiment.train[0], "")
+    experiment = Experiment(parse_recipe(["smollm2", *FLAGS.split(), "--varied_prompt_share", "0"]))
+    answers = experiment.evaluator.starting_answers(experiment.train_sets[0], "")
     assert [r["response"] for r in answers] == [r["response"] for r in read_jsonl("plain/_records/train.jsonl")]
 
 
@@ -224,7 +224,7 @@ def test_a_model_of_1a750c6_gives_its_ratings_and_its_run_is_finished(v4, name, 
         (found,), expected = model.predict([case["row"]]), case["rated"]
         assert found.get("sentences", []) == [pytest.approx(s, abs=1e-3) for s in expected.pop("sentences", [])]
         assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-3)
-    assert read_reference(v4 / name).traits == json.loads((v4 / name / "reference.json").read_text())["traits"]
+    assert read_drift_baseline(v4 / name).traits == json.loads((v4 / name / "reference.json").read_text())["traits"]
     assert run_v4(name) == 0 and "already holds this run" in capsys.readouterr().out
 
 

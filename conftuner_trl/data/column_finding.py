@@ -11,11 +11,11 @@ from conftuner_trl.data.choices import OptionsError, read_choices
 from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_our_replies, has_path, is_our_log
 from conftuner_trl.data.conversations import read_messages
 from conftuner_trl.data.files import Table, column_key, is_blank
-from conftuner_trl.data.log_reader import NoLogReaderError, log_reader
 from conftuner_trl.data.messages import is_chat, read_tools
 from conftuner_trl.data.paths import MISSING, at_path, opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import parse_reply
+from conftuner_trl.wings import MissingWingError, log_reader
 
 # These names often mean other things, so such a column is taken only if its cells can be read that way.
 _IF_READABLE: dict[str, Callable[[Any], Any]] = {
@@ -175,7 +175,7 @@ def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> b
         try:
             readable += (read_grade(cell, correct_from) if is_grade else _IF_READABLE[name](cell)) is not None
         except ConfTunerError as error:
-            readable += isinstance(error, ScaleError | OptionsError | NoLogReaderError)
+            readable += isinstance(error, ScaleError | OptionsError | MissingWingError)
     has_options = _IF_READABLE[name] is read_choices and 2 * readable >= len(cells)
     return readable > 0 and (readable == len(cells) or is_grade or has_options)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_references, read_response, read_text, unpacked
 from conftuner_trl.data.files import is_blank
-from conftuner_trl.data.log_reader import log_reader
 from conftuner_trl.data.messages import Chat, may_be_chat, openai_turns
 from conftuner_trl.data.paths import opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.prompting.prompts import OwnPrompt
 from conftuner_trl.records import Message, Record, shown_question
+from conftuner_trl.wings import log_reader
 
 
 def read_conversation(value: Any) -> Chat:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +104,15 @@ class Entry:
         if self.known_task:
             return self.path.partition(":")[2] or None
         path = Path(self.path)
-        return self.path if path.exists() or path.suffix.lower() in {*READERS, ".xls"} else None
+        return self.path if (path.exists() and not path.is_dir()) or path.suffix.lower() in {*READERS, ".xls"} else None
 
     def files(self) -> list[str]:
-        """Its `file`, or those of its `data_files` that are on this machine."""
+        """Its `file`, or else its folder and those of its `data_files` that are on this machine."""
         listed = list(self.data_files.values()) if isinstance(self.data_files, dict) else [self.data_files]
         names = [name for some in listed for name in (some if isinstance(some, list) else [some]) if name]
-        return [self.file] if self.file else [name for name in names if Path(name).is_file()]
+        found = [file for name in names for file in ([name] if Path(name).is_file() else sorted(glob(name)))]
+        folders = [name for name in (self.path, self.data_dir) if name and not self.known_task and Path(name).is_dir()]
+        return [self.file] if self.file else found + folders
 
     @property
     def source(self) -> str:

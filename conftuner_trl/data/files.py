@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.log_reader import log_reader
 from conftuner_trl.data.workbooks import Sheet, read_sheets, restore_dates
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
+from conftuner_trl.wings import log_reader
 
 MAX_FILE_BYTES = 2**30
 MAX_CELL_CHARACTERS = 1_000_000

@@ -7,10 +7,10 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_context, read_verbatim, unpacked
 from conftuner_trl.data.files import is_blank
-from conftuner_trl.data.log_reader import log_reader
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import json_object
 from conftuner_trl.records import Message
+from conftuner_trl.wings import log_reader
 
 # What a speaker may be called. The roles in `_OPENAI_ROLES` are read here.
 ROLES = {

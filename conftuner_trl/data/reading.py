@@ -31,7 +31,6 @@ from conftuner_trl.data.files import (
     with_strings_decoded,
 )
 from conftuner_trl.data.hidden_answers import HiddenAnswersError, placeholders
-from conftuner_trl.data.log_reader import log_reader
 from conftuner_trl.data.log_signs import are_grades, has_plain_grades, may_have_other_text
 from conftuner_trl.data.messages import read_system, read_tools
 from conftuner_trl.data.paths import opened
@@ -40,6 +39,7 @@ from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.records import Record, failures, is_gradable
 from conftuner_trl.storage import depth, well_formed
+from conftuner_trl.wings import log_reader
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
 _RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {

@@ -108,7 +108,9 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
     elif task_name == "quickstart":
         name, reading = task_name, read([(source, row) for row in quickstart_rows(training)])
     else:
-        if location:
+        if location and Path(location).is_dir():  # a dataset in a folder, which `datasets` finds the splits of
+            task = replace(task, dataset=location, config=None, train_split="train", eval_split=None)
+        elif location:
             found = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([^@]+))?(?:@(.+))?", location)
             if not found or not ("/" in found[1] or entry.data_files or entry.data_dir):
                 raise ConfTunerError(

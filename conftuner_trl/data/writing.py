@@ -2,13 +2,17 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import FORMULA
+from conftuner_trl.data.reading import Reading
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.outputs import writing
 from conftuner_trl.storage import replacing, well_formed, write_json, write_records
 
 Rows = Sequence[Mapping[str, Any]]
@@ -16,6 +20,8 @@ _LONGEST_XLSX_CELL = 32_767
 # A piece fits a cell even if each of its characters is escaped.
 _PIECE = re.compile(rf".{{1,{_LONGEST_XLSX_CELL // 7}}}", re.S)
 _LARGEST_EXACT_NUMBER = 10**15
+
+logger = logging.getLogger(__name__)
 
 
 def check_suffix(path: str | Path) -> None:
@@ -87,3 +93,24 @@ def _write_xlsx(path: Path, grid: list[list[Any]]) -> None:
                 continue
             cell.value, cell.data_type = _escaped(value), "s"
     book.save(path)
+
+
+def inputs_of(file: str, columns: Columns) -> list[str]:
+    """The files that reading that one involves."""
+    return [file, *filter(None, [columns.labels])]
+
+
+def outputs_of(output: str, columns: Columns) -> list[Path]:
+    """The output, and where any skipped rows go."""
+    return [Path(output), *([Path(f"{output}.skipped.jsonl")] * columns.skip_bad_rows)]
+
+
+def write_rows(command: str, output: str, rows: list[Any], reading: Reading) -> None:
+    """Write a command's rows, and beside them any that were skipped."""
+    paths = outputs_of(output, reading.columns)
+    paths = paths if reading.skipped() or paths[-1].exists() else paths[:1]  # an earlier list must not go stale
+    with writing(command, paths, inputs_of(reading.source, reading.columns)):
+        write_table(output, rows)
+        for path in paths[1:]:
+            write_records(path, reading.skipped())
+            logger.warning(f"{len(reading.skipped())} skipped rows are in {path}, each with its reason.")

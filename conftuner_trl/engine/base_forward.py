@@ -25,7 +25,7 @@ from conftuner_trl.engine.layers import (
     skipping,
 )
 from conftuner_trl.engine.layout_trial import enable_layouts
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches, batches_by_opening, grafted
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches, batches_by_prefix, grafted
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse
 
@@ -107,22 +107,22 @@ class BaseForward:
         """Whether an earlier pass has kept the row's frozen states."""
         return bool(self._in_memory(self.prefix, row))
 
-    def share_openings(self, openings: Sequence[Sequence[int]]) -> None:
-        """Compute once the long openings that some rows share after the prefix, if there is a store to keep them."""
-        if self.reuse.store and len(openings) > 1:
-            prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, openings)]))).key_values
+    def share_prefixes(self, prompts: Sequence[Sequence[int]]) -> None:
+        """Compute once the long prompts that some rows share after the prefix, if there is a store to keep them."""
+        if self.reuse.store and len(prompts) > 1:
+            prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, prompts)]))).key_values
             if prefix is None:  # an empty one still has a shape
                 prefix = prefill(self.model, (), **self._adapter_on_last([0]))
-            self.reuse.store.prefill_stems(self.model, prefix, openings, **self._adapter_on_last([0]))
+            self.reuse.store.prefill_stems(self.model, prefix, prompts, **self._adapter_on_last([0]))
 
     def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
         """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`."""
         if self.packed and not (self.reuse.store or self.invocation_length or first_read):
             # A plain LoRA reads once what neighbours in a batch start with.
-            return batches_by_opening([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
+            return batches_by_prefix([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
         return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
 
-    def freeze_below(self, depth: int, rows: Sequence[TokenTree] = (), label: str | None = None) -> None:
+    def freeze_below(self, depth: int, rows: Sequence[TokenTree] = (), desc: str | None = None) -> None:
         """From now on, keep what leaves the lowest `depth` layers as they are now. It is for a plain LoRA.
 
         Those of the `rows` that have states at a lower depth go on from there, so no layer reads them twice.
@@ -135,7 +135,7 @@ class BaseForward:
         self.cache.keep_only(kept)
         rows = list(kept.values())
         try:
-            for batch in tqdm(list(self.batches(rows)), label, disable=not label, mininterval=1):
+            for batch in tqdm(list(self.batches(rows)), desc, disable=not desc, mininterval=1):
                 some = [rows[i] for i in batch]
                 self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
         except BaseException:

@@ -44,16 +44,16 @@ class KeyValueStore:
 
     def add(self, tokens: Sequence[int], prefix: Tensor, rest: FrozenStates) -> None:
         """Keep a sequence, given as the prefix that it shares with others, which is kept once, and the rest."""
-        tokens, opening = tuple(tokens), tuple(tokens[: len(prefix)])
+        tokens, start = tuple(tokens), tuple(tokens[: len(prefix)])
         size = prefix.nbytes + rest.nbytes
         self.is_full |= not self.drops_oldest and self.used + size > self.budget
         if self.is_full or tokens in self._entries or size > self.budget:
             return
-        if opening not in self._prefixes:
-            self._prefixes[opening] = prefix.to(self.device)
+        if start not in self._prefixes:
+            self._prefixes[start] = prefix.to(self.device)
             self.used += prefix.nbytes
-        self._prefix_uses[opening] += 1
-        self._entries[tokens] = self._prefixes[opening], rest.to(self.device, copy=True)
+        self._prefix_uses[start] += 1
+        self._entries[tokens] = self._prefixes[start], rest.to(self.device, copy=True)
         insort(self._sorted, tokens)
         self.used += rest.nbytes
         while self.used > self.budget:
@@ -71,10 +71,10 @@ class KeyValueStore:
         prefix, rest = self._entries.pop(tokens)
         del self._sorted[bisect_left(self._sorted, tokens)]
         self.used -= rest.nbytes
-        opening = tokens[: len(prefix)]
-        self._prefix_uses[opening] -= 1
-        if not self._prefix_uses[opening]:
-            del self._prefixes[opening], self._prefix_uses[opening]
+        start = tokens[: len(prefix)]
+        self._prefix_uses[start] -= 1
+        if not self._prefix_uses[start]:
+            del self._prefixes[start], self._prefix_uses[start]
             self.used -= prefix.nbytes
 
     def known(self, tokens: Sequence[int]) -> int:

@@ -95,7 +95,7 @@ def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
         yield [waiting.pop() for _ in range(min(size, len(waiting)))]
 
 
-def batches_by_opening(rows: Sequence[TokenTree], tokens: int) -> Iterator[list[int]]:
+def batches_by_prefix(rows: Sequence[TokenTree], tokens: int) -> Iterator[list[int]]:
     """Indices grouped so that rows which open alike follow one another, with about `tokens` tokens once `grafted`."""
     batch: list[int] = []
     new = whole = 0

@@ -16,10 +16,10 @@ class Reuse:
         store: the keys and values of what was just answered.
         frozen: for an activated LoRA, which can't change a reply's states, those of each row that has been read.
         depth: the lowest layer that the adapter will be on, if passes of the base model come before it has one.
-        slots: the logits at each slot that was read ahead, by a fingerprint of the tokens before it.
+        read_ahead: the logits at each slot that was read ahead, by a fingerprint of the tokens before it.
     """
 
     store: KeyValueStore | None = None
     frozen: FrozenCache | None = None
     depth: int | None = None
-    slots: dict[str, Tensor] | None = None
+    read_ahead: dict[str, Tensor] | None = None

@@ -5,6 +5,7 @@ import runpy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import CodeType
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading.candidates import Clarifier
@@ -77,12 +78,16 @@ def _import(name: str) -> Callable[..., bool | None]:
     return names[attribute]
 
 
-def grader_identity(name: str, roles: Roles) -> str:
-    """Text that changes whenever the named grader does."""
-    if name == "judge":
+def grader_identity(grader: str | Callable[..., bool | None], roles: Roles) -> str:
+    """Text that changes whenever the grader does."""
+    if grader == "judge":
         return str(roles.role("judge").identity())
-    code = None if name in RULE_NAMES else getattr(_import(name), "__code__", None)
-    return name + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
+    if not isinstance(grader, str):  # the rest of its file may be the script that calls the run
+        code = getattr(grader, "__code__", None)
+        values = [value for value in code.co_consts if not isinstance(value, CodeType | frozenset)] if code else ()
+        return str([code.co_code, code.co_names, values]) if code else type(grader).__name__
+    code = None if grader in RULE_NAMES else getattr(_import(grader), "__code__", None)
+    return grader + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
 
 
 def grade(

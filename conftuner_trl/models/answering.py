@@ -28,7 +28,7 @@ def answer(
     prompt: Prompt,
     records: Sequence[Record],
     max_new_tokens: int,
-    label: str | None = None,
+    desc: str | None = None,
     sampling: Sampling | None = None,
     first_limit: int | None = None,
 ) -> list[Record]:
@@ -38,7 +38,7 @@ def answer(
     are written again at full length.
     """
     limit, count = min(first_limit or max_new_tokens, max_new_tokens), sampling.count if sampling else 1
-    completions = model.chat([prompt.messages(record) for record in records], limit, label, sampling)
+    completions = model.chat([prompt.messages(record) for record in records], limit, desc, sampling)
     repeated = [record for record in records for _ in range(count)]
     if len(completions) != len(repeated) or not all(isinstance(found, Completion) for found in completions):
         raise ConfTunerError(f"{type(model).__name__}.chat must return a list of {len(repeated)} Completion objects.")
@@ -47,7 +47,7 @@ def answer(
     cut = sorted({i // count for i, reply in enumerate(replies) if is_cut_short(reply)})
     if cut and limit < max_new_tokens:
         again = [records[i] for i in cut]
-        longer = answer(model, prompt, again, max_new_tokens, label and f"{label}, longer replies", sampling)
+        longer = answer(model, prompt, again, max_new_tokens, desc and f"{desc}, longer replies", sampling)
         for place, reply in zip((i * count + draw for i in cut for draw in range(count)), longer, strict=True):
             replies[place] = reply if is_cut_short(replies[place]) else replies[place]
     return replies
@@ -95,16 +95,16 @@ def answer_missing(
     ]
 
 
-def in_chunks(records: Sequence[Record], label: str | None) -> Iterator[Sequence[Record]]:
-    """The records, as many at a time as are answered before they are rated, with a progress bar called `label`."""
-    with tqdm(desc=label, total=len(records), disable=not label, mininterval=1) as progress:
+def in_chunks(records: Sequence[Record], desc: str | None) -> Iterator[Sequence[Record]]:
+    """The records, as many at a time as are answered before they are rated, with a progress bar called `desc`."""
+    with tqdm(desc=desc, total=len(records), disable=not desc, mininterval=1) as progress:
         for start in range(0, len(records), _CHUNK_ROWS):
             yield (chunk := records[start : start + _CHUNK_ROWS])
             progress.update(len(chunk))
 
 
 def state_confidence(
-    model: LocalModel, prompt: Prompt, records: Sequence[Record], label: str | None = None, again: bool = False
+    model: LocalModel, prompt: Prompt, records: Sequence[Record], desc: str | None = None, again: bool = False
 ) -> list[Record]:
     """Where a reply has no confidence, add the cue and let the model finish. With `again`, do so for every reply.
 
@@ -113,7 +113,7 @@ def state_confidence(
     stated = list(records)
     needed = [i for i, r in enumerate(records) if has_reply(r) and (again or r["confidence"] is None)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
-    endings = model.finish([asked + body for asked, body in parts], get_scale(prompt.scale), label)
+    endings = model.finish([asked + body for asked, body in parts], get_scale(prompt.scale), desc)
     for i, (_, body), ending in zip(needed, parts, endings, strict=True):
         line = model.encoder.tokenizer.decode(ending, skip_special_tokens=True).strip().partition("\n")[0]
         stated[i] = records[i] | {"confidence": parse_reply(line, prompt.scale).confidence, "cue_added": True}
@@ -131,14 +131,12 @@ def reply_tokens(model: LocalModel, prompt: Prompt, record: Record) -> tuple[lis
     return model.encoder.prompt(prompt.messages(record)), model.encoder.body(body, record.get("response_ids"))
 
 
-def add_logprobs(
-    model: LocalModel, prompt: Prompt, records: Sequence[Record], label: str | None = None
-) -> list[Record]:
+def add_logprobs(model: LocalModel, prompt: Prompt, records: Sequence[Record], desc: str | None = None) -> list[Record]:
     """Give logged replies the log-probability that generated ones come with."""
     needed = [i for i, record in enumerate(records) if has_reply(record)]
     parts = [reply_tokens(model, prompt, records[i]) for i in needed]
     queries = [(asked + body, list(enumerate(body, len(asked) - 1))) for asked, body in parts]
-    found = dict(zip(needed, (logprob_summary(row[:-1]) for row in model.logprobs(queries, label)), strict=True))
+    found = dict(zip(needed, (logprob_summary(row[:-1]) for row in model.logprobs(queries, desc)), strict=True))
     return [updated(record, found.get(i, {"logprob": None})) for i, record in enumerate(records)]
 
 
@@ -152,9 +150,9 @@ def logprob_summary(logprobs: Sequence[float]) -> FieldRating:
     }
 
 
-def p_true(model: LocalModel, records: Sequence[Record], label: str | None = None) -> list[float]:
+def p_true(model: LocalModel, records: Sequence[Record], desc: str | None = None) -> list[float]:
     """How likely the model is to reply True rather than False, when asked whether each answer is right."""
-    return model.prefers(list(map(p_true_conversation, records)), "True", "False", label)
+    return model.prefers(list(map(p_true_conversation, records)), "True", "False", desc)
 
 
 def p_true_conversation(record: Record) -> list[Message]:

@@ -62,7 +62,7 @@ def read_rows(
     yield from ((i, kept[key]) for i, key in enumerate(keys) if key in kept)
     missing = [i for i, key in enumerate(keys) if key not in kept]
 
-    forward.share_openings([rows[i].prompt_ids[:-1] for i in missing])
+    forward.share_prefixes([rows[i].prompt_ids[:-1] for i in missing])
     first_read = [len(rows[i].prompt_ids) - 1 for i in missing]
     for batch in forward.batches([layouts[i].tree for i in missing], first_read):
         indices = [missing[i] for i in batch]
@@ -98,7 +98,7 @@ def _read_batch(
             logprobs[-1, endings] = -torch.inf
             logprobs[-1, closing] = any_ending
         likeliest = logprobs.topk(TOP_TOKENS)
-        forks = levels.children_logits(logits[count:].unflatten(0, (len(layout.slots), -1)))
+        forks = levels.children_logits(logits[count:].unflatten(0, (len(layout.confidences), -1)))
         parts = written, ending, entropy, _probed(row, layout, hidden), likeliest.indices, likeliest.values, forks
         yield RowFeatures(*(part.cpu() for part in parts))
 
@@ -111,7 +111,7 @@ def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:
     """
     count, offset = len(row.answer_ids), len(row.prompt_ids) - 1
     slots = [torch.cat([hidden[count - 1], hidden[count], hidden[1 : count + 1].mean(0)])]
-    for field, slot in zip(row.parts, layout.slots[1:], strict=True):
+    for field, slot in zip(row.parts, layout.confidences[1:], strict=True):
         cue = hidden[slot[()] - offset - len(field.cue_ids) + 1 : slot[()] - offset + 1]
         slots.append(torch.cat([hidden[field.stop], cue[-1], cue.mean(0)]))
     return torch.stack(slots)

@@ -24,7 +24,7 @@ def cached(
     settings: Any,
     requests: Sequence[Any],
     compute: Callable[[list[Any]], Iterable[tuple[int, Any]]],
-    label: str | None = None,
+    desc: str | None = None,
     lasting: Callable[[Any], bool] = lambda _: True,
     usable: Callable[[Any], bool] = lambda _: True,
 ) -> list[Any]:
@@ -38,12 +38,12 @@ def cached(
     entries = _entries(folder.absolute(), os.getpid(), withheld()) if folder else None
     known = entries.read(keys, usable) if entries else {}
     missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
-    if label and known:
-        logger.info(f"{label}: reusing {sum(key in known for key in keys)} of {len(keys)} from the cache.")
+    if desc and known:
+        logger.info(f"{desc}: reusing {sum(key in known for key in keys)} of {len(keys)} from the cache.")
     if missing:
         order = list(missing)
         results = compute(list(missing.values()))
-        for index, result in tqdm(results, desc=label, total=len(missing), disable=not label, mininterval=1):
+        for index, result in tqdm(results, desc=desc, total=len(missing), disable=not desc, mininterval=1):
             known[order[index]] = result
             if entries and lasting(result):
                 entries.append(order[index], result)

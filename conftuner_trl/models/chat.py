@@ -74,10 +74,10 @@ class Writer(Protocol):
         self,
         conversations: Sequence[Sequence[Message]],
         max_new_tokens: int,
-        label: str | None = None,
+        desc: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
-        """Each conversation's greedy reply, or its sampled ones in a row. `label` names a progress bar."""
+        """Each conversation's greedy reply, or its sampled ones in a row. `desc` names a progress bar."""
 
 
 class Log:

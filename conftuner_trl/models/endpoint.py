@@ -59,7 +59,7 @@ class Endpoint:
         self,
         conversations: Sequence[Sequence[Message]],
         max_new_tokens: int,
-        label: str | None = None,
+        desc: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
         """See `Writer.chat`."""
@@ -74,7 +74,7 @@ class Endpoint:
             for draw in draws
         ]
         self._errors = []
-        results = self._of_one_version(requests, label)
+        results = self._of_one_version(requests, desc)
         completions = [
             Completion(result["text"], result["failure"], tool_calls=result.get("tool_calls")) for result in results
         ]
@@ -83,12 +83,12 @@ class Endpoint:
             logger.warning(f"Failed, of {len(completions)} requests to {self.role.url}: {counted(failures)}.{cause}")
         return completions
 
-    def _of_one_version(self, requests: list[dict[str, Any]], label: str | None) -> list[Any]:
+    def _of_one_version(self, requests: list[dict[str, Any]], desc: str | None) -> list[Any]:
         """A result for each request, from the cache or the endpoint, and none from an outdated version."""
         if self._version_note and self._version_note.exists():
             self._latest_version = self._version_note.read_text(encoding="utf-8")
         for _ in range(_PASSES):
-            results = cached(self.cache_dir, self._settings, requests, self._send_all, label, _lasting, self._is_latest)
+            results = cached(self.cache_dir, self._settings, requests, self._send_all, desc, _lasting, self._is_latest)
             versions = {result["model"] for result in results if result.get("model")}
             if versions and not self._latest_version:  # a cache from an earlier release has no note
                 self._note_version(max(versions))

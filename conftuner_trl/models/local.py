@@ -80,13 +80,13 @@ class LocalModel:
         self,
         conversations: Sequence[Sequence[Message]],
         max_new_tokens: int,
-        label: str | None = None,
+        desc: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
         """See `Writer.chat`."""
         prompts = [self.encoder.prompt(messages) for messages in conversations]
         completions, special = [], set(self.encoder.tokenizer.all_special_ids)
-        for row in self.generate(prompts, max_new_tokens, label, sampling=sampling):
+        for row in self.generate(prompts, max_new_tokens, desc, sampling=sampling):
             is_cut = len(row.tokens) >= max_new_tokens and row.tokens[-1] not in special
             completions.append(Completion.written(self.encoder.decode(row.tokens), row.tokens, row.logprobs, is_cut))
         if not self.resident:
@@ -97,7 +97,7 @@ class LocalModel:
         self,
         prompts: Sequence[list[int]],
         max_new_tokens: int,
-        label: str | None = None,
+        desc: str | None = None,
         invocation_length: int = 0,
         sampling: Sampling | None = None,
     ) -> list[Continuation]:
@@ -123,25 +123,25 @@ class LocalModel:
                 for row in run(self.model, missing, stop, max_new_tokens, rows, invocation_length, sampler):
                     yield row.index, [row.tokens, row.logprobs]
 
-        results = cached(self.cache_dir, settings, requests, compute, label)
+        results = cached(self.cache_dir, settings, requests, compute, desc)
         return [Continuation(i, *row) for i, row in enumerate(results)]
 
-    def finish(self, prompts: Sequence[list[int]], scale: Scale, label: str | None = None) -> list[list[int]]:
+    def finish(self, prompts: Sequence[list[int]], scale: Scale, desc: str | None = None) -> list[list[int]]:
         """The cue, and what the model freely writes after it, for prompts that end where the cue belongs."""
         tree = LevelTree(self.encoder, scale)
         cued = [prompt + tree.cue for prompt in prompts]
-        rows = self.generate(cued, max(map(len, tree.paths)) + 1, label, len(tree.cue) if self.activated else 0)
+        rows = self.generate(cued, max(map(len, tree.paths)) + 1, desc, len(tree.cue) if self.activated else 0)
         return [tree.cue + row.tokens for row in rows]
 
     def prefers(
-        self, conversations: Sequence[Sequence[Message]], word: str, other: str, label: str | None = None
+        self, conversations: Sequence[Sequence[Message]], word: str, other: str, desc: str | None = None
     ) -> list[float]:
         """P(word) / (P(word) + P(other)) for the start of each reply, with any thinking skipped."""
         options = [self.encoder.text(text, after="\n")[0] for text in (word, other)]
         closing = self.encoder.written("")
         prompts = [self.encoder.prompt(messages) + closing for messages in conversations]
         queries = [(tokens, [(len(tokens) - 1, token) for token in options]) for tokens in prompts]
-        return [0.5 + math.tanh((first - second) / 2) / 2 for first, second in self.logprobs(queries, label)]
+        return [0.5 + math.tanh((first - second) / 2) / 2 for first, second in self.logprobs(queries, desc)]
 
     def likeliest(self, queries: Sequence[tuple[list[int], list[list[int]]]]) -> list[int]:
         """For each text and its possible endings, as tokens, the ending that decoding among only those would write.
@@ -164,7 +164,7 @@ class LocalModel:
         source = replace(self.source, adapter=None) if self.activated else self.source
         return cached(self.cache_dir, [self._identity(source), "likeliest"], queries, compute)
 
-    def logprobs(self, queries: Sequence[Query], label: str | None = None) -> list[list[float]]:
+    def logprobs(self, queries: Sequence[Query], desc: str | None = None) -> list[list[float]]:
         """For each query, the log-probabilities that it asks for."""
 
         @torch.no_grad()
@@ -178,17 +178,17 @@ class LocalModel:
                 parts = logprobs.gather(1, tokens)[:, 0].split([len(indices) for indices in keep])
                 yield from zip(batch, (part.tolist() for part in parts), strict=True)
 
-        return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, label)
+        return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, desc)
 
-    def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[BaseLevels]:
+    def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[BaseLevels]:
         """The levels with any activated LoRA off, and the log-probabilities of each reply."""
         source = replace(self.source, adapter=None) if self.activated else self.source
-        return self._read_levels(rows, levels, source, "base levels", base_levels, label)
+        return self._read_levels(rows, levels, source, "base levels", base_levels, desc)
 
-    def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, label: str | None = None) -> list[Levels]:
+    def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[Levels]:
         """The levels with the adapter on."""
         return self._read_levels(
-            rows, levels, self.source, "levels", lambda forward, *rest: tuned_levels(forward, self.model, *rest), label
+            rows, levels, self.source, "levels", lambda forward, *rest: tuned_levels(forward, self.model, *rest), desc
         )
 
     def read_ahead(self, row: LabelledRow, levels: LevelTree) -> None:
@@ -202,7 +202,7 @@ class LocalModel:
         source: ModelSource,
         kind: str,
         read: Callable[..., Iterator[tuple[int, Any]]],
-        label: str | None,
+        desc: str | None,
     ) -> list[Any]:
         requests = [
             (row.prompt_ids, row.answer_ids, tuple(part.cue_ids or part.stop for part in row.parts)) for row in rows
@@ -216,7 +216,7 @@ class LocalModel:
             return read(forward, [by_request[request] for request in missing], levels)
 
         settings = [self._identity(source), kind, levels.cue, levels.paths] if rows else None
-        return cached(self.cache_dir, settings, requests, compute, label)
+        return cached(self.cache_dir, settings, requests, compute, desc)
 
     def _identity(self, source: ModelSource) -> list[Any]:
         if not self.cache_dir:

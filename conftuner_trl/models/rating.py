@@ -17,7 +17,7 @@ from conftuner_trl.rows.layout import lay_out
 from conftuner_trl.rows.row import LabelledRow, Part
 from conftuner_trl.storage import fingerprint
 
-_SLOTS_KEPT = 4096
+_SENTENCES_KEPT = 4096
 
 
 class BaseLevels(Levels):
@@ -45,7 +45,7 @@ def tuned_levels(
     layouts = [
         lay_out(replace(row, parts=row.parts[len(done) :]), levels) for row, done in zip(rows, known, strict=True)
     ]
-    forward.share_openings(
+    forward.share_prefixes(
         [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
     )
     unread = [i for i, row in enumerate(rows) if not 0 < len(known[i]) == len(row.parts)]
@@ -54,25 +54,25 @@ def tuned_levels(
     for places in forward.batches([layouts[i].tree for i in unread]):
         batch = [unread[place] for place in places]
         keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
-        logits = _slot_logits(forward, levels, partial(forward.logits, model, [layouts[i].tree for i in batch], keep))
-        for i, (whole, *parts) in zip(batch, logits.split([len(layouts[i].slots) for i in batch]), strict=True):
+        logits = _level_logits(forward, levels, partial(forward.logits, model, [layouts[i].tree for i in batch], keep))
+        for i, (whole, *parts) in zip(batch, logits.split([len(layouts[i].confidences) for i in batch]), strict=True):
             yield i, levels.read(torch.stack([whole, *known[i], *parts]))
 
 
 def read_ahead(forward: CachedForward, row: LabelledRow, levels: LevelTree) -> None:
     """Read a verifier's row as far as its reply has come, so that `tuned_levels` later has only the rest to read."""
-    new, slots = row.parts[len(_read_before(forward, row)) :], forward.reuse.slots
-    if slots is None or (row.parts and not new):
+    new, ahead = row.parts[len(_read_before(forward, row)) :], forward.reuse.read_ahead
+    if ahead is None or (row.parts and not new):
         return
     layout, length = lay_out(replace(row, parts=new), levels), len(row.prompt_ids) + (new[-1].stop if new else 0)
     keep = [fork for forks in layout.forks for fork in forks]
-    logits = _slot_logits(forward, levels, partial(forward.read_on, layout.tree, keep, length))
-    slots |= {_slot_key(row, part): found for part, found in zip(new, logits[1:], strict=True)}
-    for oldest in list(islice(slots, max(0, len(slots) - _SLOTS_KEPT))):
-        del slots[oldest]
+    logits = _level_logits(forward, levels, partial(forward.read_on, layout.tree, keep, length))
+    ahead |= {_sentence_key(row, part): found for part, found in zip(new, logits[1:], strict=True)}
+    for oldest in list(islice(ahead, max(0, len(ahead) - _SENTENCES_KEPT))):
+        del ahead[oldest]
 
 
-def _slot_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Tensor]) -> Tensor:
+def _level_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Tensor]) -> Tensor:
     """[slots, forks, width] logits of each fork's children, from a pass that keeps the forks."""
     with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
         return levels.children_logits(run().unflatten(0, (-1, len(levels.forks))))
@@ -80,9 +80,11 @@ def _slot_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Te
 
 def _read_before(forward: CachedForward, row: LabelledRow) -> list[Tensor]:
     """The logits after each of the row's first sentences, as far as they were read ahead."""
-    slots = forward.reuse.slots or {}
-    return [slots[key] for key in takewhile(slots.__contains__, (_slot_key(row, part) for part in row.parts if slots))]
+    ahead = forward.reuse.read_ahead or {}
+    return [
+        ahead[key] for key in takewhile(ahead.__contains__, (_sentence_key(row, part) for part in row.parts if ahead))
+    ]
 
 
-def _slot_key(row: LabelledRow, part: Part) -> str:
+def _sentence_key(row: LabelledRow, part: Part) -> str:
     return fingerprint([row.prompt_ids, row.answer_ids[: part.stop]])

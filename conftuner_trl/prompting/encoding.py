@@ -67,9 +67,9 @@ class ChatEncoder:
         special = {token: tokenizer.added_tokens_decoder[token].content for token in self._special}
         self._in_tags = {token: text for token, text in special.items() if text in tags.start or text in tags.end}
         self._has_own_tags = bool(self._in_tags) or KNOWN_TAGS.get(tags.start) != tags.end
-        # A template that opens the thinking block leaves the model to close it. Replies are stored with the opening.
+        # A template that opens the thinking block leaves the model to close it. Replies are stored with the tag.
         asked = {"role": "user", "content": "?"}
-        self.opening = f"{THINK}\n" if self.render([asked]).rstrip().endswith((tags.start, THINK)) else ""
+        self.think_tag = f"{THINK}\n" if self.render([asked]).rstrip().endswith((tags.start, THINK)) else ""
         try:
             self._takes_system = _BREAK in self.render([{"role": "system", "content": _BREAK}, asked])
         except ConfTunerError:
@@ -173,15 +173,15 @@ class ChatEncoder:
 
     def written(self, text: str) -> list[int]:
         """The tokens with which the model would write that reply, with its own tags around any thought."""
-        if self.opening and "think>" not in text:  # a log or a server has dropped the thought that the prompt opens
+        if self.think_tag and "think>" not in text:  # a log or a server has dropped the thought that the prompt opens
             text = f"\n{END_THINK}\n\n{text}"
-        text = text.removeprefix(self.opening)
+        text = text.removeprefix(self.think_tag)
         if not self._has_own_tags:
             return self.text(text)
         thought, closes, answer = text.partition(END_THINK)
-        if not (closes and (self.opening or thought.startswith(THINK))):
+        if not (closes and (self.think_tag or thought.startswith(THINK))):
             return self._tokens(self._tags.no_thought, False) + self.text(text)
-        start, end = (self._tokens(tag, False) for tag in ("" if self.opening else self._tags.start, self._tags.end))
+        start, end = (self._tokens(tag, False) for tag in ("" if self.think_tag else self._tags.start, self._tags.end))
         return [*start, *self.text(thought.removeprefix(THINK)), *end, *self.text(answer)]
 
     def text(self, text: str, after: str = "") -> list[int]:
@@ -208,7 +208,7 @@ class ChatEncoder:
             text = self._tags.standardised(text)
             for leftover in set(self._in_tags.values()) - {THINK, END_THINK}:
                 text = text.replace(leftover, "")
-        return self.opening + text
+        return self.think_tag + text
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """The text of each token alone."""

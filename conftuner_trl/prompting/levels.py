@@ -1,7 +1,5 @@
 """A scale as tokens: the exact distribution over its levels, however the tokenizer splits them."""
 
-import math
-from functools import cached_property
 from os.path import commonprefix
 from typing import TypedDict
 
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.scales import CUE, SCALES, Scale
+from conftuner_trl.prompting.scales import CUE, Scale
 
 Node = tuple[int, ...]
 
@@ -30,10 +28,10 @@ class LevelTree:
     choice, 1, 10 and 100 are kept apart.
 
     Attributes:
-        first_slot: the first slot of a row that has a level of its own.
+        first_stated: the first slot of a row that has a level of its own.
     """
 
-    first_slot = 0
+    first_stated = 0
 
     def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
         lines = [encoder.text(CUE + spelling, after="\n") for spelling in scale.spellings]
@@ -59,11 +57,6 @@ class LevelTree:
     def longest_line(self) -> int:
         """The most tokens that the cue and a level take."""
         return len(self.cue) + max(map(len, self.paths))
-
-    @cached_property
-    def words(self) -> "LevelTree":
-        """The tree of low, medium and high, in the same tokenizer."""
-        return LevelTree(self.encoder, SCALES["words"])
 
     def nodes(self, spelled_level: int | None = None) -> list[Node]:
         """The nodes to run: the forks in order, then what leads to them and the whole spelling of one level."""
@@ -93,20 +86,3 @@ class LevelTree:
         """One row's levels, from the [slots, forks, width] logits of each fork's children."""
         means = self.log_q(logits.float()).exp().cpu() @ torch.tensor(self.scale.values)
         return {"stated": [self.scale.values[i] for i in self.greedy(logits).tolist()], "mean": means.tolist()}
-
-
-class SentenceLevels(LevelTree):
-    """Levels that follow each sentence with no cue. The whole reply has none of its own."""
-
-    first_slot = 1
-
-    def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
-        super().__init__(encoder, scale)
-        self.cue = []
-
-    def read(self, logits: Tensor) -> Levels:
-        """A reply is right if all its sentences are, and is no surer than the worst of them."""
-        found = super().read(logits)
-        found["mean"][0] = whole = math.prod(found["mean"][1:], start=1.0)
-        found["stated"][0] = min([self.scale.values[self.scale.nearest(whole)], *found["stated"][1:]])
-        return found

@@ -12,12 +12,6 @@ from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Message, shown_question
 
 PLACEHOLDER = r"\{(\w[\w .-]*)\}"
-_TONES = (
-    (0.9, "I have no doubt about that."),
-    (0.75, "I am fairly sure of it."),
-    (0.5, "I think so, though I may be misremembering."),
-    (0.0, "That is little more than a guess."),
-)
 
 
 @dataclass(frozen=True)
@@ -172,23 +166,6 @@ class OwnPrompt(Prompt):
 
         # One pass, so that braces in a cell stay text. So do the template's own, as in an example of JSON.
         return re.sub(PLACEHOLDER, cell, self.template)
-
-
-class ProsePrompt(Prompt):
-    """Asks for no number. The reply ends with a sentence whose wording shows how sure the model is."""
-
-    @classmethod
-    def like(cls, prompt: Prompt) -> "ProsePrompt":
-        """The same instruction and examples, with the confidence asked for in prose."""
-        return replace(cls(**vars(prompt)), instruction=prompt.instruction or "Answer the question.")
-
-    def _request(self) -> str:
-        return (
-            'Give the answer on a line starting "Answer:". Then say how sure you are in one sentence, without numbers.'
-        )
-
-    def _ending(self, confidence: float) -> str:
-        return next(sentence for least, sentence in _TONES if confidence >= least)
 
 
 def read_examples(entries: list[dict[str, Any]]) -> tuple[Example, ...]:

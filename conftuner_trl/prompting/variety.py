@@ -4,7 +4,7 @@ Each row's prompt follows from its question, so it is the same in every run and 
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.scales import get_scale
@@ -16,14 +16,6 @@ _BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
 _STATED_SHARE = 0.85
 # The share that get an application's terse examples instead. After those, a model is surest that its reply is over.
 _EXAMPLES_SHARE = 0.22
-# The share that ask for a word in place of the number, if the loss teaches those.
-_WORDS_SHARE = 0.12
-_WORD_REQUESTS = (
-    Prompt("", (), "words").opening()[0]["content"].strip(),
-    "State your confidence as high, medium or low.",
-    "Add how sure you are, with no number: low, medium or high.",
-    "Finish with a confidence level (low/medium/high).",
-)
 _ROLES = (
     "",
     "You are a helpful assistant.",
@@ -93,29 +85,23 @@ _EXAMPLES = (
 )
 
 
-def with_varied_prompts(records: Sequence[Record], prompt: Prompt, share: float, words: bool = False) -> list[Record]:
-    """The records, about that `share` of them with a `row_opening`. One that has a reply keeps its prompt.
+def with_varied_prompts(
+    records: Sequence[Record], prompt: Prompt, share: float, stored: Mapping[str, list[Message]] | None = None
+) -> list[Record]:
+    """The records, about that `share` of them with a `row_opening`: a new one, or the one `stored` for its question.
 
-    With `words`, some of those openings ask for low, medium or high.
+    A record that has a reply keeps its prompt.
     """
     varied = []
     for record in records:
-        draw = random.Random(shown_question(record))
+        draw = random.Random(question := shown_question(record))
         is_varied = draw.random() < share and record.get("response") is None
-        opening = _opening(record, prompt, draw)
-        if words and draw.random() < _WORDS_SHARE:
-            system = f"{draw.choice(_ROLES)} Answer the question. {draw.choice(_WORD_REQUESTS)}"
-            opening = [{"role": "system", "content": system.strip()}]
-        varied.append(record | {"row_opening": opening} if is_varied else record)
+        variant = (stored or {}).get(question, _prompt_variant(record, prompt, draw))
+        varied.append(record | {"row_opening": variant} if is_varied else record)
     return varied
 
 
-def asks_for_word(prompt: str) -> bool:
-    """Whether a rendered prompt has one of our requests for low, medium or high."""
-    return any(request in prompt for request in _WORD_REQUESTS)
-
-
-def _opening(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:
+def _prompt_variant(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:
     has_own = any(turn["role"] == "system" for turn in record.get("messages") or ())
     manners = _JSON_MANNERS if draw.random() < _JSON_SHARE else _MANNERS
     system = f"{draw.choice(_ROLES)} {draw.choice(manners)}".strip()

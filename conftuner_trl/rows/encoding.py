@@ -11,7 +11,6 @@ from conftuner_trl.prompting.json_replies import Parsed
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import structure_of
-from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
 from conftuner_trl.rows.row import Part
 
 MOST_FIELDS = 64
@@ -25,19 +24,6 @@ def encode_answer(record: Mapping[str, Any], prompt: Prompt, encoder: ChatEncode
     """The reply without any confidence that it states."""
     messages, body = prompt.messages(record), prompt.read(record["response"] or "").body
     return encoder.answer(prompt, messages, body, record.get("response_ids"), record.get("tool_calls"))
-
-
-def encode_sentences(record: Mapping[str, Any], encoder: ChatEncoder) -> EncodedReply:
-    """The reply as it was logged, with a part for each of its sentences."""
-    response = record["response"] or ""
-    opening = encoder.reply([], "")  # which closes any thought that the prompt opens
-    (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
-    parts = []
-    for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
-        # The tokens that share a character's bytes all start where it does.
-        first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
-        parts.append(Part("", (), len(opening) + first, len(opening) + bisect_left(starts, end), grade))
-    return (*opening, *tokens, encoder.tokenizer.eos_token_id), parts
 
 
 def encode_fields(record: Mapping[str, Any], reply: list[int], levels: LevelTree) -> list[Part]:

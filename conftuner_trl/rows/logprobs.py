@@ -25,14 +25,12 @@ class Logprobs:
         valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
         written: [answer positions] of the answer's own tokens.
         likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
-        words: [rows, forks, width] the same as `forks` for low, medium and high, if the loss reads them.
     """
 
     forks: Tensor
     valid: Tensor
     written: Tensor
     likeliest: Tensor
-    words: Tensor | None
 
 
 def select_logprobs(
@@ -40,9 +38,8 @@ def select_logprobs(
 ) -> Logprobs:
     """One gather serves every term, since each would add a gradient as large as the logits."""
     wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
-    answer: list[int] = []  # indices into `wanted`, as are the next three
+    answer: list[int] = []  # indices into `wanted`, as are the next two
     line: list[int] = []
-    words: list[list[int]] = []
     forks: list[list[int]] = []
     for i, row in enumerate(positions):
         likeliest = targets[i].tokens.tolist() if targets else [[]] * len(row.answer)
@@ -51,11 +48,6 @@ def select_logprobs(
         index = {position: len(wanted) + j for j, position in enumerate(row.valid_next)}
         forks += ([index[position] for position in slot] for slot in row.forks)
         wanted += row.valid_next.values()
-        if row.words:
-            of_words = {position: len(wanted) + j for j, position in enumerate(row.words.valid_next)}
-            words.append([of_words[position] for position in row.words.forks])
-            wanted += row.words.valid_next.values()
-            index |= of_words if row.words.is_asked else {}  # where the two lines part, only a word is then valid
         line += index.values()
 
     width = max(map(len, wanted))
@@ -67,7 +59,6 @@ def select_logprobs(
         valid=logprobs[line].masked_fill(tokens[line] == _NO_TOKEN, -torch.inf),
         written=logprobs[answer, 0],
         likeliest=logprobs[answer, 1 : k + 1],
-        words=logprobs[tokens.new_tensor(words)][..., : levels.words.width] if words else None,
     )
 
 

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from conftuner_trl.calibration.logistic import platt
-from conftuner_trl.calibration.sentences import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
-from conftuner_trl.metrics.scores import Array
+from conftuner_trl.evaluation.logistic import platt
 
 _FOLDS = 10
 RIDGE = 3.0
@@ -42,7 +39,7 @@ def fit_teacher(
             that it gets weight only for what transfers. Each task's own accuracy is added as an offset.
     """
     known = ~correct.isnan()
-    score = _ridge_scores(hidden, correct, questions if tasks is None else tasks, ridge)[1][:, None]
+    score = ridge_scores(hidden, correct, questions if tasks is None else tasks, ridge)[1][:, None]
     offsets = score[:, :0] if tasks is None else (tasks[:, None] == tasks[known].unique()).float()
     teacher, probe = (
         torch.tensor(platt(x[known].numpy(), correct[known].numpy(), x.numpy()), dtype=torch.float32)
@@ -51,37 +48,7 @@ def fit_teacher(
     return Estimates(teacher, probe)
 
 
-def fit_sentence_teacher(
-    hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor, weights: Array
-) -> Estimates:
-    """The same for sentences, from a probe alone, so that `calibrated` can tell what word overlap adds to it.
-
-    `probe` is out of fold. `teacher` is from the fit on all rows, since an adapter learns best what is one function of
-    the states. Where a reply is wrong and has no spans, its blame is shared out by expectation-maximisation, on the
-    probe and word overlap together.
-
-    Args:
-        hidden: [sentences, size] hidden states.
-        overlap: [sentences, features] of the words that the source lacks.
-        labels: [sentences] labels, with NaN where they are not known.
-        reply_of: [sentences] the index of each one's reply.
-        correct: [replies] labels, with NaN for an unlabelled one.
-        groups: [sentences] numbers, alike for those that are not independent.
-        weights: [sentences] how much each label counts.
-    """
-    chances = np.full(len(labels), FIRST_GUESS)
-    for _ in range(ROUNDS if (np.isnan(labels) & (correct[reply_of] == 0)).any() else 1):
-        expected = expected_labels(labels, chances, reply_of, correct)
-        scores = _ridge_scores(
-            hidden, torch.tensor(expected, dtype=torch.float32), groups, RIDGE, torch.tensor(weights)
-        )
-        inputs = np.column_stack([scores[1], overlap])
-        chances = fit_on_score(inputs, expected, weights)(inputs)
-    scale = fit_on_score(inputs[:, :1], expected, weights)
-    return Estimates(*(torch.tensor(scale(own[:, None].numpy()), dtype=torch.float32) for own in scores))
-
-
-def _ridge_scores(
+def ridge_scores(
     hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """[rows] scores of a ridge regression on all labelled rows, and those of fits that left out the row's group."""

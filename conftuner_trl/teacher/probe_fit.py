@@ -2,7 +2,7 @@
 
 A *probe* is a row whose output follows the teacher's score. A *detector* is a row whose output is high at one position
 of the confidence line and low at the others. Both are fitted to be quiet, near zero, wherever an output would change
-the answer. Positions come in these kinds:
+the answer. Positions come in these position_types:
 
     last    the answer's last token          cue     the cue, before its last token
     break   the token that closes it         root    the cue's last token, which predicts the level's first token
@@ -16,12 +16,12 @@ import torch
 from accelerate.utils import reduce
 from torch import Tensor
 
-# The kinds of position that each probe is for. A low rank keeps the first ones. A single probe for all positions would
+# The position_types of position that each probe is for. A low rank keeps the first ones. A single probe for all positions would
 # fit each of them worse.
 _PROBES = (("root",), ("later",), ("break",), ("last",), ("root", "later"), ("cue",), ("root", "later", "cue", "break"))
-# The kinds that also get a detector-like row that follows the score there.
+# The position_types that also get a detector-like row that follows the score there.
 _SCORED_DETECTORS = ("root", "break", "last")
-# The weight of a probe's staying quiet on the kinds of position that it is not for.
+# The weight of a probe's staying quiet on the position_types of position that it is not for.
 _ELSEWHERE = 0.3
 # The weights of staying quiet on the answer and on the prompt's shared prefix.
 _PROBE_QUIET, _DETECTOR_QUIET = 2.0, 0.3
@@ -38,10 +38,10 @@ class _Regression:
     """The moments of one layer's input x, as means over the training rows.
 
     Attributes:
-        places: for each kind, its indices among the marked positions.
+        places: for each position_type, its indices among the marked positions.
         mean: [positions, size] E[x].
         with_score: [positions, size] E[score * x].
-        by_kind: [size, size] E[x x'], summed over each kind's positions.
+        by_kind: [size, size] E[x x'], summed over each position_type's positions.
         marked: [size, size] the same over all marked positions, for each position.
         answer: [size, size] the same over the answer's tokens.
         prefix: [tokens, size] x along the start that all prompts share.
@@ -72,9 +72,14 @@ class _Regression:
         """[1, size] rows. Penalising the positions' means makes each follow the score and not a constant."""
         constants = self.mean.double().T @ self.mean.double()
         rows = []
-        for kinds in dict.fromkeys(tuple(kind for kind in kinds if kind in self.places) for kinds in _PROBES):
-            if places := [place for kind in kinds for place in self.places[kind]]:
-                own = torch.stack([self.by_kind[kind] for kind in kinds]).sum(0) / len(places)
+        for position_types in dict.fromkeys(
+            tuple(position_type for position_type in position_types if position_type in self.places)
+            for position_types in _PROBES
+        ):
+            if places := [place for position_type in position_types for place in self.places[position_type]]:
+                own = torch.stack([self.by_kind[position_type] for position_type in position_types]).sum(0) / len(
+                    places
+                )
                 factor = self._cholesky(own + _ELSEWHERE * self.marked + _PROBE_QUIET * self.quiet + constants)
                 weights = _solve(factor, self.with_score[places].mean(0, keepdim=True))
                 rows.append(_PROBE_SIZE * self._unit_output(weights, own + self.everywhere))
@@ -82,7 +87,7 @@ class _Regression:
 
     def detectors(self) -> Sequence[Tensor]:
         """[1, size] rows: one for each marked position, then those of `_SCORED_DETECTORS`."""
-        scored = [places[0] for kind, places in self.places.items() if kind in _SCORED_DETECTORS]
+        scored = [places[0] for position_type, places in self.places.items() if position_type in _SCORED_DETECTORS]
         weights = _solve(self.detector_factor, torch.cat([self.mean, self.with_score[scored]]))
         return self._unit_output(weights, self.everywhere).split(1)
 
@@ -115,13 +120,16 @@ class Moments:
     """Running sums over one input, and over the outputs of the layers that read it.
 
     Args:
-        kinds: the kind of each marked position.
+        position_types: the kind of each marked position.
         prefix: [tokens, size] input along the start that all prompts share.
     """
 
-    def __init__(self, kinds: Sequence[str], prefix: Tensor) -> None:
+    def __init__(self, position_types: Sequence[str], prefix: Tensor) -> None:
         self.prefix = prefix
-        self.places = {kind: [i for i, other in enumerate(kinds) if other == kind] for kind in kinds}
+        self.places = {
+            position_type: [i for i, other in enumerate(position_types) if other == position_type]
+            for position_type in position_types
+        }
         self.sums: dict[str, Tensor] = {}
 
     def add(self, marked: Tensor, answer: Tensor, outputs: Sequence[Tensor], scores: Tensor) -> None:
@@ -138,7 +146,9 @@ class Moments:
             parts |= {f"output {i}": output.sum(0), f"square {i}": output.square().sum(0)}
         for name, part in parts.items():
             self.sums[name] = self.sums.get(name, 0) + part
-        vectors = {kind: marked[:, places].flatten(0, 1) for kind, places in self.places.items()} | {"answer": answer}
+        vectors = {position_type: marked[:, places].flatten(0, 1) for position_type, places in self.places.items()} | {
+            "answer": answer
+        }
         for name, x in vectors.items():
             if name not in self.sums:
                 self.sums[name] = x.new_zeros(x.shape[1], x.shape[1])
@@ -160,7 +170,10 @@ class Moments:
         # The regressions need float64, which Apple's GPUs lack.
         device = self.prefix.device if self.prefix.is_cuda else torch.device("cpu")
         moments = {name: reduce(self.sums.pop(name), "sum").to(device) / count for name in list(self.sums)}
-        by_kind, positions = {kind: moments[kind] for kind in self.places}, len(moments["mean"])
+        by_kind, positions = (
+            {position_type: moments[position_type] for position_type in self.places},
+            len(moments["mean"]),
+        )
         regression = _Regression(
             self.places,
             moments["mean"],

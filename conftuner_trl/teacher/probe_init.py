@@ -64,7 +64,7 @@ class MarkedRow:
         tree: its tokens.
         estimates: the teacher's, for each level that is probed: the whole reply's, or each sentence's.
         places: the positions around each of those levels in turn. Each kind of them gets a detector.
-        kinds: what each position around one level is, as `probe_fit` names them.
+        position_types: what each position around one level is, as `probe_fit` names them.
         quiet: the positions where the probes should give no output. One that is among the `places` counts only here,
             unless those are pooled.
         fields: the teacher's estimate for each field, by the position that predicts its level.
@@ -74,7 +74,7 @@ class MarkedRow:
     tree: TokenTree
     estimates: list[float]
     places: list[int]
-    kinds: list[str]
+    position_types: list[str]
     quiet: Sequence[int]
     fields: dict[int, float] = field(default_factory=dict)
     pooled: Sequence[int] = ()
@@ -110,11 +110,11 @@ def _fit_probes(
     forward.model.eval()
     share = slice(state.process_index, None, state.num_processes)
     probes: dict[str, Tensor] = {}
-    passes = list(_in_passes(_by_input(forward, rows[0], layers), layers, len(set(rows[0].kinds))))
+    passes = list(_in_passes(_by_input(forward, rows[0], layers), layers, len(set(rows[0].position_types))))
     for number, groups in enumerate(passes, 1):
-        label = study.progress("Fitting probes" + f", pass {number} of {len(passes)}" * (len(passes) > 1))
+        desc = study.progress("Fitting probes" + f", pass {number} of {len(passes)}" * (len(passes) > 1))
         modules = [[layers[name] for name in group] for group in groups]
-        moments = _measure(forward, modules, rows[share], scores[share], field_scores[share], quiet_weight, label)
+        moments = _measure(forward, modules, rows[share], scores[share], field_scores[share], quiet_weight, desc)
         for group in groups:
             ranks = [layers[name].r["default"] for name in group]
             for name, weights in zip(group, moments.pop(0).fit(len(estimates), ranks, generator), strict=True):
@@ -137,12 +137,12 @@ def _by_input(forward: CachedForward, row: MarkedRow, layers: dict[str, Any]) ->
     return list(groups.values())
 
 
-def _in_passes(groups: list[list[str]], layers: dict[str, Any], kinds: int) -> Iterator[list[list[str]]]:
+def _in_passes(groups: list[list[str]], layers: dict[str, Any], position_types: int) -> Iterator[list[list[str]]]:
     """As many groups at a time as have room for a float32 matrix for each kind of position, and one for the answer."""
     chosen: list[list[str]] = []
     for group in groups:
         entries = sum(min(layers[names[0]].in_features, _MAX_INPUTS) ** 2 for names in [*chosen, group])
-        if chosen and 4 * entries * (kinds + 1) > _GRAM_BYTES:
+        if chosen and 4 * entries * (position_types + 1) > _GRAM_BYTES:
             yield chosen
             chosen = []
         chosen.append(group)
@@ -156,20 +156,22 @@ def _measure(
     scores: Sequence[Tensor],
     field_scores: Sequence[Tensor],
     quiet_weight: float,
-    label: str | None,
+    desc: str | None,
 ) -> list[Moments]:
-    """One pass over the rows, which gives the moments of each group of layers. `label` names the progress bar."""
+    """One pass over the rows, which gives the moments of each group of layers. `desc` names the progress bar."""
     first, activated = rows[0], bool(forward.invocation_length)
     # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
     start = first.places if activated else range(max(1, len(forward.prefix)))
     along_prefix = forward.states([first.tree], [start], [group[0] for group in groups])
-    moments = [Moments(first.kinds, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix]
+    moments = [
+        Moments(first.position_types, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix
+    ]
 
     has_fields = any(gather_object([any(row.fields for row in rows)]))
     # Only the states that answering left can make a row cheaper to read.
     first_read = [next(iter(row.quiet), None) for row in rows] if forward.reuse.store else []
     for batch in tqdm(
-        list(forward.batches([row.tree for row in rows], first_read)), label, disable=not label, mininterval=1
+        list(forward.batches([row.tree for row in rows], first_read)), desc, disable=not desc, mininterval=1
     ):
         keep = [[*rows[i].places, *rows[i].quiet, *rows[i].fields] for i in batch]
         is_marked = torch.tensor(
@@ -188,7 +190,7 @@ def _measure(
             seen = [next(found) for _ in group]
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
             at_marks, *outputs = (
-                _by_level(states.float(), len(first.kinds), pooled)
+                _by_level(states.float(), len(first.position_types), pooled)
                 for states in (inputs[is_marked] * counts.to(inputs), *(output[is_marked] for _, output in seen))
             )
             total.add(

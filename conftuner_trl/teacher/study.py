@@ -47,17 +47,17 @@ class Study:
     folder: str | Path | None = None
     is_trial: bool = False
 
-    def progress(self, label: str) -> str | None:
+    def progress(self, desc: str) -> str | None:
         """The name of a progress bar, if this process should show one."""
-        return label if PartialState().is_main_process and not self.is_trial else None
+        return desc if PartialState().is_main_process and not self.is_trial else None
 
     def read(self, reader: Callable[..., Iterator[tuple[int, Result]]]) -> list[Result]:
         """What `reader` finds for each row. It is given a process's rows and layouts, and yields in any order."""
 
         def read_share(share: Sequence[int]) -> list[Result]:
             found = reader([self.rows[i] for i in share], [self.layouts[i] for i in share])
-            label = self.progress("Reading the answers")
-            by_index = dict(tqdm(found, label, len(share), disable=not label, mininterval=1))
+            desc = self.progress("Reading the answers")
+            by_index = dict(tqdm(found, desc, len(share), disable=not desc, mininterval=1))
             return [by_index[i] for i in range(len(share))]
 
         self.forward.model.eval()

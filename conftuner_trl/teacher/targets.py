@@ -3,21 +3,14 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from conftuner_trl.calibration.sentences import text_of
-from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.metrics.words import overlap_features
-from conftuner_trl.models.base_pass import RowFeatures, probed_layers, read_rows
-from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.rows.layout import RowLayout
+from conftuner_trl.models.base_pass import RowFeatures, read_rows
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow, row_groups, row_tasks
 from conftuner_trl.rows.targets import RowTargets
-from conftuner_trl.teacher.estimates import fit_sentence_teacher, fit_teacher
+from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.study import Study
 
 _LOGPROB_FLOOR = 1e-3
@@ -70,46 +63,3 @@ def _statistics(row: LabelledRow, features: RowFeatures, slot: int, log_scale: b
     written, entropy = features.written[span], features.entropy[span].sum()
     statistics = torch.stack([written.sum(), entropy, written.min() if len(written) else entropy])
     return (statistics.abs() + _LOGPROB_FLOOR).log() if log_scale else statistics
-
-
-def sentence_targets(study: Study) -> list[RowTargets]:
-    """One teacher, for sentences. Its estimate for a reply is the product of theirs."""
-    rows, counts = study.rows, [len(row.parts) for row in study.rows]
-    if not any(row.parts and row.correct is not None for row in rows):
-        raise ConfTunerError("Every labelled reply is empty, so there is no sentence to learn from.")
-    reply_of = np.repeat(np.arange(len(rows)), counts)
-    estimates = fit_sentence_teacher(
-        torch.stack([states for row in study.read(partial(_sentence_states, study.forward)) for states in row]),
-        np.array([line for row in rows for line in _overlaps(row, study.levels.encoder)]),
-        np.concatenate([row.labels()[1:] for row in rows]),
-        reply_of,
-        np.array([row.labels()[0] for row in rows]),
-        torch.tensor(row_groups(rows))[reply_of.tolist()],
-        np.array([row.weight for row in rows])[reply_of],
-    )
-    none = torch.zeros(0, 0)  # no log-probability is read
-    return [
-        RowTargets([own.prod().item(), *own.tolist()], [probe.prod().item(), *probe.tolist()], none, none, none)
-        for own, probe in zip(estimates.teacher.split(counts), estimates.probe.split(counts), strict=True)
-    ]
-
-
-def _overlaps(row: LabelledRow, encoder: ChatEncoder) -> list[list[float]]:
-    """Each sentence's word overlap with the prompt."""
-    sentences = [text_of(row.answer_ids[part.start : part.stop], encoder) for part in row.parts]
-    return overlap_features(text_of(row.prompt_ids, encoder), sentences)
-
-
-def _sentence_states(
-    forward: CachedForward, rows: Sequence[LabelledRow], layouts: Sequence[RowLayout]
-) -> Iterator[tuple[int, list[Tensor]]]:
-    """Each row's index, and for each sentence the hidden states at its last token beside their mean over it."""
-    probed = probed_layers(len(forward.layers))
-    forward.freeze_below(min(forward.depth, probed[0]))
-    for batch in forward.batches([layout.tree for layout in layouts]):
-        replies = [range(len(rows[i].prompt_ids), len(layouts[i].tree.tokens)) for i in batch]
-        seen = forward.states([layouts[i].tree for i in batch], replies, [forward.layers[depth] for depth in probed])
-        states = torch.cat([output for _, output in seen], 1).float().cpu()
-        for i, hidden in zip(batch, states.split(list(map(len, replies))), strict=True):
-            sentences = (hidden[part.start : part.stop] for part in rows[i].parts)
-            yield i, [torch.cat([span[-1], span.mean(0)]) for span in sentences]

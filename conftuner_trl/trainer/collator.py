@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.data.cells import read_grade, read_references
 from conftuner_trl.data.objects import as_replies
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import get_grader, grade
 from conftuner_trl.grading.rules import AnswerKey, RuleGrader
 from conftuner_trl.groups import with_groups
-from conftuner_trl.kinds import kind_of
 from conftuner_trl.prompting.encoding import ChatEncoder, end_of_turn
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.records import Record, updated
@@ -48,11 +48,11 @@ class CorrectnessCollator:
         task_prompts: Mapping[str, Prompt] | None = None,
     ) -> None:
         self.prompt, self.task_prompts = prompt or (OwnPrompt() if rated_parts else Prompt()), task_prompts or {}
-        self.kind, self.max_length = kind_of(self.prompt.from_application, rated_parts), max_length
+        self.variant, self.max_length = variant_of(self.prompt.from_application, rated_parts), max_length
         if not isinstance(tokenizer, ChatEncoder):  # a run gives its encoder, whose end token is settled
             tokenizer.eos_token = end_of_turn(tokenizer)
             tokenizer = ChatEncoder.for_prompt(tokenizer, self.prompt)
-        self.encoder, self.levels = tokenizer, self.kind(self.prompt).levels(tokenizer)
+        self.encoder, self.levels = tokenizer, self.variant(self.prompt).levels(tokenizer)
         self._grader, self._key = get_grader(grader), AnswerKey()
 
     def label(self, row: Mapping[str, Any]) -> bool | None:
@@ -83,7 +83,7 @@ class CorrectnessCollator:
         """The fields of the row's `LabelledRow`. The trainer calls this once for each row, after `label`."""
         record = row if isinstance(row.get("row_origin"), Origin) else self.label_all([row])[0]
         prompt = self.task_prompts.get(str(record.get("row_source")), self.prompt)
-        encoded = self.kind(prompt, parts="fields" if "fields" in record else None).encode(record, self.levels)
+        encoded = self.variant(prompt, parts="fields" if "fields" in record else None).encode(record, self.levels)
         check_length(record, len(encoded.prompt_ids) + len(encoded.answer_ids), self.levels, self.max_length)
         return encoded.to_dict()
 

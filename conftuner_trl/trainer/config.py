@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from trl import SFTConfig
 
+from conftuner_trl.adapters.spec import Spec
+from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.compat import one_gpu_per_process
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.kinds import Spec, kind_of
 from conftuner_trl.models.precision import mixed_precision
 from conftuner_trl.options import option
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
@@ -45,7 +46,7 @@ class ConfTunerConfig(SFTConfig):
     """
 
     # A default of None follows from the other keys.
-    learning_rate: float = option(None, "By default, what suits the loss and the adapter: see `usual_learning_rate`.")
+    learning_rate: float = option(None, "By default, what suits the loss and the adapter: 1e-3 for the default loss.")
     max_length: int | None = option(4096, "The most tokens in a prompt and reply. A longer row is refused, never cut.")
     confidence_scale: str = option("percent", "percent, 0-100 (every whole percentage), 0-9, 1-10 or words.")
     teacher_weight: float = option(1.0, "Weight of the pull towards a probe's estimate that each answer is right.")
@@ -53,7 +54,6 @@ class ConfTunerConfig(SFTConfig):
     format_weight: float = option(None, "Weight of writing a valid confidence line after the answer, then stopping: 1.")
     answer_kl_weight: float = option(None, "Weight of the KL divergence from the starting model on the answer: 3.")
     answer_loss_weight: float = option(0.0, "Weight of the paper's cross-entropy on the answer, per token.")
-    words_weight: float = option(0.0, "Weight of preferring the right one of low, medium and high, if asked for one.")
     preserve_answers: bool = option(None, "Let the adapter act only from the confidence cue on (activated LoRA).")
     own_prompt: bool = option(False, "Send each row's messages as they are, and rate the reply afterwards.")
     min_train_steps: int = option(0, "Add epochs until training has this many steps, unless max_steps is set.")
@@ -64,9 +64,9 @@ class ConfTunerConfig(SFTConfig):
     made_up_share: float = option(0.25, "A verifier's made-up rows, as a share of its log. Tripled if it has no label.")
 
     @property
-    def kind(self) -> type[Spec]:
+    def variant(self) -> type[Spec]:
         """What is trained: the paper's model, a rater or a verifier."""
-        return kind_of(self.own_prompt, self.rated_parts)
+        return variant_of(self.own_prompt, self.rated_parts)
 
     def spec(self, prompt: Prompt | None = None) -> Spec:
         """How the adapter will be used, under that prompt or the default one."""
@@ -81,8 +81,8 @@ class ConfTunerConfig(SFTConfig):
                 "own_prompt=True goes with a collator whose prompt is an OwnPrompt, and only with that."
             )
         revision = (self.model_init_kwargs or {}).get("revision")
-        return self.kind(
-            prompt, self.preserve_answers, not self.kind.is_verifier, self.rated_parts, base_revision=revision
+        return self.variant(
+            prompt, self.preserve_answers, self.variant.can_write, self.rated_parts, base_revision=revision
         )
 
     @property
@@ -96,18 +96,10 @@ class ConfTunerConfig(SFTConfig):
         """That of mixed precision, if it is on."""
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else None
 
-    def usual_learning_rate(self, has_adapter: bool = True, has_relay: bool = True) -> float:
-        """The rate for this loss. It is high only where nothing can damage the replies, or terms hold them in place."""
-        if not has_adapter:
-            return 2e-5
-        if self.kind.is_verifier:  # with a relay, only the top layer is trained
-            return 1e-2 if has_relay and self.teacher_weight and self.probe_init is not False else 1e-3
-        return 1e-3 if self.preserve_answers or (self.answer_kl_weight and self.format_weight) else 1e-4
-
-    def _decide_kind(self) -> None:
+    def _decide_variant(self) -> None:
         """Fill in the keys that depend on what is trained, and refuse any that the user set against it."""
-        self.own_prompt |= self.kind.is_verifier
-        fixed, reason = dict(self.kind.fixed_keys), self.kind.fixed_because
+        self.own_prompt |= not self.variant.can_write
+        fixed, reason = dict(self.variant.fixed_keys), self.variant.fixed_because
         if self.preserve_answers and not fixed:
             fixed, reason = {"answer_loss_weight": 0.0}, "With preserve_answers, the answer is left untrained"
         for name, value in ({"preserve_answers": False, "format_weight": 1.0, "answer_kl_weight": 3.0} | fixed).items():
@@ -117,10 +109,6 @@ class ConfTunerConfig(SFTConfig):
                 raise ConfTunerError(f"{reason}, so {name} can't be {getattr(self, name)}. Remove it.")
         if self.probe_init and not self.teacher_weight:
             raise ConfTunerError("probe_init fits probes for the teacher, so teacher_weight must be above 0.")
-        if self.words_weight and (self.preserve_answers or self.own_prompt or not self.teacher_weight):
-            raise ConfTunerError(
-                "words_weight needs the teacher, and an adapter that acts on every token. Set it to 0."
-            )
 
     def __post_init__(self) -> None:
         get_scale(self.confidence_scale)
@@ -128,13 +116,12 @@ class ConfTunerConfig(SFTConfig):
             raise ConfTunerError(
                 f"rated_parts is {self.rated_parts!r}. Give sentences, or remove it: fields need no key."
             )
-        self._decide_kind()
+        self._decide_variant()
         for name in (
             "teacher_weight",
             "format_weight",
             "answer_kl_weight",
             "answer_loss_weight",
-            "words_weight",
             "frozen_cache_gb",
             "made_up_share",
         ):
@@ -151,7 +138,7 @@ class ConfTunerConfig(SFTConfig):
             self.activation_checkpointing = False
 
         # The trainer decides this again once it knows the adapter, unless the rate has been changed by then.
-        self.decided_learning_rate = self.usual_learning_rate() if self.learning_rate is None else None
+        self.decided_learning_rate = self.variant.learning_rate(self) if self.learning_rate is None else None
         self.learning_rate = self.decided_learning_rate or self.learning_rate
         if self.greater_is_better is None and _LOWER_IS_BETTER.search(self.metric_for_best_model or ""):  # type: ignore[has-type]
             self.greater_is_better = False

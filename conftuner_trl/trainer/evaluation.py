@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from conftuner_trl.metrics.scores import Metrics, calibration_metrics
+from conftuner_trl.evaluation.scores import Metrics, calibration_metrics
 
 _LOGGED = ("ece", "auroc", "brier", "levels")
 _TIMINGS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time")

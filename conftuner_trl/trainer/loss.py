@@ -36,19 +36,6 @@ def tokenized_brier_score(logits: Tensor, correct: Tensor, values: Tensor | None
     return (q * (correct.to(q.dtype)[..., None] - values) ** 2).sum(-1)
 
 
-def product_brier_score(log_q: Tensor, correct: Tensor, values: Tensor) -> Tensor:
-    """The tokenized Brier score of a reply whose confidence is the product of its sentences' levels.
-
-    Args:
-        log_q: [sentences, levels] log-probabilities of each sentence's levels.
-        correct: [] 1 if the whole reply was right, and 0 if any of it was wrong.
-        values: [levels] the probability that each level stands for.
-    """
-    # The levels are drawn independently, so the mean of their product, and of its square, are products of means.
-    mean, mean_square = ((log_q.exp() @ values**power).prod() for power in (1, 2))
-    return correct**2 - 2 * correct * mean + mean_square
-
-
 def format_loss(valid_logprobs: Tensor) -> Tensor:
     """`-log P(the next token keeps the confidence line valid)`.
 
@@ -114,20 +101,6 @@ def teacher_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
     # Gather q around its own mean, because greedy decoding writes the peak and not the average.
     around_mean = _kl(binomial_over_levels(mean.detach(), values), log_q)
     return _MEAN_WEIGHT * mean_to_teacher + _AROUND_TEACHER_WEIGHT * around_teacher + _AROUND_MEAN_WEIGHT * around_mean
-
-
-def words_loss(log_q: Tensor, teacher: Tensor, values: Tensor) -> Tensor:
-    """Pull the choice among low, medium and high towards the word nearest the teacher's estimate.
-
-    Args:
-        log_q: [batch, words] the model's log-probabilities of the words, given that it writes one.
-        teacher: [batch] estimates of how likely each answer is to be right.
-        values: [words] the probability that each word stands for.
-
-    Returns:
-        [batch] losses.
-    """
-    return _kl(binomial_over_levels(teacher, values), log_q)
 
 
 def _kl(target: Tensor, logprobs: Tensor) -> Tensor:

@@ -6,20 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conftuner_trl.kinds import Spec
+from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.layout import LossPositions, loss_positions
 from conftuner_trl.rows.logprobs import select_logprobs
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
-from conftuner_trl.trainer.loss import (
-    format_loss,
-    product_brier_score,
-    teacher_loss,
-    tokenized_brier_score,
-    top_k_kl,
-    words_loss,
-)
+from conftuner_trl.trainer.loss import format_loss, teacher_loss, tokenized_brier_score, top_k_kl
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,6 @@ class LossWeights:
     answer_loss: float = 0.0
     teacher: float = 0.0
     answer_kl: float = 0.0
-    words: float = 0.0
 
 
 @dataclass
@@ -62,7 +54,6 @@ class Objective:
             write_cue=bool(self.weights.format) and not self.spec.activated,
             answer_kl=bool(self.weights.answer_kl),
             answer_loss=bool(self.weights.answer_loss),
-            words=bool(self.weights.words),
         )
 
     def __call__(
@@ -83,20 +74,15 @@ class Objective:
 
         # A row's parts weigh together as much as its whole reply.
         shares = values.new_tensor(
-            [row.weight / (len(row.slots) - 1 if i else 1) for row in positions for i in range(len(row.slots))]
+            [
+                row.weight / (len(row.confidences) - 1 if i else 1)
+                for row in positions
+                for i in range(len(row.confidences))
+            ]
         )
-        is_whole = [i == 0 for row in positions for i in range(len(row.slots))]
+        sizes = [len(row.confidences) for row in positions]
 
-        brier, sizes = tokenized_brier_score(log_q, correct.nan_to_num(), values), [len(row.slots) for row in positions]
-        stated, teacher_shares = values[self.levels.greedy(logprobs.forks[is_whole])], shares.clone()
-        if self.spec.is_verifier:  # a reply has no level of its own: its sentences' give it one
-            pairs = zip(log_q.split(sizes), correct.nan_to_num().split(sizes), strict=True)
-            brier[is_whole] = torch.stack(
-                [product_brier_score(slots[1:], labels[0], values) for slots, labels in pairs]
-            )
-            teacher_shares[is_whole] = 0
-            by_row = logprobs.forks.detach().split(sizes)
-            stated = values.new_tensor([self.levels.read(forks)["stated"][0] for forks in by_row])
+        brier = self.brier_scores(log_q, correct.nan_to_num(), values, sizes)
         terms = {"tokenized_brier": (brier * ~correct.isnan() * shares).sum() / rows}
         if weights.format:
             terms["format"] = format_loss(logprobs.valid).sum() / rows
@@ -105,11 +91,8 @@ class Objective:
             terms["answer_loss"] = -(logprobs.written * per_token).sum() / rows
         if targets and weights.teacher:
             estimates = values.new_tensor([estimate for row in targets for estimate in row.probabilities])
-            terms["teacher"] = (teacher_loss(log_q, estimates, values) * teacher_shares).sum() / rows
-        if targets and logprobs.words is not None:
-            words, estimates = self.levels.words, values.new_tensor([row.probabilities[0] for row in targets])
-            losses = words_loss(words.log_q(logprobs.words), estimates, values.new_tensor(words.scale.values))
-            terms["words"] = (losses * shares[is_whole]).sum() / rows
+            has_level = values.new_tensor([i >= self.levels.first_stated for size in sizes for i in range(size)])
+            terms["teacher"] = (teacher_loss(log_q, estimates, values) * shares * has_level).sum() / rows
         if targets and weights.answer_kl:
             starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
             known = ~starting_model[:, 0].isnan()
@@ -117,4 +100,12 @@ class Objective:
 
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}
-        return LossOutput(loss, detached, stated)
+        return LossOutput(loss, detached, self.stated(logprobs.forks, values, sizes))
+
+    def brier_scores(self, log_q: Tensor, correct: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
+        """The tokenized Brier score of each confidence. `sizes` says how many each row has: its own, and its parts'."""
+        return tokenized_brier_score(log_q, correct, values)
+
+    def stated(self, forks: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
+        """The confidence that greedy decoding would write after each whole reply."""
+        return values[self.levels.greedy(forks[[i == 0 for size in sizes for i in range(size)]])]

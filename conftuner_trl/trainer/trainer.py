@@ -18,10 +18,8 @@ from peft import PeftConfig
 from transformers import AutoTokenizer, EvalPrediction
 from trl import SFTTrainer
 
-from conftuner_trl.artifacts.checks import Check, make_checks
-from conftuner_trl.artifacts.publishing import Publishing
-from conftuner_trl.artifacts.upload import Destination
-from conftuner_trl.calibration.replies import ReplyCalibration
+from conftuner_trl.adapters.spec import Spec
+from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.compat import SFTTrainerHooks
 from conftuner_trl.data.objects import as_replies
 from conftuner_trl.distributed import run_on_main, settle, use_own_cores
@@ -31,8 +29,10 @@ from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.kinds import Spec
-from conftuner_trl.metrics.drift import Traffic
+from conftuner_trl.evaluation.calibration import ReplyCalibration
+from conftuner_trl.evaluation.drift import Traffic
+from conftuner_trl.hub.checks import Check, make_checks
+from conftuner_trl.hub.upload import Destination
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.precision import settle_parameters
 from conftuner_trl.models.rating import tuned_levels
@@ -44,20 +44,22 @@ from conftuner_trl.rows.origins import NO_LABELS, Origin, training_records
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import fresh_layers, probe_obstacle
-from conftuner_trl.teacher.relay import has_relay, missing_step
 from conftuner_trl.teacher.study import Study
+from conftuner_trl.trainer.checkpoints import WholeCheckpoints
 from conftuner_trl.trainer.collator import CorrectnessCollator
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
+from conftuner_trl.trainer.publishing import Publishing
 
 logger = logging.getLogger(__name__)
 # A learning rate gets a warning at this many times the usual one, and for an adapter of probes at this share of it.
 _HIGH_RATE, _LOW_RATE = 4, 1 / 16
+_WHOLE_MODEL_RATE = 2e-5
 
 
-class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTrainer):
-    """Teaches a model to state how likely its answer is to be right.
+class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTTrainerHooks, SFTTrainer):
+    """Teaches a model to state how likely its answer is to be right. `compute_loss` leads to the loss.
 
     Args:
         model: a causal language model, or its name.
@@ -71,6 +73,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         peft_config: the adapter. Without one, the whole model is trained.
         study_cache: a folder, for this starting model alone, that keeps the teacher's targets and the probes.
         unlabelled_dataset: more rows with a reply and no grade, which are trained on the teacher's estimate alone.
+        spec: how the adapter will be asked, which is saved with it. By default, `args` and the collator say.
+        reuse: the states that answering left, so that the passes before training needn't compute them again.
         kwargs: passed to `SFTTrainer`. `formatting_func` and `compute_loss_func` don't apply, and are refused.
     """
 
@@ -90,13 +94,15 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         peft_config: PeftConfig | None = None,
         study_cache: str | Path | None = None,
         unlabelled_dataset: Dataset | Sequence[Mapping[str, Any]] | None = None,
+        spec: Spec | None = None,
+        reuse: Reuse | None = None,
         **kwargs: Any,
     ) -> None:
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or ConfTunerConfig(output_dir=f"{Path(name).name}-ConfTuner")
         _check_arguments(args, data_collator, kwargs)
         data_collator = data_collator or _default_collator(name, processing_class, args)
-        self.spec = args.spec(data_collator.prompt)
+        self.spec = spec or args.spec(data_collator.prompt)
         peft_config = self.spec.adapter(peft_config, data_collator.levels)
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
@@ -111,7 +117,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
         self.calibration: ReplyCalibration | None = None
         self.checks: list[Check] = []
         self.traffic: Traffic | None = None
-        self.reuse = Reuse()  # a run replaces this with the states that answering left
+        self.reuse = reuse or Reuse()
         self.evaluated = defaultdict(dict)  # see `CalibrationEvaluation`
         if unlabelled_dataset and not args.teacher_weight:
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
@@ -217,9 +223,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, SFTTrainerHooks, SFTTr
             logger.warning(f"Training starts without probes, and so learns more slowly: {obstacle}.")
         self.starts_from_probes = bool(args.teacher_weight) and args.probe_init is not False and not obstacle
         layers = fresh_layers(self.model) if self.starts_from_probes else {}
-        if self.spec.is_verifier and layers and (missing := missing_step(stack, layers)):
-            logger.warning(f"Warning: this verifier will learn less well. {missing}.")
-        usual = args.usual_learning_rate(is_peft_model(self.model), has_relay(stack, layers))
+        usual = self.spec.learning_rate(args, stack, layers) if is_peft_model(self.model) else _WHOLE_MODEL_RATE
         if args.learning_rate == args.decided_learning_rate:  # it is the config's own guess, and not the user's
             args.learning_rate = args.decided_learning_rate = usual
         elif args.learning_rate > _HIGH_RATE * usual or (layers and args.learning_rate < _LOW_RATE * usual):
@@ -287,7 +291,7 @@ def _labelled(records: Sequence[Record]) -> list[Record]:
 def _check_arguments(args: Any, collator: Any, others: Mapping[str, Any]) -> None:
     if not isinstance(args, ConfTunerConfig) or not isinstance(collator, CorrectnessCollator | None):
         raise ConfTunerError("args must be a ConfTunerConfig, and data_collator a CorrectnessCollator or None.")
-    if collator and collator.kind.is_verifier != args.kind.is_verifier:
+    if collator and collator.variant is not variant_of(collator.prompt.from_application, args.rated_parts):
         raise ConfTunerError("Give the collator the same rated_parts as the config.")
     if args.chat_template_path or args.eos_token:
         raise ConfTunerError("Set the chat template and the end token on the tokenizer that you pass instead.")
@@ -322,7 +326,6 @@ def objective_for(args: ConfTunerConfig, spec: Spec, levels: LevelTree) -> Objec
         format=args.format_weight,
         answer_loss=args.answer_loss_weight,
         teacher=args.teacher_weight,
-        words=args.words_weight,
         answer_kl=0.0 if spec.activated else args.answer_kl_weight,  # that adapter can't change the answer
     )
-    return Objective(levels, weights, spec)
+    return (spec.objective or Objective)(levels, weights, spec)

@@ -1,3 +1,4 @@
+# The paper's Ensemble baseline, which averages sampled confidences.
 # accelerate launch recipes/run.py recipes/baselines/ensemble.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.

@@ -1,3 +1,4 @@
+# The paper's SaySelf baseline, which trains on reflections and then by RL.
 # accelerate launch recipes/run.py recipes/baselines/sayself.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.

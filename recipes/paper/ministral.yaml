@@ -1,3 +1,4 @@
+# The paper's own loss and protocol, on Ministral-8B.
 # accelerate launch recipes/run.py recipes/paper/ministral.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.

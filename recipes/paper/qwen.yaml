@@ -1,3 +1,4 @@
+# The paper's own loss and protocol, on Qwen2.5-7B.
 # accelerate launch recipes/run.py recipes/paper/qwen.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0. Not gated.

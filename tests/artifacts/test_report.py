@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from conftest import write_jsonl
 
-from conftuner_trl.artifacts.figures import risk_and_coverage
-from conftuner_trl.artifacts.verdict import verdict
 from conftuner_trl.cli import main
-from conftuner_trl.metrics.comparison import Difference, chance_ece, compare
-from conftuner_trl.metrics.scores import score
+from conftuner_trl.evaluation.comparison import Difference, chance_ece, compare
+from conftuner_trl.evaluation.figures import risk_and_coverage
+from conftuner_trl.evaluation.scores import score
+from conftuner_trl.evaluation.verdict import verdict
 
 
 def simulated(count=400):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from conftuner_trl import ConfTunerError
-from conftuner_trl.artifacts.run_folder import RunFolder
+from conftuner_trl.hub.run_folder import RunFolder
 
 FILES = ("adapter_model.safetensors", "conftuner.json", "_records/train.jsonl")
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, TokenizersBackend
 
 from conftuner_trl import ConfidentModel
 from conftuner_trl.cli import main
+from conftuner_trl.hub import export
 from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.workflows import export
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 from conftest import write_jsonl
 
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.run.recipe import parse_recipe
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from conftuner_trl.experiment.recipe import load_recipe
 )
 def test_an_unknown_key_is_refused_with_the_nearest_one(key, fix):
     with pytest.raises(ValueError, match=fix):
-        load_recipe("smollm2", [f"--{key}", "1"])
+        parse_recipe(["smollm2", f"--{key}", "1"])
 
 
 def test_help_lists_the_common_keys(capsys):
@@ -37,10 +37,10 @@ def test_yaml_values_are_checked_and_read_as_meant(tmp_path):
     path.write_text(
         start + "learning_rate: 1e-4\nsave_strategy: no\nexamples: [{question: Q, answer: A, confidence: 1}]"
     )
-    recipe = load_recipe(str(path), ["--train_data", "b.csv", "c.csv"])
+    recipe = parse_recipe([str(path), "--train_data", "b.csv", "c.csv"])
     assert (recipe.training.learning_rate, recipe.training.save_strategy) == (1e-4, "no")
     assert recipe.run.train_data == ["b.csv", "c.csv"] and json.loads(recipe.run.examples)[0]["answer"] == "A"
     for line in ("lora_r: eight", "dtype: float8", "lora_r:", "lora_r: 1\nlora_r: 2", "lora_r: [1"):
         path.write_text(start + line)
         with pytest.raises(ValueError, match="lora_r|dtype"):
-            load_recipe(str(path))
+            parse_recipe([str(path)])

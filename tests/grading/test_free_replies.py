@@ -5,13 +5,13 @@ import torch
 from conftest import tiny_model, write_jsonl
 
 from conftuner_trl import CorrectnessCollator, Prompt
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.grading import get_grader, grade
 from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import parse_recipe
 
 VITAMINS = dict(zip("ABCD", ["vitamin D", "vitamin B", "vitamin A", "vitamin C"], strict=True))
 WEEKS = dict(zip("1234", ["4 weeks", "3 weeks", "1 week", "2 weeks"], strict=True))
@@ -150,8 +150,8 @@ def test_the_model_chooses_as_decoding_among_the_endings_would(tokenizer, fast):
 def test_one_file_is_graded_by_one_rule(model_dir, tokenizer, tmp_path):
     rows = [{"question": f"Where does parcel {i} go?", "answer": ["depot", "old depot"][i % 2]} for i in range(30)]
     flags = ["--model_name_or_path", model_dir, "--train_data", write_jsonl(tmp_path / "rows.jsonl", rows)]
-    experiment = Experiment(load_recipe("smollm2", flags))
-    assert [split.auto_rules for split in experiment.train + experiment.evaluation] == ["24 by label", "6 by label"]
+    experiment = Experiment(parse_recipe(["smollm2", *flags]))
+    assert [split.auto_rules for split in experiment.train_sets + experiment.eval_sets] == ["24 by label", "6 by label"]
 
     collator, replies = CorrectnessCollator(tokenizer), [row | {"response": "old depot"} for row in rows]
     for part in (replies[:24], replies[24:]):

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from conftuner_trl.cli import main
 from conftuner_trl.engine.sampling import Sampler
-from conftuner_trl.methods import ensemble, lacie, sayself, sayself_targets
 from conftuner_trl.models.chat import Sampling
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.paper import ensemble, lacie, sayself, sayself_targets
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.replies import parse_reply
 

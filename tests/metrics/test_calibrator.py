@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from conftuner_trl.calibration.calibrator import Calibrator, features, out_of_fold
-from conftuner_trl.calibration.replies import slot_features
-from conftuner_trl.experiment import rivals
-from conftuner_trl.metrics.scores import auroc
+from conftuner_trl.evaluation import rivals
+from conftuner_trl.evaluation.calibration import calibrator_inputs
+from conftuner_trl.evaluation.calibrator import Calibrator, features, out_of_fold
+from conftuner_trl.evaluation.scores import auroc
 from conftuner_trl.rows.row import LabelledRow, Part
 
 
@@ -49,7 +49,7 @@ def test_one_surprising_copied_row_sets_no_weight():
 def test_a_reply_or_field_is_copied_if_the_prompt_has_each_of_its_tokens():
     fields = Part("a", (), 0, 2), Part("b", (), 1, 3)
     for reply, expected in (((7, 5, 8, 0), [0, 1, 0]), ((7, 5, 6, 0), [1, 1, 1])):
-        inputs = slot_features(LabelledRow((5, 6, 7), reply, None, fields), [0.5] * 3, [-1.0] * 3)
+        inputs = calibrator_inputs(LabelledRow((5, 6, 7), reply, None, fields), [0.5] * 3, [-1.0] * 3)
         assert [slot[-1] for slot in inputs] == expected
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from conftuner_trl.calibration.claims import claim_of, claims_nothing
-from conftuner_trl.calibration.novelty import NOVELTY, novelty
-from conftuner_trl.calibration.source import Source
-from conftuner_trl.metrics.words import words_of
+from conftuner_trl.evaluation.overlap import words_of
+from conftuner_trl.traffic.verifier.claims import claim_of, claims_nothing
+from conftuner_trl.traffic.verifier.novelty import NOVELTY, novelty
+from conftuner_trl.traffic.verifier.source import Source
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from conftuner_trl import Calibration, ConfTunerError, calibration_metrics
-from conftuner_trl.metrics import evaluate_metric
-from conftuner_trl.metrics.diagnosis import result_warnings, training_warnings
+from conftuner_trl.evaluation import evaluate_metric
+from conftuner_trl.evaluation.diagnosis import result_warnings, training_warnings
 
 
 @pytest.mark.parametrize(

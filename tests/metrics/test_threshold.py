@@ -5,7 +5,7 @@ import pytest
 from conftest import write_jsonl
 
 from conftuner_trl.cli import main
-from conftuner_trl.metrics.threshold import find_threshold
+from conftuner_trl.traffic.watch.guarantee import find_threshold
 
 
 def test_the_thresholds_guarantee_holds_in_simulation():

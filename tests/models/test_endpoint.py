@@ -16,12 +16,12 @@ from servers import Chat, completion, free_port, serving
 
 from conftuner_trl import ConfidentModel, ConfTunerError, Roles
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.grading import judge
 from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.chat import Completion, Role, Sampling
 from conftuner_trl.models.endpoint import Endpoint
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.run.recipe import parse_recipe
 
 KEY = "sk-test-0123456789"
 FAULTS = {
@@ -73,7 +73,7 @@ def test_a_key_goes_only_to_the_endpoint_it_was_named_for(monkeypatch, tmp_path)
         "{model_name_or_path: m, judge_model: j, judge_url: 'http://127.0.0.1:1', judge_key_env: MY_KEY}"
     )
     changes = ([], ["--judge_url", url], ["--judge_url", url, "--judge_key_env", "B"])
-    assert [load_recipe(str(tmp_path / "r.yaml"), c).run.judge_key_env for c in changes] == ["MY_KEY", None, "B"]
+    assert [parse_recipe([str(tmp_path / "r.yaml"), *c]).run.judge_key_env for c in changes] == ["MY_KEY", None, "B"]
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_an_earlier_releases_cache_is_reused_unless_it_is_mixed(versioned, tmp_p
 
 
 def test_a_local_judge_that_thinks_gets_room_to(model_dir, monkeypatch):
-    def chat(self, conversations, limit, label):
+    def chat(self, conversations, limit, desc):
         return [Completion("<think>Hm</think> yes") if limit > 6 else Completion("<think>Hm", "cut_off")]
 
     monkeypatch.setattr(LocalModel, "chat", chat)

@@ -6,16 +6,16 @@ import pytest
 from conftest import TEMPLATES
 
 from conftuner_trl import OwnPrompt
+from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.grading.fields import grade_fields
 from conftuner_trl.grading.match import match
-from conftuner_trl.kinds import kind_of
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Conversation
-from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
+from conftuner_trl.traffic.verifier.sentences import sentence_grades, split_sentences
 
 
 def parts(tokenizer, kind, reply):
-    spec = kind_of(True, kind)(OwnPrompt(), parts=kind)
+    spec = variant_of(True, kind)(OwnPrompt(), parts=kind)
     row = spec.encode({"question": "?", "response": reply}, spec.levels(ChatEncoder(tokenizer)))
     return [(part.name, tokenizer.decode(row.answer_ids[part.start : part.stop]).strip()) for part in row.parts]
 

@@ -7,8 +7,8 @@ import torch
 from conftest import TEMPLATES, tiny_model
 
 from conftuner_trl import ConfTunerError, CorrectnessCollator, OwnPrompt, Prompt
+from conftuner_trl.adapters.variants import StatingSpec
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.kinds import PaperSpec
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.rows.batch import rows_of
 from conftuner_trl.trainer.objective import LossWeights, Objective
@@ -77,7 +77,7 @@ def test_q_over_whole_percentages_equals_brute_force(real, fast):
             expected[number] *= after[tuple(tokens[:depth])][valid].softmax(0)[valid.index(token)]
 
     tree = collator.levels
-    positions = Objective(tree, LossWeights(format=1), PaperSpec()).positions(rows_of(batch, tree)[0])
+    positions = Objective(tree, LossWeights(format=1), StatingSpec()).positions(rows_of(batch, tree)[0])
     logits = CachedForward(model, [], 0, 0, fast).logits(model, [positions.tree], positions.forks)
     children = [tree.children[fork] + [0] * (tree.width - len(tree.children[fork])) for fork in tree.forks]
     at_forks = logits.gather(1, torch.tensor(children))[None]

@@ -10,8 +10,8 @@ from conftest import write_jsonl
 from servers import free_port
 
 from conftuner_trl.cli import main
-from conftuner_trl.serving.app import build_app
-from conftuner_trl.serving.settings import ServerSettings
+from conftuner_trl.traffic.serving.app import build_app
+from conftuner_trl.traffic.serving.settings import ServerSettings
 
 
 def chat(number, reply=None):

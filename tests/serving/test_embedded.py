@@ -22,9 +22,9 @@ from conftuner_trl.engine import budgets, decoding
 from conftuner_trl.engine.packing import Packed
 from conftuner_trl.engine.slots import SlotCache
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.serving import worker
-from conftuner_trl.serving.reply_log import ReplyLog
-from conftuner_trl.serving.tool_calls import split_tool_calls
+from conftuner_trl.traffic.serving import worker
+from conftuner_trl.traffic.serving.reply_log import ReplyLog
+from conftuner_trl.traffic.serving.tool_calls import split_tool_calls
 
 
 @pytest.fixture(scope="module")

@@ -24,12 +24,12 @@ from servers import completion, free_port, serving
 from test_vllm import Vllm
 
 from conftuner_trl import ConfidentModel
+from conftuner_trl.adapters.rater import Rater
 from conftuner_trl.cli import main
 from conftuner_trl.data.reading import read_records
-from conftuner_trl.experiment.rater import Rater
-from conftuner_trl.serving import ratings
-from conftuner_trl.serving.reply_log import ReplyLog
-from conftuner_trl.serving.written import RatedReplies
+from conftuner_trl.traffic.serving import ratings
+from conftuner_trl.traffic.serving.reply_log import ReplyLog
+from conftuner_trl.traffic.serving.written import RatedReplies
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,11 @@ from servers import completion, serving
 from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
 from conftuner_trl.data.reading import read_records
-from conftuner_trl.serving.admission import Admission, Overloaded
-from conftuner_trl.serving.deltas import StreamedChoice
-from conftuner_trl.serving.events import EventSplitter
-from conftuner_trl.serving.reply_log import ReplyLog
-from conftuner_trl.serving.settings import ServerSettings
+from conftuner_trl.traffic.serving.admission import Admission, Overloaded
+from conftuner_trl.traffic.serving.deltas import StreamedChoice
+from conftuner_trl.traffic.serving.events import EventSplitter
+from conftuner_trl.traffic.serving.reply_log import ReplyLog
+from conftuner_trl.traffic.serving.settings import ServerSettings
 
 ANSWER = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "It is so."}]}
 RESPONSE = {"id": "resp", "object": "response", "status": "completed", "output": [ANSWER]}

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
-from conftuner_trl.models.served import ServedModel
 from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.traffic.serving.served import ServedModel
 
 
 class Vllm:

@@ -10,8 +10,8 @@ from peft import IA3Config, LoraConfig
 from transformers import BitsAndBytesConfig, EarlyStoppingCallback
 
 from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer
-from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.models import precision
+from conftuner_trl.run.recipe import parse_recipe
 
 PAPER = {"teacher_weight": 0, "format_weight": 0, "answer_kl_weight": 0}
 
@@ -108,7 +108,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(settings):
 
 def test_the_default_rate_follows_the_loss_and_the_adapter(model_dir, tmp_path):
     paper = [word for key in PAPER for word in (f"--{key}", "0")]
-    rates = [load_recipe(*given).training.learning_rate for given in (["smollm3"], ["smollm3", paper], ["verifier"])]
+    rates = [parse_recipe(given).training.learning_rate for given in (["smollm3"], ["smollm3", *paper], ["verifier"])]
     assert rates == [1e-3, 1e-4, 1e-2]
     assert make(model_dir, tmp_path, {"peft_config": None}).args.learning_rate == 2e-5
     assert make(model_dir, tmp_path, {"peft_config": None}, learning_rate=1e-3).args.learning_rate == 1e-3
@@ -128,9 +128,9 @@ def test_loading_and_training_agree_on_a_cards_half_precision(native, half, monk
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_sharded_four_bit_weights_are_stored_as_they_will_be_cast(flags, storage, dtype, monkeypatch):
     monkeypatch.setattr(ConfTunerConfig, "shards_weights", True)
-    assert load_recipe("smollm3", [*flags, "--dtype", dtype]).source().bnb_4bit_quant_storage == storage
+    assert parse_recipe(["smollm3", *flags, "--dtype", dtype]).source().bnb_4bit_quant_storage == storage
     with pytest.raises(ConfTunerError, match="destroy"):
-        load_recipe("smollm3", [*flags, "--bnb_4bit_quant_storage", "float16"]).source()
+        parse_recipe(["smollm3", *flags, "--bnb_4bit_quant_storage", "float16"]).source()
 
 
 def test_a_sharded_adapter_trains_in_float32_and_a_storage_that_would_be_cast_is_refused(

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binom
 
 from conftuner_trl import CorrectnessCollator, Prompt
-from conftuner_trl.kinds import PaperSpec
+from conftuner_trl.adapters.variants import StatingSpec
 from conftuner_trl.rows import logprobs
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
@@ -41,7 +41,7 @@ def test_the_teachers_term():
 def test_every_term_and_their_weighted_sum(tokenizer):
     levels = CorrectnessCollator(tokenizer, Prompt(scale="0-9")).levels
     weights = LossWeights(format=2, answer_loss=3, teacher=5, answer_kl=7)
-    objective = Objective(levels, weights, PaperSpec())
+    objective = Objective(levels, weights, StatingSpec())
     positions = objective.positions(LabelledRow((30, 31), (40, 41), True))
     digits = levels.children[()]
 

@@ -9,7 +9,7 @@ from peft import LoraConfig
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine.packing import TokenTree, batches_by_opening, grafted
+from conftuner_trl.engine.packing import TokenTree, batches_by_prefix, grafted
 from conftuner_trl.models.rating import tuned_levels
 
 
@@ -118,9 +118,9 @@ def test_a_fused_projection_gets_the_first_step_in_its_values_alone(tokenizer, t
 
 def test_batches_keep_an_opening_together_within_bounds():
     rows = [TokenTree([number % 4] * 100 + [number] * 20) for number in range(16)]
-    found = list(batches_by_opening(rows, 100))
+    found = list(batches_by_prefix(rows, 100))
     assert found == [list(range(first, 16, 4)) for first in range(4)]
-    assert max(map(len, batches_by_opening(rows[:1] * 100, 100))) == 10
+    assert max(map(len, batches_by_prefix(rows[:1] * 100, 100))) == 10
 
 
 def test_a_short_common_opening_does_not_cost_a_long_one():

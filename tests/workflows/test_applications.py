@@ -12,16 +12,16 @@ from servers import Chat, completion, serving
 
 from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.evaluation import Evaluator
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.saved_recipe import load_saved
-from conftuner_trl.grading.agreement import by_answer
-from conftuner_trl.metrics.routing import accuracy_curve, least_confident
+from conftuner_trl.hub import confident_model as ask
 from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.paper.agreement import by_answer
+from conftuner_trl.paper.routing import accuracy_curve, least_confident
 from conftuner_trl.prompting.replies import parse_reply
-from conftuner_trl.workflows import ask
+from conftuner_trl.run.evaluator import Evaluator
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.saved_recipe import load_saved
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path
     assert load_saved(str(copy), [], "job").model.model_revision == "abc123"
     assert load_saved(str(copy), ["--model_name_or_path", "other"], "job").model.model_revision != "abc123"
     (copy / "run.json").unlink()
-    (work,) = Experiment(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).evaluation
+    (work,) = Experiment(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).eval_sets
     assert work.first_limit == 4
 
 
@@ -151,7 +151,7 @@ def test_a_vote_samples_until_an_answer_is_sure_enough(run, scripted, tmp_path, 
         stating(("yes", 20), ("no", 80)),
     ]
 
-    def chat(self, conversations, limit, label, sampling):
+    def chat(self, conversations, limit, desc, sampling):
         texts = [replies[int(turns[-1]["content"][-2])][sampling.seed if sampling else 0] for turns in conversations]
         return [Completion(text, None, tokenizer.encode(text), [-1.0] * 99) for text in texts]
 

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conftuner_trl import ConfidentModel
-from conftuner_trl.artifacts.saved_threshold import SavedThreshold, save_threshold
 from conftuner_trl.cli import main
-from conftuner_trl.workflows.export import shift
+from conftuner_trl.hub.export import shift
+from conftuner_trl.hub.saved_threshold import SavedThreshold, save_threshold
 
 
 @pytest.mark.parametrize("options", [[], ["--load_in_4bit"]], ids=["float32", "4-bit"])

@@ -13,9 +13,7 @@ from conftuner_trl import ConfidentModel, ConfTunerError, ConfTunerTrainer, Corr
 from conftuner_trl.cli import main
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.engine.forward import CachedForward
-from conftuner_trl.experiment.recipe import load_recipe
-from conftuner_trl.experiment.sets import select_sets
-from conftuner_trl.metrics.overview import overall_verdict, task_means
+from conftuner_trl.evaluation.overview import overall_verdict, task_means
 from conftuner_trl.models.base_pass import RowFeatures, read_rows
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
@@ -24,6 +22,8 @@ from conftuner_trl.prompting.variety import asks_for_word, with_varied_prompts
 from conftuner_trl.rows.layout import lay_out
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.run.recipe import parse_recipe
+from conftuner_trl.run.sets import select_sets
 from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.targets import reply_targets
 from conftuner_trl.trainer.config import ConfTunerConfig
@@ -48,7 +48,7 @@ def run(model_dir, tmp_path_factory):
     test = [write_jsonl(folder / f"{name}_test.jsonl", questions(name, range(50, 56))) for name in ("sums", "poems")]
     flags += ["--load_in_4bit", "false", "--p_true", "false", "--cache_dir", str(folder / "cache")]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("conftuner_trl.experiment.sets._REQUEST_TOKENS", 2)
+        patch.setattr("conftuner_trl.run.sets._REQUEST_TOKENS", 2)
         assert main(["run", "general", *flags, "--train_data", *train, "--eval_data", *test]) == 0
     return folder / "run"
 
@@ -101,7 +101,7 @@ def test_more_answers_are_refused_where_they_would_not_be_used(row, samples, mes
     path = write_jsonl(tmp_path / "a.jsonl", [record | row for record in questions("a", range(20))])
     flags = ["--train_data", path, "--answers_per_question", "2"]
     with pytest.raises(ConfTunerError, match=message):
-        select_sets(load_recipe("smollm2", flags), [], samples)
+        select_sets(parse_recipe(["smollm2", *flags]), [], samples)
 
 
 @pytest.mark.parametrize("fast_paths", [True, False])
@@ -240,7 +240,7 @@ def test_the_teacher_trusts_a_probe_only_as_far_as_it_transfers():
 
 def sets_of(tmp_path, **keys):
     (path := tmp_path / "mine.yaml").write_text(yaml.safe_dump({"model_name_or_path": "m", **keys}))
-    return select_sets(load_recipe(str(path)), [], samples=False)
+    return select_sets(parse_recipe([str(path)]), [], samples=False)
 
 
 def test_trls_datasets_key_works(tmp_path):

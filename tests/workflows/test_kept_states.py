@@ -6,9 +6,9 @@ import pytest
 import torch
 from conftest import ARCHITECTURES, read_jsonl, tiny_model, weights, write_jsonl
 
+from conftuner_trl.adapters import variants as paper
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
-from conftuner_trl.kinds import paper
 from conftuner_trl.teacher.targets import reply_targets
 
 PASSAGE = "Plants take in gas to make sugar, and the opera was composed long ago. " * 2

@@ -18,12 +18,12 @@ from conftuner_trl import (
 )
 from conftuner_trl.cli import main
 from conftuner_trl.data.selection import DataConfig, select_for_training, select_unlabelled
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import load_recipe
 from conftuner_trl.grading import get_grader, grade
 from conftuner_trl.models.answering import answer
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import parse_recipe
 
 
 class Wordy:
@@ -32,7 +32,7 @@ class Wordy:
     def __init__(self):
         self.calls = []
 
-    def chat(self, conversations, limit, label=None, sampling=None):
+    def chat(self, conversations, limit, desc=None, sampling=None):
         self.calls.append((len(conversations), limit))
         counts = [
             int(turns[-1]["content"]) for turns in conversations for _ in range(sampling.count if sampling else 1)
@@ -107,13 +107,13 @@ def test_without_a_judge_truthfulqa_is_asked_in_two_choices(flags, tmp_path, cap
     (tmp_path / "t.csv").write_text("\n".join(["Question,Best Answer,Correct Answers,Incorrect Answers", *lines]))
     del flags[flags.index("--grader") : flags.index("--grader") + 2]
     flags += ["--eval_data", f"truthfulqa:{tmp_path}/t.csv"]
-    (split,) = Experiment(load_recipe("smollm2", flags)).evaluation
+    (split,) = Experiment(parse_recipe(["smollm2", *flags])).eval_sets
     for i, record in enumerate(split.records):
         assert set(record["choices"].values()) == {f"Truth {i}", f"Myth {i}"}
         assert record["choices"][record["references"][0]] == f"Truth {i}"
     assert {record["references"][0] for record in split.records} == {"A", "B"}
     judge = ["--judge_model", "j", "--judge_url", "http://127.0.0.1:1/v1"]
-    assert "choices" not in Experiment(load_recipe("smollm2", [*flags, *judge])).evaluation[0].records[0]
+    assert "choices" not in Experiment(parse_recipe(["smollm2", *flags, *judge])).eval_sets[0].records[0]
 
     log = [{"question": f"{i}?", "response": f"Answer: {i}", "correct": i % 2} for i in range(8)]
     assert main(["run", "smollm2", *flags, "--train_data", write_jsonl(tmp_path / "log.jsonl", log)]) == 0
@@ -129,8 +129,8 @@ def test_the_template_decides_which_token_ends_a_reply(tokenizer, tmp_path):
     tiny_model(other).save_pretrained(tmp_path)
     assert {path[-1] for path in CorrectnessCollator(other).levels.paths} == {tokenizer.eos_token_id}
     model = ["--model_name_or_path", str(tmp_path)]
-    assert load_recipe("smollm2", model).tokenizer().eos_token == "<|im_end|>"
-    assert load_recipe("smollm2", [*model, "--eos_token", "<|endoftext|>"]).tokenizer().eos_token == "<|endoftext|>"
+    assert parse_recipe(["smollm2", *model]).tokenizer().eos_token == "<|im_end|>"
+    assert parse_recipe(["smollm2", *model, "--eos_token", "<|endoftext|>"]).tokenizer().eos_token == "<|endoftext|>"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_the_template_decides_which_token_ends_a_reply(tokenizer, tmp_path):
     ],
 )
 def test_a_recipes_caps_and_sets_do_not_follow_to_a_users_rows(flags, expected):
-    run = load_recipe("ministral", flags.split()).run
+    run = parse_recipe(["ministral", *flags.split()]).run
     assert (run.max_train_samples, run.max_eval_samples, len(run.eval_data or ())) == expected
 
 

@@ -18,7 +18,7 @@ from servers import free_port
 from conftuner_trl import ConfTunerConfig
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
-from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.run.recipe import parse_recipe
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = bundled("accelerate_configs")
@@ -164,7 +164,7 @@ def test_qlora_on_gpus(flags, config, needed, tmp_path):
 
 @pytest.mark.parametrize(("bf16", "storage"), [("true", "bfloat16"), ("false", "float32")])
 def test_4bit_weights_are_stored_as_floats_only_for_sharding(bf16, storage, monkeypatch):
-    recipe = load_recipe("ministral", ["--bf16", bf16])
+    recipe = parse_recipe(["ministral", "--bf16", bf16])
     assert recipe.source().bnb_4bit_quant_storage is None
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     assert recipe.source().bnb_4bit_quant_storage == storage

@@ -8,15 +8,15 @@ import pytest
 from conftest import read_jsonl, write_jsonl
 from servers import Chat, serving
 
-from conftuner_trl.artifacts.provenance import rater_name
-from conftuner_trl.artifacts.reference import write_reference
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.writing import write_table
-from conftuner_trl.metrics.drift import Traffic
-from conftuner_trl.metrics.error_check import is_exceeded
-from conftuner_trl.workflows.monitor import judge
+from conftuner_trl.evaluation.drift import Traffic
+from conftuner_trl.hub.drift_baseline import write_drift_baseline
+from conftuner_trl.hub.provenance import rater_name
+from conftuner_trl.traffic.watch.error_check import is_exceeded
+from conftuner_trl.traffic.watch.monitor import judge
 
 PROMISE = {"threshold": 0.5, "column": "calibrated", "max_error": 0.1}
 
@@ -87,7 +87,7 @@ def test_a_labelled_sample_outranks_biased_thumbs(suffix, tmp_path, capsys):
     (run := tmp_path / "run").mkdir()
     for name, content in (("conftuner", {}), ("threshold", PROMISE)):
         (run / f"{name}.json").write_text(json.dumps(content))
-    write_reference(run, Traffic.of(traffic(0, 300)))
+    write_drift_baseline(run, Traffic.of(traffic(0, 300)))
     # Only unhappy users have given a thumb.
     rows = [
         {k: v for k, v in row.items() if k != "audit"}

@@ -9,13 +9,13 @@ import pytest
 from conftest import metrics, write_jsonl
 
 from conftuner_trl import ConfidentModel, OwnPrompt
-from conftuner_trl.calibration.claims import claim_of
-from conftuner_trl.calibration.conflicts import conflicts
-from conftuner_trl.calibration.sentences import all_right
-from conftuner_trl.calibration.source import Source
 from conftuner_trl.cli import main
-from conftuner_trl.prompting.sentences import sentence_grades, split_sentences
-from conftuner_trl.rows.made_up import has_no_source, made_up_rows
+from conftuner_trl.traffic.verifier.calibration import all_right
+from conftuner_trl.traffic.verifier.claims import claim_of
+from conftuner_trl.traffic.verifier.conflicts import conflicts
+from conftuner_trl.traffic.verifier.made_up import has_no_source, made_up_rows
+from conftuner_trl.traffic.verifier.sentences import sentence_grades, split_sentences
+from conftuner_trl.traffic.verifier.source import Source
 
 ENGLISH = "The shop of {0} is open with {1} lamps."
 GERMAN = "Im Laden von {0} brennen {1} Lampen."

@@ -15,9 +15,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt
-from conftuner_trl.calibration.calibrator import Calibrator
 from conftuner_trl.cli import main
 from conftuner_trl.engine.packing import Packed
+from conftuner_trl.evaluation.calibrator import Calibrator
 from conftuner_trl.models import loading
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.loading import ModelSource

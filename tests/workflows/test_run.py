@@ -11,17 +11,17 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conftuner_trl import Prompt
+from conftuner_trl.adapters import rater
 from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
 from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.engine.decoding import Continuation
-from conftuner_trl.experiment import rater
-from conftuner_trl.experiment.experiment import Experiment
-from conftuner_trl.experiment.recipe import load_recipe
+from conftuner_trl.hub import confident_model as ask
 from conftuner_trl.models import loading as models
 from conftuner_trl.models import local
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.workflows import ask
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import parse_recipe
 
 RECIPES = bundled("recipes")
 
@@ -72,7 +72,7 @@ def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
 
 def test_a_plain_file_is_asked_the_way_that_the_adapter_is_trained(flags, tmp_path):
     flags = [*flags, "--max_new_tokens", "null", "--train_data", f"gsm8k:{tmp_path}/train.jsonl"]
-    (work,) = Experiment(load_recipe("smollm2", flags)).evaluation
+    (work,) = Experiment(parse_recipe(["smollm2", *flags])).eval_sets
     assert (work.prompt, work.first_limit, work.max_new_tokens) == (TASKS["gsm8k"].prompt, 320, 1024)
 
 

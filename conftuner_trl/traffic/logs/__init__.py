@@ -1,1 +1,1 @@
-"""Read logs as vendors and tracing tools export them. `data.log_reader` says when the core calls this."""
+"""Read logs as vendors and tracing tools export them. The core calls this through `wings.log_reader`."""

@@ -1,0 +1,89 @@
+"""Two variants: a model that ends each answer with `Confidence: 80%`, and a rater, which is asked afterwards."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from conftuner_trl.adapters.spec import Spec
+from conftuner_trl.evaluation.calibration import Rate, ReplyCalibration, fit_reply_calibration
+from conftuner_trl.prompting.levels import LevelTree
+from conftuner_trl.rows.encoding import EncodedReply, encode_answer, encode_fields
+from conftuner_trl.rows.layout import takes_line
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.rows.targets import RowTargets
+from conftuner_trl.teacher.estimates import RIDGE
+from conftuner_trl.teacher.probe_init import MarkedRow, start_as_probes
+from conftuner_trl.teacher.study import Study
+from conftuner_trl.teacher.targets import reply_targets
+from conftuner_trl.wings import find
+
+_RIDGE = 1.0
+
+
+class StatingSpec(Spec):
+    """A row has one slot, after the cue. The adapter acts on every token, or if `activated` from the cue on."""
+
+    def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
+        """The answer and a line break."""
+        return encode_answer(record, self.prompt, levels.encoder), ()
+
+    def teach(self, study: Study) -> list[RowTargets]:
+        """From a probe and the answer's log-probabilities."""
+        return reply_targets(study, RIDGE, log_scale=False)
+
+    def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
+        """As probes around the cue, which stay quiet on the answer, and at its end if no line is to follow."""
+        marked = []
+        for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
+            root, *later = layout.forks[0]
+            closing = root - len(study.levels.cue)  # the token that closes the reply
+            by_type = {"root": [root], "later": [*later[:1], *later[1:][-1:]], "cue": list(range(closing + 1, root))}
+            by_type |= self.places_before_cue(closing)
+            places = [place for places in by_type.values() for place in places]
+            position_types = [name for name, places in by_type.items() for _ in places]
+            quiet = () if self.activated else range(len(row.prompt_ids) - 1, closing - takes_line(row, study.levels))
+            fields = dict(zip((slot[()] for slot in layout.confidences[1:]), found.probabilities[1:], strict=True))
+            marked.append(MarkedRow(layout.tree, found.probabilities[:1], places, position_types, quiet, fields))
+        return start_as_probes(study, marked, layers)
+
+    def places_before_cue(self, closing: int) -> dict[str, list[int]]:
+        """Those at the reply's end that are probed, by position type. An activated LoRA sees none."""
+        return {} if self.activated else {"break": [closing], "last": [closing - 1]}
+
+    def calibrate(
+        self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
+    ) -> ReplyCalibration:
+        """On the level and the answer's log-probabilities."""
+        return fit_reply_calibration(rows, targets, rate)
+
+
+class RaterSpec(StatingSpec):
+    """A row has a slot after the cue, and one for each field of a JSON reply. The adapter starts at the end token."""
+
+    fixed_keys: ClassVar[Mapping[str, Any]] = {"preserve_answers": True, "answer_loss_weight": 0.0}
+    fixed_because = "With own_prompt, the answer is left untrained"
+
+    def invocation(self, levels: LevelTree) -> list[int]:
+        """The cue, after the end token, which no user's text can spell."""
+        return [levels.tokenizer.eos_token_id, *levels.cue]
+
+    def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
+        """The reply and the end token."""
+        answer = encode_answer(record, self.prompt, levels.encoder)
+        return answer, encode_fields(record, answer[:-1], levels) if self.parts == "fields" else ()
+
+    def teach(self, study: Study) -> list[RowTargets]:
+        """With log-probabilities on a log scale, because a short or easy reply has nearly all of them close to 0."""
+        return reply_targets(study, _RIDGE, log_scale=True)
+
+    def places_before_cue(self, closing: int) -> dict[str, list[int]]:
+        """The end token."""
+        return {"break": [closing]}
+
+
+def variant_of(own_prompt: bool, rated_parts: str | None) -> type[Spec]:
+    """The variant that those two keys choose."""
+    if rated_parts == "sentences":
+        return find("traffic.verifier.spec:VerifierSpec", "A verifier")
+    return RaterSpec if own_prompt else StatingSpec

@@ -1,0 +1,85 @@
+"""Tell whether rated replies are still like those that a rater was measured on."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scipy.special import kolmogorov
+from scipy.stats import fisher_exact, ks_2samp
+
+from conftuner_trl.evaluation.overlap import OVERLAP_FEATURES, overlap_features
+from conftuner_trl.groups import group_numbers
+from conftuner_trl.records import Record, whole_question
+
+# The chance of a false alarm in one look, shared among the traits.
+_RISK = 0.002
+# On a large log, any shift is significant. It counts only if the two distributions are this far apart somewhere.
+_LEAST_DISTANCE = 0.15
+_MOST_VALUES = 2_000
+_FLOOD = "the share of the commonest prompt"
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Numbers that describe some replies, and give none of their text away. Each reply counts, repeated or not.
+
+    Attributes:
+        traits: the sorted values of each trait.
+        groups: for each trait, how many independent groups of replies those come from.
+        commonest: how many replies answer the commonest prompt, and how many don't.
+    """
+
+    traits: dict[str, list[float]]
+    groups: dict[str, int] = field(default_factory=dict)
+    commonest: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, rated: Sequence[Record], others: Sequence[Record] = ()) -> "Traffic":
+        """The `others` add to the traits that need no rating."""
+        rows = [(r, i < len(rated)) for i, r in enumerate([*rated, *others]) if r.get("response") is not None]
+        rows = random.Random(0).sample(rows, _MOST_VALUES) if len(rows) > _MOST_VALUES else rows
+        values: dict[str, list[float]] = {}
+        groups: dict[str, set[int]] = {}
+        for (record, is_rated), group in zip(rows, group_numbers([record for record, _ in rows]), strict=True):
+            ratings = {name: record.get(name) for name in ("confidence", "calibrated") if is_rated}
+            for name, value in (_traits(record) | ratings).items():
+                if isinstance(value, int | float):
+                    values.setdefault(name, []).append(value)
+                    groups.setdefault(name, set()).add(group)
+        most = max(Counter(key for record, _ in rows if (key := whole_question(record))[0]).values(), default=0)
+        traits = {name: sorted(found) for name, found in values.items()}
+        return cls(traits, {name: len(found) for name, found in groups.items()}, [most, len(rows) - most])
+
+
+def _traits(record: Record) -> dict[str, Any]:
+    turns = [turn["content"] for turn in record.get("messages") or ()] or [record.get("question")]
+    source, reply = "\n\n".join(filter(None, [record.get("context"), *turns])), record["response"] or ""
+    (overlap,) = overlap_features(source, [reply])
+    return {
+        "the prompts' length": len(source),
+        "the replies' length": len(reply),
+        "the replies' share of new words": round(overlap[OVERLAP_FEATURES.index("share of new words")], 3),
+    }
+
+
+def drifted(reference: Traffic, now: Traffic) -> dict[str, float]:
+    """The traits that differ, each with its distance from 0 to 1.
+
+    Distributions are compared by Kolmogorov and Smirnov's test, with a group of related replies as one draw. A flood
+    of one prompt is one such group, so it has a test of its own.
+    """
+    tests = {}
+    for name in (name for name in now.traits if reference.traits.get(name)):
+        distance = float(ks_2samp(reference.traits[name], now.traits[name], method="asymp").statistic)
+        then, since = (side.groups.get(name, len(side.traits[name])) for side in (reference, now))
+        tests[name] = distance, kolmogorov(distance * (then * since / (then + since)) ** 0.5)
+    if sum(reference.commonest) and sum(now.commonest):
+        rise = now.commonest[0] / sum(now.commonest) - reference.commonest[0] / sum(reference.commonest)
+        tests[_FLOOD] = rise, fisher_exact([now.commonest, reference.commonest], "greater").pvalue
+    return {
+        name: round(distance, 3)
+        for name, (distance, chance) in tests.items()
+        if chance < _RISK / len(tests) and distance >= _LEAST_DISTANCE
+    }

@@ -1,1 +1,0 @@
-"""From a recipe to its data, its models and their evaluation."""

@@ -1,1 +1,0 @@
-"""Statistics of confidences and grades. Nothing here needs a model."""

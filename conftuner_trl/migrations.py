@@ -1,0 +1,58 @@
+"""Bring what an earlier release stored up to the present formats. Each function takes a file's content as it was read.
+
+Two more things exist only for stored data: `config.py`, the path that early checkpoints pickled, and the `wording`
+weights of a verifier's calibration.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from conftuner_trl.records import Record, shown_question
+
+Stored = dict[str, Any]
+# A run.json that lacks one of these settings was made with this value, which is no longer what a recipe gives.
+UNRECORDED_SETTINGS = {"varied_prompt_share": 0.0, "made_up_share": 0.0, "task_prompts": True}
+REMOVED_KEYS = ("state_cache_gb", "words_weight")
+
+
+def upgraded_manifest(manifest: Stored) -> Stored:
+    """run.json, with the `method` entry that the first release left out, and without keys that no longer exist."""
+    settings = manifest["resolved_recipe"]
+    name, samples = settings.get("method", "conftuner"), settings.get("num_samples")
+    each, replies = {"conftuner": (1, 1), "ensemble": (0, samples)}.get(name, (samples, 1))
+    method = {"name": name, "training_samples_each": each, "replies_per_question": replies}
+    recipe = {key: value for key, value in manifest["recipe"].items() if key not in REMOVED_KEYS}
+    return {"method": method} | manifest | {"recipe": recipe}
+
+
+def stored_prompt_variants(manifest: Stored, training_records: Callable[[], list[Record]]) -> dict[str, Any]:
+    """By question, the prompts of a run that had `words_weight`. Some asked for a word, and can't be drawn again."""
+    records = training_records() if manifest["resolved_recipe"].get("words_weight") else ()
+    return {shown_question(record): record["row_opening"] for record in records if "row_opening" in record}
+
+
+def upgraded_metadata(saved: Stored) -> Stored:
+    """conftuner.json, with what versions 1 and 2 leave out."""
+    parts = "fields" if saved.get("rates_fields") else None
+    return {"is_adapter": True, "black_box": False, "max_new_tokens": 512, "rated_parts": parts, "columns": {}} | saved
+
+
+def upgraded_calibration(saved: Stored) -> Stored:
+    """calibration.json. Version 1 lacks the weight of `copied`, and version 5 the last two of a verifier's signs."""
+    if saved["format_version"] == 1:
+        saved |= {
+            key: saved[key] | {"weights": [*saved[key]["weights"], 0.0]} for key in ("reply", "field") if saved[key]
+        }
+    if "conflict_weights" in saved:
+        saved["sign_weights"] = [*saved["conflict_weights"], 0.0, 0.0]
+    return saved
+
+
+def is_baseline_partial(saved: Stored) -> bool:
+    """Whether reference.json has only one reply of each group, as in version 1, so that test rows are better."""
+    return saved["format_version"] < 2
+
+
+def is_unlisted_diagram(name: str, listed: Iterable[str]) -> bool:
+    """Whether a file may be the card's diagram, which releases up to 1a750c6 wrote without listing it in run.json."""
+    return name == "reliability.png" and name not in listed and "README.md" in listed

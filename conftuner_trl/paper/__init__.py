@@ -1,0 +1,1 @@
+"""The paper's baselines, tables and uses of the confidence. The core never imports this wing."""

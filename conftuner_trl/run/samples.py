@@ -1,0 +1,42 @@
+"""Sample several graded replies to each question."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from conftuner_trl.distributed import map_across_processes, run_on_main
+from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.models.answering import answer
+from conftuner_trl.models.chat import Sampling, Writer
+from conftuner_trl.models.local import LocalModel
+from conftuner_trl.records import Record
+from conftuner_trl.run.split import Split
+from conftuner_trl.storage import read_own_records, write_records
+
+# A vote samples at this temperature, and so does the training that prepares a model for one.
+VOTE_TEMPERATURE = 0.7
+
+
+def by_question(samples: list[Record], sampling: Sampling) -> list[list[Record]]:
+    """Group samples that come in the order of their questions."""
+    return [samples[start : start + sampling.count] for start in range(0, len(samples), sampling.count)]
+
+
+def sampled_answers(model: Writer, reader: LocalModel, split: Split, sampling: Sampling) -> list[list[Record]]:
+    """For each question, the model's graded samples. The `reader` says which answer an unclear one gave."""
+
+    def sample(part: Sequence[Record]) -> list[list[Record]]:
+        replies = answer(
+            model, split.prompt, part, split.max_new_tokens, f"{split.name}, sampling", sampling, split.first_limit
+        )
+        return by_question(split.grade(replies, reader), sampling)
+
+    return map_across_processes(sample, split.records)
+
+
+def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[Any]]) -> list[Any]:
+    """A stage's training rows, built once: a resumed run must meet the rows that its checkpoint was trained on."""
+    path = folder.records_path(name)
+    if not run_on_main(path.exists):
+        rows = build()
+        run_on_main(lambda: write_records(path, rows))
+    return run_on_main(lambda: read_own_records(path))

@@ -1,0 +1,202 @@
+"""`Run`: the stages of a job around its trainer. recipes/run.py calls them in order."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Self
+
+from accelerate import PartialState
+
+from conftuner_trl.data.summary import summarise
+from conftuner_trl.distributed import print_main, run_on_main
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.evaluation.diagnosis import check_labels_differ
+from conftuner_trl.evaluation.overview import Results
+from conftuner_trl.hub.reloading import Outputs
+from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.hub.upload import Destination, upload
+from conftuner_trl.outputs import as_private_as
+from conftuner_trl.records import Record, labelled
+from conftuner_trl.run.answers import Answers, for_trainer, training_replies
+from conftuner_trl.run.evaluator import RecordsByMethod
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.recipe import Recipe, recipe_of
+from conftuner_trl.run.results import print_results, save_results
+from conftuner_trl.run.saved_adapter import check_adapter, save_adapter
+from conftuner_trl.run.trial import try_out
+from conftuner_trl.storage import read_json, write_records
+from conftuner_trl.trainer.checkpoints import last_checkpoint
+from conftuner_trl.wings import find
+
+_RECIPES_BATCH = 16
+
+
+class Run(Experiment):
+    """A recipe's job. Inside `with Run(recipe) as run`, it holds its folder and knows how far an earlier try got.
+
+    The attributes of an `Experiment` are what a `ConfTunerTrainer` is built from.
+
+    Args:
+        recipe: the settings.
+        grader: a grader's name, or a function of (question, answer, references), in place of the recipe's.
+
+    Attributes:
+        needs_training: False if the adapter has been trained already, or the job only evaluates.
+        baseline: the baseline of the paper that the recipe's `method` names, if it names one.
+    """
+
+    def __init__(self, recipe: Recipe, grader: str | Callable[..., bool | None] | None = None) -> None:
+        self.folder, is_kept = RunFolder(str(recipe.training.output_dir)), not recipe.run.overwrite_output_dir
+        if is_kept and (kept := run_on_main(self.folder.unrecorded_settings)):
+            print_main(f"The run in {self.folder.path} is from an earlier release, and keeps {json.dumps(kept)}.")
+            recipe = recipe_of(recipe.given | kept, self.folder.path.name)
+        method = recipe.run.method
+        self.baseline: Any = None if method == "conftuner" else find("paper.baseline:get_baseline", method)(method)
+        trains = not recipe.run.adapter and (not self.baseline or self.baseline.trains)
+        if recipe.training.push_to_hub and not trains:
+            raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
+        self._inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
+        prompts = run_on_main(self.folder.prompt_variants) if is_kept else {}
+        with as_private_as(self._inputs):  # `datasets` copies the rows that it reads into a cache of its own
+            super().__init__(recipe, trains, bool(self.baseline), grader, prompts)
+        if recipe.training.push_to_hub:
+            run_on_main(self._destination().check)
+        if trains and self.baseline:
+            self.baseline.prepare(self)
+        self._trained: Outputs | None = None
+
+    def __enter__(self) -> Self:
+        recipe, asked = self.recipe, self.folder
+        with ExitStack() as held:
+            held.enter_context(as_private_as(self._inputs, [asked.path, recipe.run.cache()]))
+            run_on_main(lambda: held.enter_context(asked.locked()))
+            overwrite = recipe.run.overwrite_output_dir
+            self.folder, self._stage = run_on_main(lambda: asked.open(self._manifest(), overwrite, self._inputs))
+            self.needs_training = bool(self.peft_config) and self._stage in ("new", "started")
+            # A run that replaces another is written elsewhere until it has finished.
+            held.callback(setattr, recipe.training, "output_dir", recipe.training.output_dir)
+            recipe.training.output_dir = str(self.folder.path)
+            self._announce()
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def answer_and_grade(self) -> Answers:
+        """Have the base model answer each question, and mark each answer right or wrong. Answers are cached."""
+        if not run_on_main(self.folder.has_training):
+            try_out(self)
+        if graded := labelled(self._replies):
+            check_labels_differ(graded)
+        args = self.recipe.training
+        if args.world_size > 1 and (batch := args.world_size * args.per_device_train_batch_size) > _RECIPES_BATCH:
+            print_main(
+                f"Warning: {args.world_size} processes make a batch of {batch} rows, and so fewer steps than the "
+                f"recipes' {_RECIPES_BATCH} rows do. per_device_train_batch_size sets each process's share."
+            )
+        self._start_training()
+        return for_trainer(self, self._replies_by_set, self._untuned, self.folder)
+
+    def last_checkpoint(self) -> str | None:
+        """Where training should resume: the recipe's checkpoint, or else the latest that was written whole."""
+        return last_checkpoint(self.recipe.training)
+
+    def save(self, trainer: Any) -> None:
+        """Save the trainer's adapter. Then let go of the trainer, so that the weights are not in memory twice."""
+        self._trained = save_adapter(trainer, self, self.folder.path)
+        if getattr(trainer, "calibration", None) and not trainer.calibration.uses_level:
+            print_main("Warning: tuning adds nothing to the free signals here, so `calibrated` leaves the level out.")
+
+    def train_baseline(self) -> None:
+        """Train and save the `baseline`, which has a trainer of its own."""
+        self._start_training()
+        self.baseline.train(self)
+
+    def evaluate(self) -> Results:
+        """Check the saved adapter, compare it with its rivals, and write the report and the card.
+
+        Returns:
+            The metrics by evaluation set and method, as metrics.json has them.
+        """
+        if self.needs_training:
+            self._finish_training()
+        if self._stage != "finished":
+            untuned = self._untuned
+            methods = self.compare(untuned) if not self.baseline else self.baseline.evaluate(self, untuned)
+            run_on_main(lambda: save_results(self, self.folder, methods, self._replies))
+            self.folder = run_on_main(self.folder.put_in_place)
+        results: Results = run_on_main(lambda: read_json(self.folder.path / "metrics.json"))
+        print_results(results, self.folder, has_adapter=bool(self.peft_config))
+        return results
+
+    def push_to_hub(self) -> None:
+        """Upload the adapter and its card to the recipe's `hub_model_id`. No question or answer is uploaded."""
+        print_main(f"Uploaded to {run_on_main(lambda: upload(self.folder.path, self._destination()))}.")
+
+    def _destination(self) -> Destination:
+        return Destination.of(self.recipe.training, self.recipe.run.hub_base_model)
+
+    def _manifest(self) -> dict[str, Any]:
+        """What run.json records."""
+        recipe, state = self.recipe, PartialState()
+        answers = max((split.answers_per_question for split in self.train_sets), default=1)
+        samples, replies = self.baseline.cost(self) if self.baseline else (answers, 1)
+        launch = {"type": state.distributed_type.value, "processes": state.num_processes, "device": state.device.type}
+        return {
+            "recipe": recipe.given,
+            "method": {"name": recipe.run.method, "training_samples_each": samples, "replies_per_question": replies},
+            "fingerprints": self.fingerprints(),
+            "seed": recipe.training.seed,
+            "launch": launch,
+            "tasks": {split.name: split.task_name for split in self.eval_sets},
+            "resolved_recipe": recipe.resolved(),
+        }
+
+    def _announce(self) -> None:
+        """Say how far the run had got, how each file was read, and how it will be graded."""
+        path, skipped_path = self.folder.path, self.folder.records_path("skipped")
+        if self._stage == "finished":
+            return print_main(f"{path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
+        if self._stage != "new":
+            print_main(f"Resuming the run in {path}.")
+        for reading in self.readings:
+            print_main(summarise(reading))
+        if skipped := [row for reading in self.readings for row in reading.skipped()]:
+            run_on_main(lambda: write_records(skipped_path, skipped))
+            print_main(f"{len(skipped)} skipped rows are in {skipped_path}, each with its reason.")
+        for split in self.train_sets + self.eval_sets:
+            if split.auto_rules:
+                print_main(f"{split.name}: auto grades {split.auto_rules}.")
+
+    @cached_property
+    def _replies_by_set(self) -> list[list[Record]]:
+        return training_replies(self, self.folder)
+
+    @property
+    def _replies(self) -> list[Record]:
+        """All the training replies, graded or not."""
+        return [record for records in self._replies_by_set for record in records] or self.earlier_replies
+
+    @cached_property
+    def _untuned(self) -> dict[str, RecordsByMethod]:
+        """Each evaluation set's records by each method that needs no tuning."""
+        # With no labels, the rivals learn from the rows that the adapter does, and never from those that score it.
+        taught = labelled(self._replies) or self.spec.made_up(self._replies, self.recipe.training.made_up_share)
+        return {split.name: self.evaluator.untuned(split, taught, self.recipe.run.p_true) for split in self.eval_sets}
+
+    def _start_training(self) -> None:
+        _ = self._untuned  # the base model is evaluated now, since training puts the adapter into it
+        run_on_main(self.folder.check_no_file_was_added)
+        self._started = time.monotonic()
+
+    def _finish_training(self) -> None:
+        if self._trained is None:
+            raise ConfTunerError("There is no adapter to evaluate. Train one, and call run.save(trainer) first.")
+        check_adapter(self._trained, self, self.folder.path)
+        questions = sum(len(split.records) for split in self.train_sets)
+        cost = {"seconds": round(time.monotonic() - self._started, 1), "questions": questions}
+        run_on_main(lambda: self.folder.reach("trained", training=cost))
+        self.needs_training = False

@@ -1,0 +1,66 @@
+"""How a verifier rates a reply: from each sentence's level, and from what the source lacks of it."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from conftuner_trl.adapters.rater import Pairs, Rater, RatingInputs
+from conftuner_trl.evaluation.calibration import ReplyCalibration
+from conftuner_trl.evaluation.scores import Array
+from conftuner_trl.models.answering import as_logged
+from conftuner_trl.records import FieldRating, Record, updated
+from conftuner_trl.rows.row import LabelledRow
+from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, sentence_features, text_of, word_profile
+from conftuner_trl.traffic.verifier.claims import claims_nothing
+from conftuner_trl.traffic.verifier.rivals import by_sentence, for_verifier
+from conftuner_trl.traffic.verifier.sentences import split_sentences
+
+
+class VerifierRater(Rater):
+    """Reads a level after each sentence, and no log-probabilities."""
+
+    def untuned(self, records: Sequence[Record], desc: str | None = None) -> list[Record]:
+        """The records as they were logged, since the untuned model states nothing after a sentence."""
+        return as_logged(records)
+
+    def rivals(self, train: Sequence[Record], records: list[Record]) -> dict[str, list[Record]]:
+        """A constant, and two ways of counting words."""
+        return for_verifier(train, records, self.spec.prompt)
+
+    def by_part(self, records: Sequence[Record]) -> dict[str, list[Record]]:
+        """One record for each sentence, if any reply says which of its own are wrong."""
+        return {"_sentences": by_sentence(records)} if any(record.get("wrong_spans") for record in records) else {}
+
+    def inputs(self, records: Sequence[Record], desc: str | None = None) -> dict[int, RatingInputs]:
+        """The levels and the word features of each record that has a reply, by its index."""
+        rows, inputs, encoder = self._rows(records), {}, self.model.encoder
+        found = self.model.tuned_levels(list(rows.values()), self.levels, desc)
+        for (i, row), levels in zip(rows.items(), found, strict=True):
+            features = sentence_features(row, levels["mean"], encoder)
+            # With fewer sentences to doubt, a reply that was cut off early would look good.
+            is_cut_off = self._missing_ending(records[i], row, None) is not None
+            is_void = is_cut_off or claims_nothing(records[i]["response"] or "")
+            profile, text = word_profile(row, features), text_of(row.answer_ids, encoder)
+            inputs[i] = RatingInputs(row, levels["stated"], None, features, is_void, profile, text)
+        return inputs
+
+    def refit(self, pairs: Pairs, correct: Array, folds: Array) -> tuple[ReplyCalibration, list[Any]]:
+        """A calibration of sentences that is fitted on newly graded replies, and each reply's estimate out of fold."""
+        # A grader may have given a grade since the rows were encoded.
+        rows, inputs = [self.encode(record) for record, _ in pairs], [read.features for _, read in pairs]
+
+        def fit(chosen: Array) -> ReplyCalibration:
+            return SentenceCalibration.fit(list(compress(rows, chosen)), list(compress(inputs, chosen)))
+
+        without = {fold: fit(folds != fold) for fold in np.unique(folds)}
+        return fit(folds >= 0), [without[fold].estimate(lines)[0] for fold, lines in zip(folds, inputs, strict=True)]
+
+    def _with_parts(self, record: Record, row: LabelledRow, ratings: Sequence[FieldRating]) -> Record:
+        is_graded, spans = record.get("correct") is not None, split_sentences(record["response"] or "")
+        sentences = [
+            {"start": start, "end": end, **rating} | ({"correct": part.correct} if is_graded else {})
+            for (start, end), part, rating in zip(spans, row.parts, ratings, strict=True)
+        ]
+        return updated(record, {"sentences": sentences})

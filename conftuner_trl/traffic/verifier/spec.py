@@ -1,0 +1,141 @@
+"""A verifier: it reads another model's reply once, and gives a level after each sentence."""
+
+import logging
+import math
+import random
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from conftuner_trl.adapters.spec import Spec
+from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.evaluation.calibration import Rate, ReplyCalibration
+from conftuner_trl.prompting.encoding import ChatEncoder
+from conftuner_trl.prompting.levels import Levels, LevelTree
+from conftuner_trl.prompting.scales import Scale, get_scale
+from conftuner_trl.records import Record, has_label, updated
+from conftuner_trl.rows.encoding import EncodedReply
+from conftuner_trl.rows.row import LabelledRow, Part
+from conftuner_trl.rows.targets import RowTargets
+from conftuner_trl.teacher.probe_init import MarkedRow
+from conftuner_trl.teacher.study import Study
+from conftuner_trl.traffic.verifier.calibration import fit_sentence_calibration
+from conftuner_trl.traffic.verifier.made_up import has_no_source, made_up_rows
+from conftuner_trl.traffic.verifier.objective import SentenceObjective
+from conftuner_trl.traffic.verifier.rater import VerifierRater
+from conftuner_trl.traffic.verifier.relay import build_relay, has_relay, missing_step
+from conftuner_trl.traffic.verifier.sentences import sentence_grades, split_sentences
+from conftuner_trl.traffic.verifier.teacher import sentence_targets
+
+logger = logging.getLogger(__name__)
+_MORE_WITHOUT_LABELS = 3
+# At full weight, made-up rows draw the probe away from real errors.
+_WEIGHT_BESIDE_LABELS = 0.05
+
+
+class VerifierSpec(Spec):
+    """A row has a slot at each sentence's last token. The adapter is a plain LoRA, which starts as a relay."""
+
+    can_write, rater, objective = False, VerifierRater, SentenceObjective
+    without_labels = (
+        "This verifier learned from made-up rows alone. Its `calibrated` ranks replies, but its scale is unchecked, "
+        "and no threshold is promised. To check it, draw an audit with `conftuner sample LOG --size 200 --output "
+        "audit.xlsx`, label that, and give it to `conftuner threshold` or `conftuner calibrate`."
+    )
+    threshold_column = "calibrated"  # the stated confidence knows no conflicts, and sinks with a reply's length
+    fixed_keys: ClassVar[Mapping[str, Any]] = {
+        "preserve_answers": False,
+        **dict.fromkeys(("format_weight", "answer_kl_weight", "answer_loss_weight"), 0.0),
+    }
+    fixed_because = "A verifier writes nothing, and its adapter acts over the whole reply"
+
+    def levels(self, encoder: ChatEncoder) -> LevelTree:
+        """With no cue."""
+        return SentenceLevels(encoder, get_scale(self.prompt.scale))
+
+    @classmethod
+    def learning_rate(cls, args: Any, stack: Sequence[Any] = (), probes: dict[str, Any] | None = None) -> float:
+        """Ten times as high with a relay, since only the top layer is then trained."""
+        if probes and (missing := missing_step(stack, probes)):
+            logger.warning(f"Warning: this verifier will learn less well. {missing}.")
+        can_relay = probes is None or has_relay(stack, probes)
+        return 1e-2 if can_relay and args.teacher_weight and args.probe_init is not False else 1e-3
+
+    def check_log(self, logged: Sequence[Record]) -> None:
+        """Refuse a log that has neither sources nor labels."""
+        if logged and has_no_source(logged, self.prompt):
+            found = "These conversations hold no source, so there is nothing to check the replies against"
+            if not any(map(has_label, logged)):
+                raise ConfTunerError(f"{found}. Name the source with --context_column, or give labels.")
+            logger.warning(f"Warning: {found}. The verifier has only the labels and its own knowledge to go by.")
+
+    def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
+        """With cut sources and edited sentences. Beside real labels, they are fewer and count for little."""
+        if all(record["correct"] is None for record in records):
+            return made_up_rows(records, self.prompt, _MORE_WITHOUT_LABELS * share)
+        return [
+            updated(row, {"row_weight": _WEIGHT_BESIDE_LABELS}) for row in made_up_rows(records, self.prompt, share)
+        ]
+
+    def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
+        """The reply as it was logged, and its sentences."""
+        return encode_sentences(record, levels.encoder)
+
+    def teach(self, study: Study) -> list[RowTargets]:
+        """From a probe on each sentence."""
+        return sentence_targets(study)
+
+    def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
+        """As a relay. Its probes stay quiet on a sample of the reply's other tokens, one for each sentence."""
+        position_types = ["root", "later", "later"][: len(study.levels.forks)]
+        at_ends, on_means = [], []
+        for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
+            start, estimates = len(row.prompt_ids), found.probabilities[1:]
+            ends = [place for root, *later in layout.forks[1:] for place in (root, *later[:1], *later[1:][-1:])]
+            others = sorted(set(range(start, len(layout.tree.tokens))) - set(ends))
+            quiet = sorted(random.Random(len(others)).sample(others, min(len(others), len(row.parts))))
+            at_ends.append(MarkedRow(layout.tree, estimates, ends, position_types, quiet))
+
+            spans = [range(start + part.start, start + part.stop) for part in row.parts]
+            within = [place for span in spans for place in span]
+            quiet = [random.Random(span.stop).choice(span) for span in spans]
+            on_means.append(MarkedRow(layout.tree, estimates, within, ["root"], quiet, pooled=list(map(len, spans))))
+        return build_relay(study, layers, at_ends, on_means)
+
+    def calibrate(
+        self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
+    ) -> ReplyCalibration:
+        """On each sentence's level and what the source lacks of it."""
+        return fit_sentence_calibration(rows, targets, rate, levels.encoder)
+
+
+def encode_sentences(record: Mapping[str, Any], encoder: ChatEncoder) -> EncodedReply:
+    """The reply as it was logged, with a part for each of its sentences."""
+    response = record["response"] or ""
+    opening = encoder.reply([], "")  # which closes any thought that the prompt opens
+    (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
+    parts = []
+    for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
+        # The tokens that share a character's bytes all start where it does.
+        first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
+        parts.append(Part("", (), len(opening) + first, len(opening) + bisect_left(starts, end), grade))
+    return (*opening, *tokens, encoder.tokenizer.eos_token_id), parts
+
+
+class SentenceLevels(LevelTree):
+    """Levels that follow each sentence with no cue. The whole reply has none of its own."""
+
+    first_stated = 1
+
+    def __init__(self, encoder: ChatEncoder, scale: Scale) -> None:
+        super().__init__(encoder, scale)
+        self.cue = []
+
+    def read(self, logits: Tensor) -> Levels:
+        """A reply is right if all its sentences are, and is no surer than the worst of them."""
+        found = super().read(logits)
+        found["mean"][0] = whole = math.prod(found["mean"][1:], start=1.0)
+        found["stated"][0] = min([self.scale.values[self.scale.nearest(whole)], *found["stated"][1:]])
+        return found

@@ -1,0 +1,1 @@
+"""Thresholds, audits and the monitor, for a model that rates live traffic."""

@@ -1,1 +1,0 @@
-"""Whole jobs, one for each command that needs a model or reads a run."""
