@@ -140,7 +140,7 @@ def push_arguments(parser: ArgumentParser) -> None:
 
 def push(args: Namespace) -> None:
     from conftuner_trl.hub.run_folder import RunFolder
-    from conftuner_trl.hub.upload import Destination, upload
+    from conftuner_trl.hub.upload import Destination
 
     saved = (RunFolder(args.folder).read() or {}).get("recipe", {})
     repo_id, private, revision, base = (
@@ -148,7 +148,7 @@ def push(args: Namespace) -> None:
         for key in ("hub_model_id", "hub_private_repo", "hub_revision", "hub_base_model")
     )
     folder = Path(args.folder)
-    print(f"Uploaded to {upload(folder, Destination(repo_id or folder.resolve().name, private, revision, base))}.")
+    print(f"Uploaded to {Destination(repo_id or folder.resolve().name, private, revision, base).upload(folder)}.")
 
 
 def _flag(word: str) -> bool:

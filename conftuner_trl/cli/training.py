@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 
 from conftuner_trl.bundled import bundled, find_bundled, purpose_of, run_script
+from conftuner_trl.cli.keys import describe_keys
 from conftuner_trl.cli.options import (
     add_saved_recipe,
 )
-from conftuner_trl.run.keys import describe_keys
 
 
 def run_arguments(parser: ArgumentParser) -> None:

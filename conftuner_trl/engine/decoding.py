@@ -19,8 +19,6 @@ from conftuner_trl.engine.slots import SlotCache
 
 # Waiting rows are admitted once the share of slots in use has fallen to this, since prefill is faster in bulk.
 _REFILL_AT = 0.75
-# A live batch makes room for this many more tokens at a time.
-_GROWTH = 64
 
 
 @dataclass
@@ -166,38 +164,6 @@ class ContinuousBatch:
 
     def _adapter_on_last(self, counts: list[int]) -> dict[str, Any]:
         return {"alora_offsets": counts} if self.invocation_length else {}
-
-
-class LiveBatch(ContinuousBatch):
-    """For rows that arrive one by one. The cache is sized by the tokens that they have, and not by their limits."""
-
-    def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
-        """Let a prompt wait for the next step."""
-        super().add(index, prompt, min(max_new_tokens, _GROWTH))
-
-    def advance(self) -> list[Continuation]:
-        """See `ContinuousBatch.advance`."""
-        if self.active and max(self.cache.lengths) == self.cache.width:
-            width = self.cache.width + _GROWTH
-            self.cache.resize(max(len(self.active), min(self.cache.slots, self.cached_tokens // width)), width)
-        return super().advance()
-
-    def _admits(self) -> bool:
-        needed = max(max(self.cache.lengths, default=0) + 1, self.waiting[0].width)
-        width = self.cache.width if needed <= self.cache.width <= 2 * needed else needed
-        most = min(self.batch_size, self.cached_tokens // width)
-        if self.active and len(self.active) >= most:
-            return False
-        wanted = len(self.active) + len(self.waiting)
-        # Slots are doubled, so that the cache is seldom copied.
-        slots = self.cache.slots if wanted <= self.cache.slots else 2 * wanted
-        self.cache.resize(max(1, min(slots, most)), width)
-        return True
-
-    def remove(self, indices: Collection[int]) -> None:
-        """Drop these rows, even if they are still waiting."""
-        self.waiting = deque(row for row in self.waiting if row.output.index not in indices)
-        super().remove(indices)
 
 
 @torch.no_grad()

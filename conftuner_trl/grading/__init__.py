@@ -9,7 +9,6 @@ from types import CodeType
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading.candidates import Clarifier
-from conftuner_trl.grading.judge import Judge
 from conftuner_trl.grading.rules import RULES, AnswerKey, RuleGrader, pick_rule
 from conftuner_trl.models.roles import Roles
 from conftuner_trl.prompting.replies import is_cut_short, parse_reply
@@ -33,6 +32,8 @@ def get_grader(
             call's records are taken to be the whole file.
     """
     if grader == "judge":
+        from conftuner_trl.grading.judge import Judge
+
         return Judge(roles or Roles())
     if isinstance(grader, str) and grader in RULE_NAMES:
         if mismatched := [

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from conftuner_trl.grading.candidates import Candidates, Clarifier
 from conftuner_trl.grading.choice import LETTERS, find_class, find_option, options_in
-from conftuner_trl.grading.fields import grade_fields
 from conftuner_trl.grading.match import match
 from conftuner_trl.grading.number import find_number, has_number, is_expression, number_is_right
 from conftuner_trl.grading.quantities import is_number, plain, quantities
@@ -109,6 +108,8 @@ def _label(record: Record, key: AnswerKey) -> Found:
 
 
 def _json(record: Record, key: AnswerKey) -> Record:
+    from conftuner_trl.grading.fields import grade_fields
+
     correct, fields = grade_fields(record["response"] or "", record["expected"])
     return {"correct": correct, "fields": {name: {"correct": verdict} for name, verdict in fields.items()}}
 

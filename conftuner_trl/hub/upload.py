@@ -11,66 +11,20 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import validate_repo_id
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.hub.card import DIAGRAM, write_card
 from conftuner_trl.hub.metadata import FILE_NAME, read_metadata
-from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.hub.model_files import MODEL_FILES, check_was_trained
 from conftuner_trl.hub.saved_threshold import read_threshold
 from conftuner_trl.storage import read_json, write_json
 
 logger = logging.getLogger(__name__)
-# These hold only for the weights that they were measured on.
-_OF_THE_WEIGHTS = ("calibration.json", "checks.json", "threshold.json", "reference.json")
-# What a model that also reads images, video or sound needs, beside its tokenizer.
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-# Only these leave the folder. The records, the report and run.json hold questions or local paths.
-MODEL_FILES = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    *PROCESSOR_FILES,
-    FILE_NAME,
-    *_OF_THE_WEIGHTS,
-)
 # The keys under which libraries note where a file was loaded from.
 _PLACE = re.compile(r".*(?:_path|_file|_dir)")
-
-
-def model_folder(name: str, revision: str | None = None) -> Path:
-    """The folder of that name, or else one with the model's files from the Hub."""
-    return Path(
-        name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES))
-    )
-
-
-def check_was_trained(folder: str | Path) -> None:
-    """Refuse the adapter of a run that failed or was stopped before that adapter had been loaded again and checked."""
-    if (RunFolder(str(folder)).read() or {}).get("stage") == "started":
-        raise ConfTunerError(
-            f"The run in {folder} has not finished training, or its adapter failed the check after saving. Run its "
-            "command again."
-        )
-
-
-def remove_weights_files(folder: str) -> None:
-    """Delete what was measured on the weights that a folder held before."""
-    for name in _OF_THE_WEIGHTS:
-        Path(folder, name).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -85,12 +39,6 @@ class Destination:
     revision: str | None = None
     base_model: str | None = None
     token: str | None = field(default=None, repr=False)
-
-    @classmethod
-    def of(cls, args: Any, base_model: str | None = None) -> "Destination":
-        """The destination that a trainer's `hub_*` arguments name."""
-        repo_id = args.hub_model_id or Path(args.output_dir).absolute().name
-        return cls(repo_id, args.hub_private_repo, args.hub_revision, base_model, args.hub_token)
 
     def flags(self) -> list[str]:
         """The same destination, for `conftuner push`."""
@@ -129,6 +77,36 @@ class Destination:
                     )
         return repo_id
 
+    def upload(self, folder: Path) -> str:
+        """Upload in one commit, which deletes an earlier upload's other files. Returns the repository's id."""
+        read_metadata(str(folder.resolve()))
+        check_was_trained(folder)
+        if threshold := read_threshold(str(folder.resolve())):
+            threshold.check_is_for(folder)
+        files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}
+        try:
+            repo_id = self.create()
+            with tempfile.TemporaryDirectory() as scratch:
+                staged = Path(scratch)
+                _stage_settings(files, staged, self.base_model)
+                write_card(staged, folder, repo_id)
+                files |= {path.name: path for path in staged.iterdir()}
+                changes: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
+                api = HfApi(token=self.token)
+                if self.revision:
+                    api.create_branch(repo_id, branch=self.revision, exist_ok=True)
+                with _unless_empty():
+                    for name in set(api.list_repo_files(repo_id, revision=self.revision)) - set(files):
+                        if "/" not in name and any(fnmatch(name, pattern) for pattern in (*MODEL_FILES, DIAGRAM)):
+                            changes.append(CommitOperationDelete(name))
+                api.create_commit(repo_id, changes, commit_message="Upload with ConfTuner", revision=self.revision)
+        except ConfTunerError:
+            raise
+        except Exception as error:  # the client raises its own errors, its HTTP library's and ValueError
+            retry = shlex.join(["conftuner", "push", str(folder), *self.flags()])
+            raise ConfTunerError(f"The upload failed: {error} Nothing is lost. Retry with: {retry}") from error
+        return repo_id
+
     @contextmanager
     def _refusal(self) -> Iterator[None]:
         try:
@@ -149,37 +127,6 @@ def _unless_empty() -> Iterator[None]:
     except HfHubHTTPError as error:
         if error.response.status_code != 404:
             raise
-
-
-def upload(folder: Path, destination: Destination) -> str:
-    """Upload in one commit, which deletes an earlier upload's other files. Returns the repository's id."""
-    read_metadata(str(folder.resolve()))
-    check_was_trained(folder)
-    if threshold := read_threshold(str(folder.resolve())):
-        threshold.check_is_for(folder)
-    files = {path.name: path for pattern in MODEL_FILES for path in folder.glob(pattern)}
-    try:
-        repo_id = destination.create()
-        with tempfile.TemporaryDirectory() as scratch:
-            staged = Path(scratch)
-            _stage_settings(files, staged, destination.base_model)
-            write_card(staged, folder, repo_id)
-            files |= {path.name: path for path in staged.iterdir()}
-            changes: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
-            api = HfApi(token=destination.token)
-            if destination.revision:
-                api.create_branch(repo_id, branch=destination.revision, exist_ok=True)
-            with _unless_empty():
-                for name in set(api.list_repo_files(repo_id, revision=destination.revision)) - set(files):
-                    if "/" not in name and any(fnmatch(name, pattern) for pattern in (*MODEL_FILES, DIAGRAM)):
-                        changes.append(CommitOperationDelete(name))
-            api.create_commit(repo_id, changes, commit_message="Upload with ConfTuner", revision=destination.revision)
-    except ConfTunerError:
-        raise
-    except Exception as error:  # the client raises its own errors, its HTTP library's and ValueError
-        retry = shlex.join(["conftuner", "push", str(folder), *destination.flags()])
-        raise ConfTunerError(f"The upload failed: {error} Nothing is lost. Retry with: {retry}") from error
-    return repo_id
 
 
 def _stage_settings(files: dict[str, Path], staged: Path, base_model: str | None) -> None:

@@ -13,7 +13,6 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.thoughts import END_THINK, KNOWN_TAGS, THINK, ThoughtTags
-from conftuner_trl.prompting.tools_as_text import ToolSupport, with_definitions
 from conftuner_trl.records import Message
 
 _BREAK = "\U0010fffd"
@@ -78,7 +77,9 @@ class ChatEncoder:
             tokenizer.chat_template = _changed(tokenizer.chat_template, lambda text: _SYSTEM_IN_USER_TURN + text)
 
     @cached_property
-    def _tool_support(self) -> ToolSupport:
+    def _tool_support(self) -> Any:
+        from conftuner_trl.prompting.tools_as_text import ToolSupport  # only conversations with tools need it
+
         return ToolSupport.of(self.render)
 
     @classmethod
@@ -115,7 +116,7 @@ class ChatEncoder:
         """The tokens that generation starts from. Text that spells a special token is encoded as ordinary text."""
         turns, tools = self.fitted(messages), getattr(messages, "tools", None)
         if tools and not self._tool_support.definitions:
-            turns, tools = with_definitions(turns, tools), None
+            turns, tools = self._tool_support.with_definitions(turns, tools), None
         return self._encode(self.render(*self._defused([turns, tools])))
 
     def _defused(self, value: Any) -> Any:

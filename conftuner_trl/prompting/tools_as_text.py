@@ -62,11 +62,11 @@ class ToolSupport:
                 turns.append({"role": role, "content": text})
         return turns
 
-
-def with_definitions(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """The messages, with the tools' definitions at the end of the first."""
-    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    return [
-        messages[0] | {"content": f"{messages[0]['content']}\n\nTools that can be called:\n{listed}"},
-        *messages[1:],
-    ]
+    @staticmethod
+    def with_definitions(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+        """The messages, with the tools' definitions at the end of the first."""
+        listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        return [
+            messages[0] | {"content": f"{messages[0]['content']}\n\nTools that can be called:\n{listed}"},
+            *messages[1:],
+        ]

@@ -15,7 +15,7 @@ from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.layers import decoder_layers
 from conftuner_trl.engine.reuse import Reuse
-from conftuner_trl.grading.judge import Judge
+from conftuner_trl.grading import get_grader
 from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.models.base_pass import probed_layers
 from conftuner_trl.models.chat import Log, Writer
@@ -92,7 +92,7 @@ class Experiment:
             if not spec.can_write and not run.answerer_model:
                 questions.keep_only(Log().check)
         self.readings = list({id(found.reading): found.reading for found in chain(*sets) if found.reading}.values())
-        judge = cache(lambda: Judge(run))
+        judge = cache(lambda: get_grader("judge", run))
         self.train_sets, self.eval_sets, self.unlabelled_sets = (
             [chosen.split(q, judge) for q in some] for some in sets
         )

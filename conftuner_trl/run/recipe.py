@@ -26,7 +26,6 @@ from conftuner_trl.prompting.encoding import end_of_turn
 from conftuner_trl.prompting.prompts import OwnPrompt, Prompt, read_examples
 from conftuner_trl.records import Record
 from conftuner_trl.run.config import RunConfig
-from conftuner_trl.run.keys import describe_keys
 from conftuner_trl.run.recipe_file import Settings, read_command_line
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.wings import MissingWingError, find
@@ -168,8 +167,7 @@ class _Parser(HfArgumentParser):
 def parse_recipe(words: Sequence[str]) -> Recipe:
     """The recipe of a command line: a path, a bundled name or `--config FILE`, and `--key value` words, which win."""
     if {"-h", "--help"}.intersection(words):
-        print(f"usage: run.py (RECIPE | --config FILE) [--key value ...]\n\n{describe_keys()}")
-        raise SystemExit(0)
+        raise SystemExit(find("cli:main")(["run", "--help"]))
     name, settings = read_command_line(words)
     return recipe_of(settings, name)
 

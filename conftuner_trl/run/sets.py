@@ -14,8 +14,7 @@ from conftuner_trl.data.sources import QuestionSet, unlabelled_log
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.data.two_choice import as_two_choices
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.grading import describe_auto, get_grader, grader_identity
-from conftuner_trl.grading.judge import Judge
+from conftuner_trl.grading import Grader, describe_auto, get_grader, grader_identity
 from conftuner_trl.hub.metadata import read_metadata, spec_of
 from conftuner_trl.prompting.variety import with_varied_prompts
 from conftuner_trl.records import Record, without
@@ -47,7 +46,7 @@ class Sets:
             task = replace(task, prompt=self.usual.prompt)
         return self.recipe.spec(task, questions.records, own_limit), own_limit or self.recipe.first_limit(task)
 
-    def split(self, questions: QuestionSet, judge: Callable[[], Judge]) -> Split:
+    def split(self, questions: QuestionSet, judge: Callable[[], Grader]) -> Split:
         """The set, ready to be answered and graded."""
         run, task, entry = self.recipe.run, questions.task, questions.entry
         spec, first_limit = self.asked(questions)

@@ -14,9 +14,9 @@ from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.evaluation.diagnosis import check_labels_differ
 from conftuner_trl.evaluation.overview import Results
+from conftuner_trl.hub.model_files import destination_of
 from conftuner_trl.hub.reloading import Outputs
 from conftuner_trl.hub.run_folder import RunFolder
-from conftuner_trl.hub.upload import Destination, upload
 from conftuner_trl.outputs import as_private_as
 from conftuner_trl.records import Record, labelled
 from conftuner_trl.run.answers import Answers, for_trainer, training_replies
@@ -62,7 +62,7 @@ class Run(Experiment):
         with as_private_as(self._inputs):  # `datasets` copies the rows that it reads into a cache of its own
             super().__init__(recipe, trains, bool(self.baseline), grader, prompts)
         if recipe.training.push_to_hub:
-            run_on_main(self._destination().check)
+            run_on_main(destination_of(recipe.training).check)
         if trains and self.baseline:
             self.baseline.prepare(self)
         self._trained: Outputs | None = None
@@ -134,10 +134,8 @@ class Run(Experiment):
 
     def push_to_hub(self) -> None:
         """Upload the adapter and its card to the recipe's `hub_model_id`. No question or answer is uploaded."""
-        print_main(f"Uploaded to {run_on_main(lambda: upload(self.folder.path, self._destination()))}.")
-
-    def _destination(self) -> Destination:
-        return Destination.of(self.recipe.training, self.recipe.run.hub_base_model)
+        destination = destination_of(self.recipe.training, self.recipe.run.hub_base_model)
+        print_main(f"Uploaded to {run_on_main(lambda: destination.upload(self.folder.path))}.")
 
     def _manifest(self) -> dict[str, Any]:
         """What run.json records."""

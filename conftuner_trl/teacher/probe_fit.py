@@ -2,7 +2,7 @@
 
 A *probe* is a row whose output follows the teacher's score. A *detector* is a row whose output is high at one position
 of the confidence line and low at the others. Both are fitted to be quiet, near zero, wherever an output would change
-the answer. Positions come in these position_types:
+the answer. Positions come in these types:
 
     last    the answer's last token          cue     the cue, before its last token
     break   the token that closes it         root    the cue's last token, which predicts the level's first token
@@ -16,12 +16,12 @@ import torch
 from accelerate.utils import reduce
 from torch import Tensor
 
-# The position_types of position that each probe is for. A low rank keeps the first ones. A single probe for all positions would
+# The types of position that each probe is for. A low rank keeps the first ones. A single probe for all positions would
 # fit each of them worse.
 _PROBES = (("root",), ("later",), ("break",), ("last",), ("root", "later"), ("cue",), ("root", "later", "cue", "break"))
-# The position_types that also get a detector-like row that follows the score there.
+# The position types that also get a detector-like row that follows the score there.
 _SCORED_DETECTORS = ("root", "break", "last")
-# The weight of a probe's staying quiet on the position_types of position that it is not for.
+# The weight of a probe's staying quiet on the types of position that it is not for.
 _ELSEWHERE = 0.3
 # The weights of staying quiet on the answer and on the prompt's shared prefix.
 _PROBE_QUIET, _DETECTOR_QUIET = 2.0, 0.3

@@ -12,7 +12,7 @@ from conftuner_trl.hub.card import write_card
 from conftuner_trl.hub.checks import write_checks
 from conftuner_trl.hub.drift_baseline import write_drift_baseline
 from conftuner_trl.hub.metadata import FILE_NAME, read_metadata, source_of, write_spec
-from conftuner_trl.hub.upload import Destination, remove_weights_files, upload
+from conftuner_trl.hub.model_files import destination_of, remove_weights_files
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +55,13 @@ class Publishing:
         """Save and upload the model's own files with a card, and nothing else in `output_dir`. Returns the Hub id."""
         self.save_without_pushing()
         given: dict[str, Any] = {"token": token, "revision": revision, "private": private}
-        destination = replace(Destination.of(self.args), **{k: v for k, v in given.items() if v is not None})
-        return run_on_main(lambda: upload(Path(self.args.output_dir), destination))
+        destination = replace(destination_of(self.args), **{k: v for k, v in given.items() if v is not None})
+        return run_on_main(lambda: destination.upload(Path(self.args.output_dir)))
 
     def push_checkpoint(self: Any, folder: str) -> None:
         """Upload a checkpoint's adapter, if `hub_strategy` asks for that. A failure doesn't stop training."""
         if self.is_world_process_zero() and self.args.hub_strategy != "end":
             try:
-                upload(Path(folder), Destination.of(self.args))
+                destination_of(self.args).upload(Path(folder))
             except ConfTunerError as error:
                 logger.warning(f"Training goes on. {error}")

@@ -32,7 +32,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.evaluation.calibration import ReplyCalibration
 from conftuner_trl.evaluation.drift import Traffic
 from conftuner_trl.hub.checks import Check, make_checks
-from conftuner_trl.hub.upload import Destination
+from conftuner_trl.hub.model_files import destination_of
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.precision import settle_parameters
 from conftuner_trl.models.rating import tuned_levels
@@ -107,7 +107,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
-            run_on_main(Destination.of(args).check)
+            run_on_main(destination_of(args).check)
 
         self.args, self.data_collator = args, data_collator  # the datasets are encoded before TRL sets these
         self.study_cache = study_cache

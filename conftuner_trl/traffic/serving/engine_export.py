@@ -18,8 +18,8 @@ from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.engine.layers import layers_name
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.hub.metadata import read_metadata, spec_of
+from conftuner_trl.hub.model_files import check_was_trained, model_folder
 from conftuner_trl.hub.reloading import Outputs, check_reloaded, outputs_of, source_on_card
-from conftuner_trl.hub.upload import check_was_trained, model_folder
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.merging import expanded_base
 from conftuner_trl.outputs import new_folder

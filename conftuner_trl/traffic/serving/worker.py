@@ -2,12 +2,13 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
 
-from conftuner_trl.engine.decoding import Continuation, LiveBatch, decode_padded
+from conftuner_trl.engine.decoding import Continuation, ContinuousBatch, decode_padded
 from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.sampling import RowSamplers, Sampler
 from conftuner_trl.hub.confident_model import ConfidentModel
@@ -15,6 +16,9 @@ from conftuner_trl.models.answering import with_completion
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.records import Record
+
+# A live batch makes room for this many more tokens at a time.
+_GROWTH = 64
 
 
 @dataclass(frozen=True)
@@ -172,3 +176,35 @@ def _settled(text: str, stops: Sequence[str]) -> str:
     text = text.rstrip("\ufffd")
     begun = (n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
     return text[: len(text) - max(begun, default=0)]
+
+
+class LiveBatch(ContinuousBatch):
+    """For rows that arrive one by one. The cache is sized by the tokens that they have, and not by their limits."""
+
+    def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
+        """Let a prompt wait for the next step."""
+        super().add(index, prompt, min(max_new_tokens, _GROWTH))
+
+    def advance(self) -> list[Continuation]:
+        """See `ContinuousBatch.advance`."""
+        if self.active and max(self.cache.lengths) == self.cache.width:
+            width = self.cache.width + _GROWTH
+            self.cache.resize(max(len(self.active), min(self.cache.slots, self.cached_tokens // width)), width)
+        return super().advance()
+
+    def _admits(self) -> bool:
+        needed = max(max(self.cache.lengths, default=0) + 1, self.waiting[0].width)
+        width = self.cache.width if needed <= self.cache.width <= 2 * needed else needed
+        most = min(self.batch_size, self.cached_tokens // width)
+        if self.active and len(self.active) >= most:
+            return False
+        wanted = len(self.active) + len(self.waiting)
+        # Slots are doubled, so that the cache is seldom copied.
+        slots = self.cache.slots if wanted <= self.cache.slots else 2 * wanted
+        self.cache.resize(max(1, min(slots, most)), width)
+        return True
+
+    def remove(self, indices: Collection[int]) -> None:
+        """Drop these rows, even if they are still waiting."""
+        self.waiting = deque(row for row in self.waiting if row.output.index not in indices)
+        super().remove(indices)

@@ -35,4 +35,6 @@ def describe_keys() -> str:
         f"keys for {topic}:\n" + "\n".join(f"  --{key:<28}{_HELP[key]}" for key in keys.split())
         for topic, keys in _COMMON.items()
     ]
-    return "\n\n".join([*sections, "docs/recipes.md has every key. Those of TRL's SFTConfig and ModelConfig work too."])
+    return "\n\n".join(
+        [*sections, "docs/keys.md has all of our keys. Those of TRL's SFTConfig and ModelConfig work too."]
+    )
