@@ -31,7 +31,7 @@ def bundled(kind: str) -> dict[str, Path]:
 
 
 def find_bundled(kind: str, name: str) -> Path:
-    """`name` is a path, or a bundled file's name."""
+    """The path of a recipe or an accelerate config, given as a path or as a bundled file's name."""
     if Path(name).is_file():
         return Path(name)
     known = bundled(kind)

@@ -64,7 +64,7 @@ def settle() -> None:
 
 
 def close_group_at_exit() -> None:
-    """Only for work that succeeded: after a failure, closing could wait for a process that is still in a collective."""
+    """Close the process group at exit. Call it only after success: after a failure, closing could hang."""
     if torch.distributed.is_initialized():
         atexit.register(PartialState().destroy_process_group)
 

@@ -65,7 +65,7 @@ def with_groups(records: Sequence[Record], files: Sequence[int] | None = None) -
 
 
 def _name(number: int, first: Record) -> str:
-    """From its first question if it has one, so that other files' groups get other names."""
+    """A group's name, taken from its first question so that other files' groups get other names."""
     question = whole_question(first)
     return f"g{fingerprint(question if question[0] else number)[:12]}"
 

@@ -24,7 +24,7 @@ class FieldRating(TypedDict, total=False):
 
 
 class SentenceRating(FieldRating, total=False):
-    """The same for one sentence, with its character offsets in the reply."""
+    """The grade and the ratings of one sentence, with its character offsets in the reply."""
 
     start: int
     end: int

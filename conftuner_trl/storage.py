@@ -122,7 +122,7 @@ def write_records(path: str | Path, records: Iterable[Mapping[str, Any]]) -> Non
 
 
 def read_json(path: str | Path) -> Any:
-    """What `write_json` wrote."""
+    """The value in a JSON file that this package wrote."""
     try:
         return json.loads(Path(path).read_bytes())
     except ValueError as error:
@@ -130,7 +130,7 @@ def read_json(path: str | Path) -> Any:
 
 
 def read_own_records(path: str | Path) -> list[Any]:
-    """What `write_records` wrote."""
+    """The records in a JSON Lines file that this package wrote."""
     try:
         return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
     except ValueError as error:

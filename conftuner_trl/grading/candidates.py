@@ -30,7 +30,7 @@ class Candidates:
 
     @classmethod
     def only(cls, answer: str) -> "Candidates":
-        """Those of a reply that plainly gives this answer."""
+        """The candidates of a reply that plainly gives this one answer."""
         return cls({answer: answer})
 
     @property

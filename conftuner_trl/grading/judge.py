@@ -29,7 +29,7 @@ _VERDICT = re.compile(r"\W*(yes|no)\b(?!\W*(?:(?:or|and)\W+)?(?:yes|no)\b|[ \t]+
 
 
 class Judge:
-    """Each method returns, for each record, the keys to set in it. `judge_failure` says why a value is None."""
+    """Grades with a language model, and gives the keys to set in each record. `judge_failure` says why it couldn't."""
 
     def __init__(self, roles: Roles) -> None:
         self.model = roles.open("judge")

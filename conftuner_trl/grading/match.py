@@ -106,13 +106,10 @@ def _places(said: list[str], wanted: list[str], asked: set[str]) -> list[int]:
     # Of a word's several places, the one nearest to the rarest word's.
     anchor = min(found.values(), key=len)[-1]
     places = sorted(min(at, key=lambda i: abs(i - anchor)) for at in found.values())
-    if (
-        all(key[-1].isdigit() for key in keys)
-        and "and" not in wanted
-        and list(map(said.__getitem__, places)) != [*found]
-    ):
-        return []  # a score of 5-3 is not one of 3-5
     spread = places[-1] - places[0] - len(wanted)
+    is_range = all(key[-1].isdigit() for key in keys) and "and" not in wanted
+    if is_range and (spread >= _ITEM_WORDS or [said[i] for i in places] != list(found)):
+        return []  # a score of 5-3 is not one of 3-5, and nor are the numbers of a list's items a range
     if len(found) == len(keys):
         return places if spread <= _BARE_WORDS or "and" in wanted else []
     is_pair = "and" in wanted and not {keys[0], keys[-1]} <= set(found)

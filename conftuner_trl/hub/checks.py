@@ -57,6 +57,6 @@ def write_checks(folder: str | Path, checks: Sequence[Check]) -> None:
 
 
 def read_checks(name: str) -> list[Check]:
-    """Those of the model in a folder or on the Hub. A baseline's adapter, or an early one, has none."""
+    """The checks stored with the model in a folder or on the Hub. A baseline's adapter has none."""
     saved = read_optional(name, FILE_NAME, FORMAT_VERSION)
     return [Check(**check) for check in saved["checks"]] if saved else []

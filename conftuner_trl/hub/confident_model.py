@@ -46,7 +46,7 @@ _FEWEST_TO_COMPARE = 20
 
 @dataclass(frozen=True)
 class Answer:
-    """`answer` is None where the model `abstained`; `response` is its whole text either way.
+    """A model's answer and its ratings. `answer` is None if it `abstained`; `response` is its whole text either way.
 
     `failure` says why there is no reply, or no rating.
     """
@@ -61,7 +61,7 @@ class Answer:
 
     @staticmethod
     def of(record: Record) -> "Answer":
-        """That of a rated record."""
+        """The answer and the ratings that a rated record holds."""
         return Answer(
             None if record["abstained"] else record["answer"],
             record["confidence"],

@@ -135,7 +135,7 @@ def _save_merged(model: Any, source: ModelSource, tokenizer: Any, target: Path) 
 
 
 def shift(before: list[Record], rated: list[Record], answered: list[Record]) -> dict[str, Any]:
-    """`rated` has the merged model's confidence in the answers of `before`, and `answered` its own replies."""
+    """How far merging moved the results: `rated` has its confidence in the replies `before`, and `answered` its own."""
     pairs = [(a["confidence"], b["confidence"]) for a, b in zip(before, rated, strict=True) if has_reply(a)]
     moves = [round(abs(a - b), 12) for a, b in pairs if a is not None and b is not None]
     return {

@@ -61,7 +61,7 @@ def _commit(name: str, revision: str | None) -> str | None:
 
 
 def read_metadata(name: str) -> dict[str, Any]:
-    """`name` is a folder or a Hub id."""
+    """The content of conftuner.json, for the model in a folder or on the Hub."""
     try:
         saved = read_json(cached_file(name, FILE_NAME) or Path(name) / FILE_NAME)
     except (OSError, ValueError) as error:

@@ -24,7 +24,7 @@ def rater_name(folder: Path) -> str:
 
 
 def row_name(record: Record) -> str:
-    """The same for a row in a log, in an audit sheet and among a run's records. A row's number is no part of it."""
+    """A digest that identifies a row in a log, an audit sheet and a run's records alike, whatever its number."""
     given = "" if str(record.get("id", 0)).isdigit() else str(record["id"])
     asked = " ".join(" ".join(turn["content"] for turn in OwnPrompt().messages(record)).split())
     return fingerprint([record.get("reply_id") or given, str(record.get("choice") or 0), asked])
@@ -39,7 +39,7 @@ def fitted_rows(folder: Path) -> list[tuple[str, bool]]:
 
 
 def write_fitted_rows(target: Path, source: Path, more: Sequence[Record] = ()) -> None:
-    """For a model that was made from the one in `source`, and fitted on `more` rows."""
+    """Note the rows that the model in `target` has seen: those of the one in `source`, and `more`."""
     write_json(target / _FITTED, {"format_version": 1, "rows": fitted_rows(source) + _named(more)})
 
 

@@ -80,7 +80,7 @@ class RunFolder:
         return upgraded_manifest(manifest)
 
     def unrecorded_settings(self) -> dict[str, Any]:
-        """Those that the results or checkpoints in here were made with, before a recipe had keys for them."""
+        """The settings that the stored run was made with, though its release had no keys for them."""
         earlier = self.read()
         if not earlier or not (earlier["stage"] == "finished" or self.has_training()):
             return {}

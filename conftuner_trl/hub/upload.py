@@ -41,7 +41,7 @@ class Destination:
     token: str | None = field(default=None, repr=False)
 
     def flags(self) -> list[str]:
-        """The same destination, for `conftuner push`."""
+        """The flags with which `conftuner push` uploads to this destination."""
         named = {"--hub_model_id": self.repo_id, "--hub_revision": self.revision, "--hub_base_model": self.base_model}
         words = [word for flag, value in named.items() if value for word in (flag, value)]
         return words if self.private is None else [*words, "--hub_private_repo", str(self.private).lower()]

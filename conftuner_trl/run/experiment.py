@@ -150,7 +150,7 @@ class Experiment:
         return results
 
     def _longest_reply(self, split: Split, limit: int | None) -> int:
-        """As many of the spec's tokens as fit, with the confidence, after the longest prompt that needs a reply."""
+        """The set's reply limit, lowered so that its longest prompt, a reply and the confidence fit in `limit`."""
         if not limit or split.answered or split.first_limit >= split.max_new_tokens:
             return split.max_new_tokens
         asked = max(len(self.encoder.prompt(split.prompt.messages(record))) for record in split.records)
@@ -181,7 +181,7 @@ class Experiment:
         return Reuse(KeyValueStore(budget, layers=layers), FrozenCache(budget), depth)
 
     def _answer_store(self, layers: Sequence[int] = ()) -> KeyValueStore:
-        """For a whole set's answers. The training rows come first, and are the ones worth keeping."""
+        """A store for the states that answering leaves. Once full it keeps the first rows, which are for training."""
         return KeyValueStore(int(self.recipe.training.frozen_cache_gb * 1e9 / 2), drops_oldest=False, layers=layers)
 
     def fingerprints(self) -> dict[str, str]:

@@ -81,7 +81,7 @@ def select_sets(
     grader: str | Callable[..., bool | None] | None = None,
     prompt_variants: Mapping[str, Any] | None = None,
 ) -> Sets:
-    """`trained_on` are the records of an adapter that is only evaluated. `Experiment` describes the rest."""
+    """Load a job's sets. `trained_on` are the records of an adapter that is only evaluated; see `Experiment`."""
     run, training, grader = recipe.run, recipe.training, grader or recipe.run.grader
     seed = training.seed if training.data_seed is None else training.data_seed
     needs_labels = not (training.variant.without_labels and training.made_up_share)

@@ -49,10 +49,10 @@ class Split:
 
     @property
     def prompt(self) -> Prompt:
-        """The spec's."""
+        """The prompt that its questions are asked under."""
         return self.spec.prompt
 
     @property
     def max_new_tokens(self) -> int:
-        """The spec's."""
+        """The most tokens that a reply to it may take."""
         return self.spec.max_new_tokens

@@ -60,7 +60,7 @@ class CorrectnessCollator:
         return self._graded([row])[0]["correct"]
 
     def _graded(self, rows: Sequence[Mapping[str, Any]]) -> list[Record]:
-        """`auto` goes by the references of the first set that is graded, so a held-out set gets the same rule."""
+        """The rows with their labels. `auto` keeps the classes of the first set, so a held-out set gets its rule."""
         records = [updated(row, {"correct": read_grade(row.get("correct"))}) for row in rows]
         waiting = [i for i, record in enumerate(records) if record["correct"] is None and not record.get("was_graded")]
         asked = [records[i] | {"references": read_references(records[i].get("references"))} for i in waiting]

@@ -93,7 +93,7 @@ class ConfTunerConfig(SFTConfig):
 
     @property
     def compute_dtype(self) -> str | None:
-        """That of mixed precision, if it is on."""
+        """The name of the dtype of mixed precision, or None if that is off."""
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else None
 
     def _decide_variant(self) -> None:

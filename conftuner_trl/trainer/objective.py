@@ -36,7 +36,7 @@ class LossOutput:
 
 
 class Objective:
-    """The loss for one scale.
+    """The training loss: the tokenized Brier score of `loss.py`, and the terms that go with it.
 
     Under an application's own prompt the level is always chosen among the valid tokens, so the model needn't learn to
     finish one. An activated LoRA is handed the cue, so it needn't learn to write that.
@@ -64,7 +64,7 @@ class Objective:
         Args:
             logits: [kept, vocabulary], at each row's `LossPositions.keep()` in turn.
             positions: one for each row.
-            correct: [slots] labels: each row's own and then its parts'. NaN where only the teacher has an estimate.
+            correct: [confidences] labels: each row's own and then its parts'. NaN where only the teacher has an estimate.
             targets: one for each row. None, as in evaluation, leaves out the terms that need them.
         """
         weights, rows = self.weights, len(positions)

@@ -180,7 +180,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
     ) -> Any:
         """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
         given = rows_of(inputs, self.data_collator.levels)
-        # Rows that open alike are put side by side, so that the pass reads their opening once.
+        # Rows that start alike are put side by side, so that the pass reads their shared prefix once.
         order = sorted(range(len(given)), key=lambda i: given[i].prompt_ids)
         rows = [given[i] for i in order]
         positions = list(map(self.objective.positions, rows))
