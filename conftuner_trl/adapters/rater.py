@@ -34,17 +34,17 @@ class RatingModel(Protocol):
     encoder: ChatEncoder
 
     def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[BaseLevels]:
-        """The levels with any activated LoRA off, and the log-probabilities of each reply."""
+        """Each row's confidence levels with any activated LoRA off, and the log-probabilities of its reply."""
 
     def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[Levels]:
-        """The levels with the adapter on."""
+        """Each row's confidence levels with the adapter on."""
 
 
 @dataclass(frozen=True)
 class RatingInputs:
-    """One reply's tokens and log-probabilities, and each slot's stated level and inputs to the calibrator.
+    """One reply's tokens and log-probabilities, with the stated level and calibrator inputs of each confidence.
 
-    A reply `is_void` if there is nothing in it to accept. Its `profile` tells whether it is out of range.
+    A reply `is_void` if there is nothing in it to accept. Its `profile` is compared with the training replies' range.
     """
 
     row: LabelledRow
@@ -66,7 +66,7 @@ class Rater:
 
     Attributes:
         model: the model, in this process or on an engine.
-        spec: how it is used.
+        spec: how the adapter was trained and is used.
         calibration: what gives `calibrated`, if the adapter has one.
         states_level: whether `confidence` is always the level that is read among the valid tokens. Otherwise, where
             the prompt asks for a confidence, a model in this process writes it freely into the reply.
@@ -82,7 +82,7 @@ class Rater:
 
     @staticmethod
     def of(model: RatingModel, spec: Spec, calibration: ReplyCalibration | None = None) -> "Rater":
-        """The rater of that spec's variant."""
+        """Build the `Rater`, or the subclass of it, that the spec's variant uses."""
         return (spec.rater or Rater)(model, spec, calibration)
 
     @cached_property
@@ -95,13 +95,13 @@ class Rater:
         return self.spec.encode(record, self.levels)
 
     def rate(self, records: Sequence[Record], desc: str | None = None) -> list[Record]:
-        """The records with `calibrated`, their parts' ratings, and if it `states_level` their `confidence`."""
+        """The records with `calibrated` and their parts' ratings, and with `confidence` if `states_level` is set."""
         return self.apply(records, self.inputs(records, desc) if self.states_level or self.calibration else {})
 
     def stated(self, records: Sequence[Record], are_own: Sequence[bool], desc: str | None = None) -> list[Record]:
-        """The records, with a confidence written into each reply unless it `states_level`.
+        """The records, with a confidence written into each reply unless `states_level` is set.
 
-        One that a reply has already is kept only if the tuned model wrote it: `are_own` says which replies are its.
+        A confidence that a reply has already is kept only if the tuned model wrote it, as `are_own` says for each.
         """
         if self.states_level or not isinstance(self.model, LocalModel):
             return list(records)
@@ -140,7 +140,7 @@ class Rater:
         return inputs
 
     def apply(self, records: Sequence[Record], inputs: dict[int, RatingInputs]) -> list[Record]:
-        """`rate`, from the records' `inputs`."""
+        """The records with their ratings, computed from the result of `inputs` without running the model."""
         rated = list(records)
         for i, read in inputs.items():
             stated = list(read.stated)
@@ -160,7 +160,7 @@ class Rater:
         return rated
 
     def rivals(self, train: Sequence[Record], records: list[Record]) -> dict[str, list[Record]]:
-        """The untuned model's records, by each method that needs no tuning. Those are fitted on the graded `train`."""
+        """The untuned model's records under each scorer that needs no tuning, fitted on the graded `train`."""
         methods = {"base": records}
         if train:
             methods |= {"constant": rivals.constant(train, records), "logprob": rivals.logprob(train, records)}
@@ -169,7 +169,7 @@ class Rater:
         return methods
 
     def by_part(self, records: Sequence[Record]) -> dict[str, list[Record]]:
-        """One record for each graded part of the rated replies, under the suffix that its methods' names get."""
+        """One record for each graded part of the replies, keyed by the suffix for its scorers' names: `_fields`."""
         return {"_fields": rivals.by_field(records)} if self.spec.parts == "fields" else {}
 
     def refit(self, pairs: Pairs, correct: Array, folds: Array) -> tuple[ReplyCalibration, list[Any]]:
@@ -188,7 +188,7 @@ class Rater:
         return calibration, out_of_fold(features, correct, folds).tolist()
 
     def _refit_fields(self, pairs: Pairs) -> Calibrator | None:
-        """From the graded fields if there are enough, or else the model's own."""
+        """The calibrator for JSON fields: refitted if enough fields are graded, or else the adapter's current one."""
         graded = [
             [label, *features]
             for record, read in pairs

@@ -27,7 +27,8 @@ from conftuner_trl.teacher.study import Study
 class Spec(ABC):
     """All that there is to know about an adapter, besides its weights.
 
-    A subclass says which slots a row has, where the adapter acts, how it starts, and what gives `calibrated`.
+    Each subclass is a *variant*. It says where a row's confidence positions are, where the adapter acts, how it is
+    initialised, and what gives `calibrated`.
 
     Attributes:
         prompt: the format of the conversations and of the confidence.
@@ -40,10 +41,10 @@ class Spec(ABC):
         can_write: whether this variant's model could write a reply at all. If not, every row must bring one.
         without_labels: if this variant can be trained with no labels, what the user is then told of its scale.
         threshold_column: the rating that a threshold applies to by default, if the adapter has a calibration.
-        rater: its subclass of `Rater`, if it has one.
-        objective: its subclass of `Objective`, if it has one.
-        fixed_keys: the keys of `ConfTunerConfig` that can have only one value for this kind.
-        fixed_because: the reason for that.
+        rater: the variant's subclass of `Rater`, if it has one.
+        objective: the variant's subclass of `Objective`, if it has one.
+        fixed_keys: the keys of `ConfTunerConfig` that can have only one value for this variant.
+        fixed_because: why those keys are fixed, for the error message.
     """
 
     prompt: Prompt = field(default_factory=Prompt)
@@ -92,12 +93,12 @@ class Spec(ABC):
 
     @classmethod
     def learning_rate(cls, args: Any, stack: Sequence[Any] = (), probes: dict[str, Any] | None = None) -> float:
-        """The adapter's usual rate: high only where nothing can damage the replies, or terms hold them in place.
+        """The default learning rate: high only if the adapter can't change replies, or loss terms hold them in place.
 
         Args:
             args: the `ConfTunerConfig`.
             stack: the model's decoder layers, once it has been loaded.
-            probes: by then, its LoRA layers that start as probes.
+            probes: the LoRA layers that start as probes, once the model has been loaded.
         """
         return 1e-3 if args.preserve_answers or (args.answer_kl_weight and args.format_weight) else 1e-4
 
@@ -105,11 +106,11 @@ class Spec(ABC):
         """Refuse training rows with replies that this variant can learn nothing from. Most take any."""
 
     def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
-        """Rows made up from the training records, with about `share` as much text. Most kinds make none."""
+        """Synthetic rows made from the training records, with about `share` as much text. By default, none."""
         return []
 
     def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:
-        """The row for a record that has a reply."""
+        """Tokenize a record that has a reply, with its labels, group, task and label source."""
         asked, (answer, parts) = levels.encoder.prompt(self.prompt.messages(record)), self.encode_reply(record, levels)
         about = record.get("row_group"), record.get("row_task"), record.get("row_origin", Origin.GIVEN)
         weight = float(record.get("row_weight") or 1)
@@ -117,15 +118,15 @@ class Spec(ABC):
 
     @abstractmethod
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
-        """The reply's tokens, and its parts."""
+        """The reply's tokens, ending with the one that closes it, and its rated parts: JSON fields or sentences."""
 
     @abstractmethod
     def teach(self, study: Study) -> list[RowTargets]:
-        """The targets of each training row."""
+        """Fit the teacher in the precompute pass, and return each training row's targets for the loss."""
 
     @abstractmethod
     def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
-        """Set the untrained LoRA `layers` to follow the teacher. Returns the weights that are then frozen, by name."""
+        """Initialise the LoRA `layers` to predict the teacher's estimates. Returns the weights it froze, by name."""
 
     @abstractmethod
     def calibrate(

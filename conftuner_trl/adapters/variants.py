@@ -22,18 +22,22 @@ _RIDGE = 1.0
 
 
 class StatingSpec(Spec):
-    """A row has one slot, after the cue. The adapter acts on every token, or if `activated` from the cue on."""
+    """States one confidence, after `Confidence: `. The adapter acts on every token, or if `activated` from that cue."""
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
-        """The answer and a line break."""
+        """The answer's tokens, ending with the line break before the cue. This variant rates no parts."""
         return encode_answer(record, self.prompt, levels.encoder), ()
 
     def teach(self, study: Study) -> list[RowTargets]:
-        """From a probe and the answer's log-probabilities."""
+        """Each row's targets, from a teacher that combines a hidden-state probe with the answer's log-probabilities."""
         return reply_targets(study, RIDGE, log_scale=False)
 
     def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
-        """As probes around the cue, which stay quiet on the answer, and at its end if no line is to follow."""
+        """Start the adapter from linear probes that predict correctness at and around the `Confidence:` position.
+
+        They are fitted to be *quiet*, with an output near zero, on the answer's tokens, so that the answer doesn't
+        change. That includes the last token of JSON or a tool call, which no confidence line may follow.
+        """
         marked = []
         for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
             root, *later = layout.forks[0]
@@ -48,42 +52,42 @@ class StatingSpec(Spec):
         return start_as_probes(study, marked, layers)
 
     def places_before_cue(self, closing: int) -> dict[str, list[int]]:
-        """Those at the reply's end that are probed, by position type. An activated LoRA sees none."""
+        """The probed positions at the reply's end, by position type. Empty if `activated`: the adapter is off there."""
         return {} if self.activated else {"break": [closing], "last": [closing - 1]}
 
     def calibrate(
         self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
     ) -> ReplyCalibration:
-        """On the level and the answer's log-probabilities."""
+        """Fit `calibrated` on the tuned model's confidence level and the answer's log-probabilities."""
         return fit_reply_calibration(rows, targets, rate)
 
 
 class RaterSpec(StatingSpec):
-    """A row has a slot after the cue, and one for each field of a JSON reply. The adapter starts at the end token."""
+    """Rates a finished reply, and optionally each of its JSON fields. The adapter acts from the reply's end token."""
 
     fixed_keys: ClassVar[Mapping[str, Any]] = {"preserve_answers": True, "answer_loss_weight": 0.0}
     fixed_because = "With own_prompt, the answer is left untrained"
 
     def invocation(self, levels: LevelTree) -> list[int]:
-        """The cue, after the end token, which no user's text can spell."""
+        """The tokens that switch the adapter on: the end token, which no user's text can spell, and then the cue."""
         return [levels.tokenizer.eos_token_id, *levels.cue]
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
-        """The reply and the end token."""
+        """The reply's tokens with the end token, and its JSON fields if those are rated."""
         answer = encode_answer(record, self.prompt, levels.encoder)
         return answer, encode_fields(record, answer[:-1], levels) if self.parts == "fields" else ()
 
     def teach(self, study: Study) -> list[RowTargets]:
-        """With log-probabilities on a log scale, because a short or easy reply has nearly all of them close to 0."""
+        """Each row's targets. The teacher takes log-probabilities on a log scale, as an easy reply's are all near 0."""
         return reply_targets(study, _RIDGE, log_scale=True)
 
     def places_before_cue(self, closing: int) -> dict[str, list[int]]:
-        """The end token."""
+        """The one probed position before the cue: the reply's end token, whose position type is `break`."""
         return {"break": [closing]}
 
 
 def variant_of(own_prompt: bool, rated_parts: str | None) -> type[Spec]:
-    """The variant that those two keys choose."""
+    """The `Spec` subclass for these values of the config keys `own_prompt` and `rated_parts`."""
     if rated_parts == "sentences":
         return find("traffic.verifier.spec:VerifierSpec", "A verifier")
     return RaterSpec if own_prompt else StatingSpec

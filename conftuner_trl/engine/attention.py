@@ -49,7 +49,7 @@ AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
 def forward(model: Any, layout: Layout, tokens: Tensor, positions: Tensor, keep: Tensor | int, **kwargs: Any) -> Tensor:
-    """The logits at the `keep` positions."""
+    """Run the model on `tokens`, attending as `layout` says, and return the logits at the `keep` positions."""
     # transformers passes a 4-D mask through untouched, which saves it building one that the layout would ignore.
     no_mask = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": no_mask}

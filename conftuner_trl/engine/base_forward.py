@@ -55,7 +55,7 @@ class BaseForward:
         budget: bytes of frozen states to keep. Rows beyond it are recomputed at each use.
         fast: False for padded batches.
         sharded: whether every process must run every layer, once per step.
-        reuse: the states that other passes keep, which only a packed pass can use. With a plain LoRA, those in its
+        reuse: states kept by other passes, which only a packed pass can use. With a plain LoRA, those in its
             store must be of the model as it is now.
     """
 
@@ -108,7 +108,7 @@ class BaseForward:
         return bool(self._in_memory(self.prefix, row))
 
     def share_prefixes(self, prompts: Sequence[Sequence[int]]) -> None:
-        """Compute once the long prompts that some rows share after the prefix, if there is a store to keep them."""
+        """Prefill `reuse.store`, if there is one, with each long passage that some prompts share after the prefix."""
         if self.reuse.store and len(prompts) > 1:
             prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, prompts)]))).key_values
             if prefix is None:  # an empty one still has a shape
@@ -118,14 +118,14 @@ class BaseForward:
     def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
         """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`."""
         if self.packed and not (self.reuse.store or self.invocation_length or first_read):
-            # A plain LoRA reads once what neighbours in a batch start with.
+            # With a plain LoRA, neighbours in a batch compute their shared prefix once.
             return batches_by_prefix([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
         return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
 
     def freeze_below(self, depth: int, rows: Sequence[TokenTree] = (), desc: str | None = None) -> None:
-        """From now on, keep what leaves the lowest `depth` layers as they are now. It is for a plain LoRA.
+        """With a plain LoRA, treat the lowest `depth` layers as frozen from now on, and cache their output.
 
-        Those of the `rows` that have states at a lower depth go on from there, so no layer reads them twice.
+        Any of the `rows` that are cached at a lower depth continue from there, so no layer reads them twice.
         """
         if not self._skips_layers or depth == self.depth:
             return
@@ -160,7 +160,7 @@ class BaseForward:
         return BaseOutput(logits, {layer: batch.pick(states, hidden_at) for layer, states in hidden.items()})
 
     def _frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
-        """Each row's, from the cache or computed now."""
+        """Each row's frozen states, from the cache or computed now."""
         found = {i: states for i, row in enumerate(rows) if (states := self._in_memory(prefix, row))}
         if missing := [i for i in range(len(rows)) if i not in found]:
             found |= zip(missing, self._compute_frozen_states(prefix, [rows[i] for i in missing]), strict=True)
@@ -255,7 +255,7 @@ class BaseForward:
         logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, starts), firsts, **adapter_off)
 
         def outputs(i: int, layer: int, positions: Iterable[int]) -> Tensor:
-            """Counted from the row's end, since its outputs don't reach back to its start."""
+            """Row `i`'s outputs of `layer` at `positions`, indexed from its end since the first may be absent."""
             states = hidden[i]
             assert states is not None
             return states[[position - len(rows[i]) for position in positions], read.index(layer)]
@@ -273,7 +273,10 @@ class BaseForward:
         return BaseOutput(logits, picked), frozen
 
     def _stored(self, row: TokenTree, start: int, first_read: int, has_outputs: bool) -> FrozenStates:
-        """The states that answering left, from `start` up to the first token that must be computed anyway."""
+        """The row's states from token `start` on that generation left in `reuse.store`, and that a pass can skip.
+
+        They end before the adapter's invocation, and by `first_read` unless the store `has_outputs` of layers too.
+        """
         store, end = self.reuse.store, min(self._invocation_start(row), len(row.tokens) - 1)
         if store and has_outputs and (found := store.find_states(row.tokens[:end], start)).past_length:
             return found
@@ -290,7 +293,7 @@ class BaseForward:
 
 
 def shifted(positions: Positions, starts: Sequence[int]) -> Positions:
-    """The same positions, in rows that have lost the tokens before their `starts`."""
+    """Re-index each row's `positions` for that row without the tokens before its entry in `starts`."""
     return [[i - start for i in indices] for indices, start in zip(positions, starts, strict=True)]
 
 

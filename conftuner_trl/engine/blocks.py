@@ -26,7 +26,7 @@ KEPT_MASK_ENTRIES = 2**23
 
 @dataclass(frozen=True)
 class Span:
-    """A row, or the prefix.
+    """The tokens of one row of a packed batch, or of the prefix that the rows share.
 
     Attributes:
         parents: for each new token, the index of the one that it follows, or -1.
@@ -80,7 +80,7 @@ class Blocks:
         Args:
             query: [heads, tokens, size].
             new: [tokens, 2, key heads, size] keys and values of the packed tokens.
-            pasts: the same for each span's past.
+            pasts: the keys and values, in that shape, that each span has from an earlier pass.
             scale: what the scores are multiplied by.
             window: how far back a token sees, if the layer has a sliding window.
         """
@@ -149,7 +149,7 @@ class Blocks:
         return sum(self.spans[i].past for i in block.pasts) + sum(keys.stop - keys.start for keys in block.keys)
 
     def _mask(self, block: _Block, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[queries, keys], built where the model is."""
+        """A block's additive [queries, keys] attention mask, built on the model's device."""
         keys = [*(self._past_labels[i] for i in block.pasts), *(self._labels[keys] for keys in block.keys)]
         first, end, key_position = torch.cat(keys).T.contiguous()
         number, _, position = self._labels[block.queries].T[:, :, None]

@@ -44,7 +44,7 @@ def decoded_rows(model: Any) -> int:
 
 
 def state_bytes(device: torch.device, most: int) -> int:
-    """The room on the model's own device for states that a rating will soon read."""
+    """How many bytes of states to keep on the model's device between generating replies and rating them."""
     return most if (free := free_bytes(device)) is None else min(most, int(_STATE_SHARE * free))
 
 
@@ -55,7 +55,7 @@ def _attention_layers(model: Any) -> int:
 
 
 def _key_value_bytes(model: Any) -> int:
-    """For one token."""
+    """The bytes that one token's keys and values take, over all attention layers."""
     config = model.config.get_text_config()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

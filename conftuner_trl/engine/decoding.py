@@ -17,7 +17,7 @@ from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, share
 from conftuner_trl.engine.sampling import Draws, choose
 from conftuner_trl.engine.slots import SlotCache
 
-# Waiting rows are admitted once the share of slots in use has fallen to this, since prefill is faster in bulk.
+# Waiting rows are admitted once the share of cache slots in use has fallen to this, since prefill is faster in bulk.
 _REFILL_AT = 0.75
 
 
@@ -50,7 +50,7 @@ class ContinuousBatch:
         batch_size: the most rows that are active at once.
         invocation_length: an activated LoRA acts on this many last tokens of each prompt, and on what follows.
         sampler: by default, decoding is greedy.
-        store: for this model alone. It is read for openings that prompts share, and given each finished row.
+        store: for this model alone. It is read for prefixes that prompts share, and given each finished row.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class ContinuousBatch:
         self.cache = SlotCache(self.shared, 0, 0)
 
     def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
-        """Let a prompt wait for its turn."""
+        """Queue a prompt for decoding. `index` identifies its `Continuation`."""
         # An activated LoRA is off in prefill and on in decoding steps, so its invocation is fed step by step.
         end = len(prompt) - self.invocation_length
         width = len(prompt) - len(self.shared) + max_new_tokens
@@ -81,7 +81,7 @@ class ContinuousBatch:
 
     @torch.no_grad()
     def advance(self) -> list[Continuation]:
-        """Prefill waiting rows if it is time to, or else decode one token of each active row. Returns those."""
+        """Prefill waiting rows if it is time to, or else decode one token. Returns each active row's output so far."""
         if not self.active:
             width = self.waiting[0].width
             room = self.cached_tokens // (width + min(width, len(self.shared)))  # with the copies of the prefix
@@ -112,7 +112,7 @@ class ContinuousBatch:
 
     def _admits(self) -> bool:
         """Whether to prefill now. Rows must have been added longest first."""
-        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more slots.
+        # Once much shorter rows are next, let the batch drain, so that it can be rebuilt with more cache slots.
         draining = self.cache.slots < self.batch_size and self.waiting[0].width < self.cache.width // 2
         return len(self.active) <= self.cache.slots * _REFILL_AT and not draining
 
@@ -201,7 +201,7 @@ def decode_padded(
     invocation_length: int = 0,
     sampler: Draws | None = None,
 ) -> Iterator[Continuation]:
-    """The same through transformers' `generate`, for any architecture."""
+    """Yield each prompt's continuation as `decode` does, but by transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
     room = cached_tokens(model)
     while waiting:

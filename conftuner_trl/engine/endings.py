@@ -13,7 +13,7 @@ class Endings:
 
     Attributes:
         tree: the tokens to run.
-        forks: the positions in it whose logits are needed.
+        forks: the positions in `tree` where endings may part, which are those whose logits are needed.
     """
 
     def __init__(self, tokens: Sequence[int], endings: Sequence[Sequence[int]]) -> None:

@@ -53,7 +53,7 @@ class CachedForward(BaseForward):
 
     @torch.no_grad()
     def read_on(self, row: TokenTree, keep: Sequence[int], length: int) -> Tensor:
-        """[kept, vocabulary] logits of a plain LoRA, from after what the store has. It then has `length` tokens."""
+        """A plain LoRA's [kept, vocabulary] logits, skipping stored tokens. Then stores the row's first `length`."""
         store = self.reuse.store
         assert store
         start = store.known(row.tokens[: min(keep)])
@@ -86,7 +86,7 @@ class CachedForward(BaseForward):
             yield packed, keep, self._adapter_on_last([packed.tokens.shape[1]])
 
     def _after_answers(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch | None:
-        """As `_pack`, but starting from the keys and values that answering left, if that saves work."""
+        """Pack the rows to start from the keys and values that generation stored. None where that saves no work."""
         store = self.reuse.store
         if torch.is_grad_enabled() or not store or not store.used:
             return None
@@ -113,7 +113,7 @@ class CachedForward(BaseForward):
         return Packed([], rest, self.model.device, past), shifted(keep, starts), frozen
 
     def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch:
-        """The tokens that the adapter acts on."""
+        """Pack the tokens that the adapter acts on, with the positions to read and any frozen states."""
         device = self.model.device
         if self._has_frozen_states:
             prefix = self._shared_prefix(rows, keep)

@@ -36,7 +36,7 @@ class FrozenStates:
         return 0 if self.key_values is None else len(self.key_values)
 
     def to(self, device: torch.device | str, copy: bool = False) -> "FrozenStates":
-        """The same states on `device`. A copy doesn't hold on to the batch that they were sliced from."""
+        """These states on `device`. With `copy`, they don't hold on to the batch that they were sliced from."""
         parts = self.hidden, self.key_values
         return FrozenStates(*(None if p is None else p.to(device, copy=copy and _is_small_part(p)) for p in parts))
 
@@ -56,7 +56,7 @@ class FrozenCache:
     """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept.
 
     Attributes:
-        features: whatever else the pass that computed a kept row's states found out about it.
+        features: for rows whose states are kept, the `RowFeatures` from the same pass.
     """
 
     def __init__(self, budget: int, device: torch.device | str = "cpu") -> None:

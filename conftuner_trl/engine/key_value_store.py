@@ -60,7 +60,7 @@ class KeyValueStore:
             self._drop(next(iter(self._entries)))
 
     def extend(self, tokens: Sequence[int], key_values: Tensor) -> None:
-        """Keep a sequence, in the place of any that it goes on from."""
+        """Keep a sequence's keys and values, replacing any stored sequence that is a prefix of it."""
         length, nearest = self._longest(tuple(tokens))
         if length < len(tokens):
             if 0 < length == len(nearest):
@@ -78,7 +78,7 @@ class KeyValueStore:
             self.used -= prefix.nbytes
 
     def known(self, tokens: Sequence[int]) -> int:
-        """How many of the first tokens are kept."""
+        """How many leading tokens of this sequence have their keys and values in the store."""
         return self._longest(tuple(tokens))[0]
 
     def find(self, tokens: Sequence[int], start: int) -> Tensor | None:
@@ -92,7 +92,7 @@ class KeyValueStore:
         return in_rest if start >= len(prefix) else torch.cat([prefix[start:length], in_rest])
 
     def find_states(self, tokens: Sequence[int], start: int) -> FrozenStates:
-        """As `find`, with the outputs of `layers`. Those of a shared prefix are not kept, so it may find less."""
+        """Keys, values and outputs of `layers`, from token `start` on. A shared prefix has no outputs to be found."""
         key_values = self.find(tokens, start)
         if key_values is None or not self.layers:
             return FrozenStates(key_values=key_values)
@@ -103,7 +103,7 @@ class KeyValueStore:
 
     @torch.no_grad()
     def prefill_stems(self, model: Any, prefix: Tensor, sequences: Sequence[Sequence[int]], **kwargs: Any) -> None:
-        """Compute once each long opening that some of the sequences share after the `prefix`, such as a passage."""
+        """Compute and store each *stem*: a long run, such as a passage, that some sequences share after `prefix`."""
         start, stems = len(prefix), []
         for pair in pairwise(sorted(map(tuple, sequences))):
             stem = tuple(commonprefix(pair))
@@ -128,7 +128,7 @@ class KeyValueStore:
                 self.add(roots[i], prefix, FrozenStates(outputs, key_values))
 
     def _longest(self, tokens: Tokens) -> tuple[int, Tokens]:
-        """The longest opening that a kept sequence shares with the tokens is with a neighbour in sorted order."""
+        """The length of the longest prefix shared with a kept sequence, and that sequence: a sorted neighbour."""
         at = bisect_left(self._sorted, tokens)
         neighbours = self._sorted[max(0, at - 1) : at + 1]
         return max(((len(commonprefix([tokens, other])), other) for other in neighbours), default=(0, ()))

@@ -21,7 +21,7 @@ def decoder_layers(model: Any) -> torch.nn.ModuleList:
 
 
 def layers_name(model: Any) -> str:
-    """The name of that stack among the model's modules, such as `model.layers`."""
+    """The name of the stack of decoder layers among the model's modules, such as `model.layers`."""
     layers = decoder_layers(model)
     return next(name for name, module in model.named_modules() if module is layers)
 

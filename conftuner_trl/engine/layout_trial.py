@@ -21,7 +21,7 @@ _padded_models: WeakSet[Any] = WeakSet()
 
 
 def enable_layouts(model: Any) -> bool:
-    """Let the model take layouts, or say once why it can't. Ordinary calls go on to SDPA as before."""
+    """Switch the model to attention for packed batches, or warn once and return False. Other calls still use SDPA."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     untried = attention_implementation(model.config) != NAME and model not in _padded_models
     if untried and (obstacle := _obstacle(model) or _try_packing(model)):

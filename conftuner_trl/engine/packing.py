@@ -12,9 +12,9 @@ from torch import Tensor
 from conftuner_trl.engine.attention import forward
 from conftuner_trl.engine.blocks import Blocks, Span
 
-# Sharing fewer tokens than this is not worth the trouble.
+# A *stem* is a run of leading tokens that only some rows share. One shorter than this is not worth sharing.
 SHORTEST_STEM = 32
-# How many times its budget a batch may hold to keep rows with one opening together, and counting that opening for each.
+# A batch's limit, in budgets: of new tokens where rows share a stem, and of all tokens with the stem counted per row.
 _ROOM_IF_SHARED, _ROOM_UNGRAFTED = 3, 12
 
 
@@ -51,14 +51,14 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
 
 
 def shared_prefix(sequences: Sequence[Sequence[int]]) -> list[int]:
-    """Those tokens, if there are several sequences to share them."""
+    """The leading tokens that all sequences share, leaving each one of its own. Empty for a single sequence."""
     return list(sequences[0][: shared_length(sequences)]) if len(sequences) > 1 else []
 
 
 def grafted(
     rows: Sequence[TokenTree], keep: Sequence[Sequence[int]]
 ) -> tuple[list[TokenTree], list[list[int]], list[int]]:
-    """Make a row a branch of the one before it where the two open with the same long text, such as a document.
+    """Make a row a branch of the one before it where the two share a long prefix, such as a document.
 
     Returns the trees, `keep` as indices into those, and how many of each row's first tokens are another's.
     """
@@ -96,14 +96,14 @@ def batches(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
 
 
 def batches_by_prefix(rows: Sequence[TokenTree], tokens: int) -> Iterator[list[int]]:
-    """Indices grouped so that rows which open alike follow one another, with about `tokens` tokens once `grafted`."""
+    """Batches of indices in which rows that share a prefix are neighbours, of about `tokens` tokens once `grafted`."""
     batch: list[int] = []
     new = whole = 0
     for i in sorted(range(len(rows)), key=lambda i: list(rows[i].tokens)):
         shared = shared_length([rows[batch[-1]].tokens, rows[i].tokens]) if batch else 0
         shared *= shared >= SHORTEST_STEM
         new, whole = new + len(rows[i]) - shared, whole + len(rows[i])
-        # Another batch would read the shared opening again, which is worth some more room.
+        # Another batch would read the shared prefix again, which is worth some more room.
         if batch and (new > tokens * (_ROOM_IF_SHARED if shared else 1) or whole > tokens * _ROOM_UNGRAFTED):
             yield batch
             batch, new, whole = [], len(rows[i]), len(rows[i])
@@ -159,7 +159,7 @@ class Packed:
         return forward(model, self, self.tokens, self.positions, self._locate(keep), **kwargs)[0]
 
     def pick(self, states: Tensor, keep: Sequence[Sequence[int]]) -> Tensor:
-        """[kept, size] of a layer's hidden states."""
+        """The [kept, size] vectors at the `keep` positions of a layer's hidden `states`."""
         return states[0, self._locate(keep)]
 
     def _locate(self, keep: Sequence[Sequence[int]]) -> Tensor:

@@ -11,7 +11,7 @@ from conftuner_trl.engine.packing import TokenTree
 
 
 class Padded:
-    """Runs rows as `Packed` does. Each leaf of a row's branches becomes a sequence of its own."""
+    """A padded batch with `Packed`'s `run` and `pick`. Each leaf of a row's branches becomes a sequence of its own."""
 
     def __init__(self, rows: Sequence[TokenTree], device: torch.device) -> None:
         sequences: list[Tensor] = []
@@ -39,7 +39,7 @@ class Padded:
         return sequences, positions
 
     def pick(self, states: Tensor, keep: Sequence[Sequence[int]]) -> Tensor:
-        """[kept, size] of a layer's hidden states."""
+        """The [kept, size] vectors at the `keep` positions of a layer's hidden `states`."""
         return states[self._locate(keep)]
 
     def run(self, model: Any, keep: Sequence[Sequence[int]], **kwargs: Any) -> Tensor:

@@ -13,10 +13,10 @@ class Reuse:
     """Where a model's states are kept between answering, training and rating. By default, nowhere.
 
     Attributes:
-        store: the keys and values of what was just answered.
-        frozen: for an activated LoRA, which can't change a reply's states, those of each row that has been read.
+        store: the keys and values of the prompts and replies that were just generated.
+        frozen: the states of each row that has been read, for an activated LoRA, which can't change them.
         depth: the lowest layer that the adapter will be on, if passes of the base model come before it has one.
-        read_ahead: the logits at each slot that was read ahead, by a fingerprint of the tokens before it.
+        read_ahead: level logits of sentences rated before their reply ended, by a fingerprint of the tokens so far.
     """
 
     store: KeyValueStore | None = None

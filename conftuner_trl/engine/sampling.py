@@ -17,7 +17,7 @@ class Draws(Protocol):
 
 
 class Sampler:
-    """Row i draws from a stream of its own, set by `seeds[i]`, so its reply doesn't depend on the batch it is in."""
+    """Samples tokens. Row i has its own random stream, set by `seeds[i]`, so its reply doesn't depend on its batch."""
 
     def __init__(self, temperature: float, top_k: int, seeds: Sequence[str], top_p: float = 1.0) -> None:
         self.temperature, self.top_k, self.seeds, self.top_p = temperature, top_k, seeds, top_p
@@ -33,7 +33,7 @@ class Sampler:
 
 
 class RowSamplers(dict[int, Sampler]):
-    """A sampler with one seed for each row that has one. The other rows are greedy."""
+    """Maps a row's index to its own `Sampler`, which has one seed. Rows without an entry are decoded greedily."""
 
     def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
         """See `Draws.draw`."""

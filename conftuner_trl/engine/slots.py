@@ -13,13 +13,13 @@ from conftuner_trl.engine.attention import as_additive, forward, sdpa
 class SlotCache:
     """The keys and values of rows being decoded, and the layout of one step over them.
 
-    There are `slots` slots, each for `width` tokens after the shared `prefix`. The first `len(lengths)` are in use.
+    Each of `slots` cache slots holds `width` tokens after the shared `prefix`. The first `len(lengths)` are in use.
 
     To SDPA, a few slots are one sequence: a copy of the prefix, then their first tokens, their second, and so on. The
     longer the prefix, the more slots share a copy, so that the copies never take more room than the slots do.
 
     Args:
-        prefix: its [tokens, layers, 2, heads, size] keys and values. The cache is on the same device.
+        prefix: the prefix's [tokens, layers, 2, heads, size] keys and values. The cache is on the same device.
         slots: the most rows.
         width: the most tokens in each.
     """
@@ -105,7 +105,7 @@ class SlotCache:
         return output.unflatten(2, (self.sharing, -1)).transpose(1, 2).reshape(-1, 1, heads, size)[:rows]
 
     def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
-        """[sequences, 1, sharing * group, keys]."""
+        """The additive [sequences, 1, sharing * group, keys] mask by which a row sees the prefix and its own past."""
         device, shared = self.prefix.device, len(self.prefix)
         place = torch.arange(-shared, max(self.lengths) * self.sharing, device=device)  # negative in the prefix
         slot = torch.arange(len(self._ends), device=device)[:, None]

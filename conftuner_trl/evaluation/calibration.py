@@ -32,7 +32,7 @@ def calibrator_inputs(row: LabelledRow, means: Sequence[float], logprobs: Sequen
 
 
 def profile(row: LabelledRow, logprobs: Sequence[float]) -> list[float]:
-    """A few numbers that describe a row and give none of its text away."""
+    """Traits that describe a row without its text: its prompt's and reply's log-lengths, and mean log-probability."""
     return [float(np.log(len(row.prompt_ids))), float(np.log(len(row.answer_ids))), features(0.5, logprobs)[2]]
 
 
@@ -53,7 +53,7 @@ class ReplyCalibration:
 
     @property
     def uses_level(self) -> bool:
-        """Whether the model's own confidence adds anything to the free signals."""
+        """Whether the model's own confidence adds anything to the log-probabilities."""
         return self.reply.uses_level
 
     @classmethod
@@ -81,11 +81,11 @@ class ReplyCalibration:
 
 
 def fit_reply_calibration(rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate) -> ReplyCalibration:
-    """At the end of training, from the teacher's out-of-fold scores and the tuned model's levels."""
+    """Fit `calibrated` after training, from the teacher's out-of-fold scores and the tuned model's levels."""
     labelled = [(row, found) for row, found in zip(rows, targets, strict=True) if row.origin.is_evidence]
     random.Random(0).shuffle(labelled)
     levels = dict(rate([row for row, _ in labelled[:_ROWS_READ]]))
-    # One line for each slot: whether it is a field, its label, the probe's log-odds, then the calibrator's inputs.
+    # One line for each confidence: whether it is a field's, its label, the probe's log-odds, the calibrator's inputs.
     lines = []
     for i, (row, found) in enumerate(labelled):
         means = levels[i]["mean"] if i in levels else [np.nan] * len(row.labels())

@@ -41,7 +41,7 @@ def features(mean_level: float, logprobs: Sequence[float] | None, copied: bool =
 
 @dataclass(frozen=True)
 class Calibrator:
-    """The intercept and then a weight for each of `FEATURES`, and the same for the level alone.
+    """A logistic regression: an intercept and a weight for each of `FEATURES`, with a fallback on the level alone.
 
     An input is held between the `lowest` and `highest` that it was fitted on, if those are known.
     """
@@ -83,7 +83,7 @@ class Calibrator:
         return cls(on_levels.weights, on_levels.without_logprobs, *_range(inputs))
 
     def on_levels(self, level: Array, probe: Array) -> "Calibrator":
-        """The same, with the level in place of the probe that it was fitted on. The two are [rows] log-odds."""
+        """This calibrator, changed to take the level in place of the probe's score. The two are [rows] log-odds."""
         slope = max(0.0, float(np.mean((level - level.mean()) * probe) / (level.var() + 1e-2)))
         offset = float(probe.mean() - slope * level.mean())
         both, alone = ([w[0] + w[1] * offset, w[1] * slope, *w[2:]] for w in (self.weights, self.without_logprobs))

@@ -1,4 +1,4 @@
-"""Compare two methods on the same questions, with a paired bootstrap."""
+"""Compare two scorers on the same questions, with a paired bootstrap."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _STATISTICS: dict[str, Callable[[Array, Array], float | None]] = {
 
 @dataclass(frozen=True)
 class Difference:
-    """One method's figure less another's, with its 95% interval."""
+    """One scorer's figure less another's, with its 95% interval."""
 
     value: float
     low: float
@@ -29,7 +29,7 @@ class Difference:
 
     @property
     def sign(self) -> int:
-        """0 where the interval includes no difference."""
+        """1 or -1 if the whole interval is above or below zero, and otherwise 0."""
         return 1 if self.low > 1e-9 else -1 if self.high < -1e-9 else 0
 
 

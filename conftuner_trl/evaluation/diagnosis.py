@@ -26,7 +26,7 @@ def limit_warnings(metrics: Metrics, whose: str) -> list[str]:
 
 
 def check_enough_graded(records: Sequence[Any], max_share: float) -> None:
-    """Training fixes its rows for good, so it doesn't start on what an outage or a token limit has left of them."""
+    """Refuse to train if outages or the token limit left over `max_share` ungraded, since the rows are then fixed."""
     cut = sum(record.get("correct") is None and is_gradable(record) and is_cut_short(record) for record in records)
     if cut > max_share * len(records):
         raise ConfTunerError(
@@ -56,7 +56,7 @@ def training_warnings(accuracy: float, rows: int, own_prompt: bool = False) -> l
 
 
 def result_warnings(methods: dict[str, Metrics]) -> list[str]:
-    """What is wrong with `tuned`, beside the other methods on the same evaluation set."""
+    """What is wrong with `tuned`, beside the other scorers on the same evaluation set."""
     if "overlap" in methods:
         ours = methods.get("calibrated", methods["tuned"])["auroc"] or 0
         best = max(methods[name]["auroc"] or 0 for name in ("overlap", "tfidf"))

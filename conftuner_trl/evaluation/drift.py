@@ -37,7 +37,7 @@ class Traffic:
 
     @classmethod
     def of(cls, rated: Sequence[Record], others: Sequence[Record] = ()) -> "Traffic":
-        """The `others` add to the traits that need no rating."""
+        """Describe the `rated` replies. The `others` count only towards the traits that need no rating."""
         rows = [(r, i < len(rated)) for i, r in enumerate([*rated, *others]) if r.get("response") is not None]
         rows = random.Random(0).sample(rows, _MOST_VALUES) if len(rows) > _MOST_VALUES else rows
         values: dict[str, list[float]] = {}
@@ -65,7 +65,7 @@ def _traits(record: Record) -> dict[str, Any]:
 
 
 def drifted(reference: Traffic, now: Traffic) -> dict[str, float]:
-    """The traits that differ, each with its distance from 0 to 1.
+    """The traits in which `now` differs from the drift baseline, `reference`, each with its distance from 0 to 1.
 
     Distributions are compared by Kolmogorov and Smirnov's test, with a group of related replies as one draw. A flood
     of one prompt is one such group, so it has a test of its own.

@@ -58,7 +58,7 @@ def risk_and_coverage(confidence: Array, correct: Array) -> tuple[Array, Array]:
 
 
 def risk_chart(methods: dict[str, tuple[Array, Array]]) -> str:
-    """Error rate against coverage for each method's (confidence, correct) pairs, as a data URL."""
+    """Error rate against coverage for each scorer's (confidence, correct) pairs, as a data URL."""
     figure = Figure(figsize=(4.8, 3.4), layout="constrained")
     axes = figure.subplots()
     lines = []
@@ -72,7 +72,7 @@ def risk_chart(methods: dict[str, tuple[Array, Array]]) -> str:
 
 
 def save_reliability(path: Path, methods: dict[str, tuple[Array, Array]]) -> None:
-    """Write the methods' reliability diagrams side by side, as a PNG."""
+    """Write the scorers' reliability diagrams side by side, as a PNG."""
     figure = Figure(figsize=(3.4 * len(methods), 3.4), layout="constrained")
     for axes, (name, pair) in zip(figure.subplots(1, len(methods), squeeze=False)[0], methods.items(), strict=True):
         draw_reliability(axes, *pair)

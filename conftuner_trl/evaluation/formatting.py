@@ -19,7 +19,7 @@ def set_title(name: str, methods: dict[str, Metrics]) -> str:
 
 
 def metrics_table(methods: dict[str, Metrics]) -> str:
-    """One row for each method."""
+    """A Markdown table of the main metrics, with one row for each scorer."""
     keys = {"n": "n", "accuracy": "accuracy", "ECE": "ece", "AUROC": "auroc", "Brier": "brier", "levels": "levels"}
     keys |= {"unparsed": "unparsed_share", "cue added": "cue_added_share", "ungraded": "ungraded"}
     if any("auroc_within_writer" in metrics for metrics in methods.values()):
@@ -29,13 +29,13 @@ def metrics_table(methods: dict[str, Metrics]) -> str:
 
 
 def summary_table(rows: dict[str, Metrics]) -> str:
-    """Every key of each named row, as a column."""
+    """A Markdown table with a line for each named row, and a column for each of its keys."""
     heading = [key.replace("_", " ") for key in next(iter(rows.values()))]
     return markdown_table(["", *heading], [[name, *map(figure, row.values())] for name, row in rows.items()])
 
 
 def markdown_table(heading: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    """Aligned, so that it also reads well in a terminal."""
+    """A Markdown table with its cells escaped, and aligned so that it also reads well in a terminal."""
     rows = [[re.sub(r"([\\|<\[`*])", r"\\\1", " ".join(cell.split())) for cell in row] for row in (heading, *body)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

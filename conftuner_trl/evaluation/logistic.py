@@ -14,7 +14,7 @@ Bounds = Sequence[tuple[float | None, float | None]]
 
 
 def log_odds(probabilities: Array | Sequence[float]) -> Array:
-    """Finite even at 0 and 1."""
+    """The probabilities' log-odds, clipped to be finite even at 0 and 1."""
     return logit(np.clip(probabilities, EDGE, 1 - EDGE))
 
 
@@ -56,6 +56,6 @@ def predict_logistic(x: Any, correct: Array, new_x: Any, ridge: float = 1.0) -> 
 
 
 def platt(scores: Array, correct: Array, new_scores: Array) -> Array:
-    """Platt scaling: the same on standardised inputs."""
+    """Platt scaling: probabilities for `new_scores`, from a logistic regression on the standardised `scores`."""
     mean, deviation = scores.mean(0), scores.std(0) + 1e-9
     return predict_logistic((scores - mean) / deviation, correct, (new_scores - mean) / deviation)

@@ -14,7 +14,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
 def words_of(text: str) -> list[str]:
-    """In lower case."""
+    """The text's words in lower case. In a script without spaces, each character is a word."""
     return _WORD.findall(text.casefold())
 
 

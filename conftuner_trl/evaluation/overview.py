@@ -4,14 +4,14 @@ from statistics import fmean
 
 from conftuner_trl.evaluation.scores import Metrics
 
-# Metrics by set and method.
+# Metrics by set and scorer.
 Results = dict[str, dict[str, Metrics]]
 _METHODS = ("tuned", "calibrated", "logprob", "constant")
 _KEYS = {"AUROC": "auroc", "ECE": "ece", "Brier": "brier"}
 
 
 def task_means(results: Results) -> dict[str, Metrics]:
-    """Each method's means over the seen sets and over the unseen. Pooling the sets' rows would flatter them."""
+    """Each scorer's means over the seen sets and over the unseen. Pooling the sets' rows would flatter them."""
     means = {}
     for title, sets in _by_seen(results).items():
         for method in (method for method in _METHODS if all(method in methods for methods in sets.values())):

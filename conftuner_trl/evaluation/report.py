@@ -54,9 +54,9 @@ _PARTS = {
 def write_report(
     path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = (), about: str = ""
 ) -> None:
-    """`sets` holds records by evaluation set and method. `about` says what model and labels they come from.
+    """Write the HTML report on `sets`, records by evaluation set and scorer. `about` names the model and labels.
 
-    The method judged is a verifier's `calibrated`, or else `tuned`, or else the first. The results are broken down by
+    The scorer judged is a verifier's `calibrated`, or else `tuned`, or else the first. The results are broken down by
     the columns `by`, or else by every column that has few distinct values.
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
@@ -82,7 +82,7 @@ def verdicts(sets: dict[str, dict[str, list[Record]]]) -> dict[str, str]:
 
 
 def _by_section(sets: dict[str, dict[str, list[Record]]]) -> Iterator[tuple[str, dict[str, list[Record]], str]]:
-    """Each section's title, records by method, and unit. The methods that rate parts get a section of their own."""
+    """Each section's title, records by scorer, and unit. The scorers that rate parts get a section of their own."""
     for name, methods in sets.items():
         suffixes = {key: max(filter(key.endswith, _PARTS), key=len) for key in methods}
         for suffix, (title, unit) in _PARTS.items():

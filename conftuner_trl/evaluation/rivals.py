@@ -21,12 +21,12 @@ def with_confidences(records: Sequence[Record], confidences: Sequence[float | No
 
 
 def constant(train: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    """Every reply gets the accuracy of the graded `train` records."""
+    """The records, each with the accuracy of the graded `train` records as its confidence."""
     return with_confidences(records, [float(np.mean([bool(record["correct"]) for record in train]))] * len(records))
 
 
 def logprob(train: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    """The summed, mean or least log-probability, whichever ranks best within `train`'s tasks, Platt-scaled."""
+    """The records, rated by Platt-scaled log-probability: the sum, mean or least, whichever ranks `train` best."""
 
     def column(rows: Sequence[Record], key: str) -> np.ndarray:
         return np.array([[row.get(key) or 0.0] for row in rows], dtype=float)

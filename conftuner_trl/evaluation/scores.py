@@ -15,7 +15,7 @@ Metrics = dict[str, Any]
 
 
 def bin_of(confidence: Array) -> Array:
-    """Ten equal bins, closed below, the last also holding 1. Rounding keeps 0.3 in its bin, even from float32."""
+    """Each confidence's bin: one of ten, closed below, the last also holding 1. Rounding keeps 0.3 in its bin."""
     return np.minimum(np.round(confidence * BINS, 6).astype(int), BINS - 1)
 
 
@@ -53,7 +53,7 @@ def complete(confidence: Array, correct: Array) -> tuple[Array, Array]:
 
 
 def calibration_metrics(confidence: Sequence[float | None] | Array, correct: Sequence[bool | None] | Array) -> Metrics:
-    """Accuracy covers every graded answer; ECE, AUROC and Brier cover those that also have a confidence."""
+    """Accuracy over every graded answer, and ECE, AUROC and Brier score over those that also have a confidence."""
     stated, grades = np.array(confidence, dtype=float), np.array(correct, dtype=float)
     if stated.shape != grades.shape:
         raise ConfTunerError(f"Got {len(stated)} confidences for {len(grades)} grades. Give one of each per answer.")

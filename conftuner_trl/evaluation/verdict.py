@@ -1,4 +1,4 @@
-"""Say in plain words how a confidence compares with the other methods, and whether it is fit to ship."""
+"""Say in plain words how a confidence compares with the other scorers, and whether it is fit to ship."""
 
 from conftuner_trl.evaluation.comparison import Differences
 from conftuner_trl.evaluation.scores import Array, Metrics
@@ -22,7 +22,7 @@ def _sign(differences: Differences, name: str) -> int:
 
 
 def findings(comparisons: dict[str, Differences]) -> list[str]:
-    """What the Brier score and the AUROC show against each other method, and a sentence on accuracy."""
+    """What the Brier score and the AUROC show against each other scorer, and a sentence on accuracy."""
     sentences = []
     for name, differences in comparisons.items():
         title = _TITLES.get(name, name)
@@ -74,7 +74,7 @@ def in_plain_words(
 
 
 def verdict(metrics: Metrics, comparisons: dict[str, Differences], chance_ece: float = 0.0) -> tuple[bool, str]:
-    """Whether the method is fit to ship, and the first reason against. `chance_ece` is what luck alone can give."""
+    """Whether the scorer is fit to ship, and the first reason against. `chance_ece` is what luck alone can give."""
     constant, ece = comparisons["constant"], metrics["ece"] or 0
     objections = {
         "there are too few graded right and wrong answers with a confidence to judge": "auroc" not in constant,

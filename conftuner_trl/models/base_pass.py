@@ -25,10 +25,10 @@ class RowFeatures:
         written: [answer tokens] log-probabilities of the reply's tokens, without the one that closes it.
         ending: [] the log-probability of that one, or of any other token that ends a reply.
         entropy: [answer tokens] the entropy of each of those choices.
-        hidden: [slots, size] hidden states for the teacher's probe.
+        hidden: [confidences, size] hidden states for the teacher's probe.
         tokens: [answer tokens + 1, TOP_TOKENS] the likeliest tokens along the answer.
         logprobs: their log-probabilities.
-        forks: [slots, forks, width] logits of each fork's children.
+        forks: [confidences, forks, width] logits of the valid next tokens wherever the levels' spellings part.
     """
 
     written: Tensor
@@ -104,7 +104,7 @@ def _read_batch(
 
 
 def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:
-    """For each slot, three states side by side. `hidden` starts at the prompt's last token.
+    """The teacher's input for each confidence: three states side by side. `hidden` starts at the prompt's last token.
 
     For the whole reply they are those at its last token, at the token that closes it, and the mean over it. For a
     field they are those at its value's last token, at the end of its cue, and the mean over that cue.

@@ -107,5 +107,5 @@ class _Entries:
 
 @lru_cache(maxsize=16)
 def _entries(folder: Path, process: int, withheld_bits: int) -> _Entries:
-    """A forked process gets its own, and so does a job on private rows, which must not append to an open file."""
+    """A cache folder's index: one per process, and apart for private rows, which mustn't go in a shared file."""
     return _Entries(folder)

@@ -21,7 +21,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    """`failure` says why there is no usable reply. Only a model whose tokenizer we have gives `tokens`.
+    """One reply, or the `failure` that says why there is none to use. `tokens` need the model's tokenizer.
 
     `tool_calls` are given where the text has them as bare JSON, and not as the model wrote them. A reply that
     `hit_token_limit` can be rated, though it may stop short of its answer.
@@ -77,14 +77,14 @@ class Writer(Protocol):
         desc: str | None = None,
         sampling: Sampling | None = None,
     ) -> list[Completion]:
-        """Each conversation's greedy reply, or its sampled ones in a row. `desc` names a progress bar."""
+        """Each conversation's greedy reply, or its sampled ones in a row. `desc` titles a progress bar."""
 
 
 class Log:
     """The `Writer` for an adapter that only rates: every reply must come with its row."""
 
     def chat(self, conversations: Sequence[Sequence[Message]], *_: Any, **__: Any) -> list[Completion]:
-        """Refuse to write any."""
+        """Raise an error if there is any conversation to answer, since a log can't write replies."""
         if conversations:
             self.check({})
         return []

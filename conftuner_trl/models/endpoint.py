@@ -108,7 +108,7 @@ class Endpoint:
         return results
 
     def _is_latest(self, result: dict[str, Any]) -> bool:
-        """A failure names no version, and nor do some endpoints."""
+        """Whether a result is from the model's latest version. One that names no version, such as a failure, counts."""
         return not (result.get("model") and self._latest_version) or result["model"] == self._latest_version
 
     def _note_version(self, version: str) -> None:

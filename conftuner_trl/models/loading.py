@@ -100,7 +100,7 @@ class ModelSource:
             )
 
     def load(self, architecture: Any = AutoModelForCausalLM) -> Any:
-        """A whole copy on this process's device. Any sharding happens later, when training starts."""
+        """Load a whole copy of the model on this process's device. Any sharding happens when training starts."""
         unset_hf_deepspeed_config()
         dtype = self.resolved_dtype()
         options = {key: value for key, value in asdict(self).items() if key in ModelConfig.__dataclass_fields__}
@@ -119,7 +119,7 @@ class ModelSource:
         return model.eval()
 
     def fingerprint(self) -> str:
-        """Changes whenever the model's outputs might."""
+        """A hash of the weights' files and the loading settings, which changes when the model's outputs might."""
         config = cached_file(self.model_name_or_path, "config.json", revision=self.model_revision)
         assert config is not None
         folder = Path(config).parent  # for a Hub model, it is named after the commit
@@ -133,7 +133,7 @@ class ModelSource:
         return fingerprint([asdict(settings), weights, adapter])
 
     def digests(self) -> dict[str, str]:
-        """Of the content of the `adapter`, and of the `base model` if it is a folder. A Hub commit never changes."""
+        """Content hashes of the `adapter`, and of the `base model` if it is a folder. A Hub commit never changes."""
         found = {}
         if os.path.isdir(self.model_name_or_path):
             files = (path for path in Path(self.model_name_or_path).iterdir() if path.suffix in _WEIGHTS)
@@ -163,7 +163,7 @@ class ModelSource:
 
 
 def _digest_once(path: Path) -> str:
-    """A large file's digest is noted under its inode and its time of change, which no copy or edit keeps."""
+    """A file's digest. A large file's is cached under its inode and time of change, which no copy or edit keeps."""
     stat = path.stat()
     if stat.st_size < _HASHED_BYTES:
         return digest(path)
@@ -177,7 +177,7 @@ def _digest_once(path: Path) -> str:
 
 
 def _stamp(folder: Path, pattern: str) -> list[Any]:
-    """Small files by their content; large ones, which would be slow to read, by size and time."""
+    """Identify a folder's weights and JSON: small files by content, and large ones, slow to read, by size and time."""
     stamps: list[Any] = []
     for path in sorted(folder.glob(pattern)):
         if path.suffix in (".json", *_WEIGHTS):

@@ -35,7 +35,7 @@ Query = tuple[list[int], list[tuple[int, int]]]
 
 
 class LocalModel:
-    """Loads its weights on first need, and caches every result under `cache_dir` if one is given.
+    """A model in this process. It loads its weights on first need, and caches every result under any `cache_dir`.
 
     Unless `resident`, the weights are freed after each `chat`. With `reuse`, later passes start from the states that
     answering left. `invocation_length` counts the tokens that switch an activated LoRA on, even before the model has
@@ -181,18 +181,18 @@ class LocalModel:
         return cached(self.cache_dir, [self._identity(self.source), "logprobs"], queries, compute, desc)
 
     def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[BaseLevels]:
-        """The levels with any activated LoRA off, and the log-probabilities of each reply."""
+        """Each row's confidence levels with any activated LoRA off, and the log-probabilities of its reply."""
         source = replace(self.source, adapter=None) if self.activated else self.source
         return self._read_levels(rows, levels, source, "base levels", base_levels, desc)
 
     def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[Levels]:
-        """The levels with the adapter on."""
+        """Each row's confidence levels with the adapter on."""
         return self._read_levels(
             rows, levels, self.source, "levels", lambda forward, *rest: tuned_levels(forward, self.model, *rest), desc
         )
 
     def read_ahead(self, row: LabelledRow, levels: LevelTree) -> None:
-        """Keep what a verifier makes of a reply's beginning, for when the whole is rated."""
+        """Rate the sentences of an unfinished reply into `reuse.read_ahead`, so that the final rating skips them."""
         read_ahead(CachedForward(self.model, [], fast=self.fast, reuse=self.reuse), row, levels)
 
     def _read_levels(

@@ -49,7 +49,7 @@ def tuned_levels(
         [row.prompt_ids[:-1] for row, layout in zip(rows, layouts, strict=True) if not forward.has_read(layout.tree)]
     )
     unread = [i for i, row in enumerate(rows) if not 0 < len(known[i]) == len(row.parts)]
-    for i in set(range(len(rows))).difference(unread):  # a verifier's first slot has no level of its own
+    for i in set(range(len(rows))).difference(unread):  # a verifier states no level for the whole reply
         yield i, levels.read(torch.stack([known[i][0], *known[i]]))
     for places in forward.batches([layouts[i].tree for i in unread]):
         batch = [unread[place] for place in places]
@@ -73,7 +73,7 @@ def read_ahead(forward: CachedForward, row: LabelledRow, levels: LevelTree) -> N
 
 
 def _level_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Tensor]) -> Tensor:
-    """[slots, forks, width] logits of each fork's children, from a pass that keeps the forks."""
+    """[confidences, forks, width] logits of the valid next tokens at each `LevelTree` fork, which `run` reads."""
     with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
         return levels.children_logits(run().unflatten(0, (-1, len(levels.forks))))
 

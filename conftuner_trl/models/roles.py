@@ -16,7 +16,7 @@ _LOCAL_OPTIONS = ("model_revision", "dtype", "load_in_4bit", "load_in_8bit", "ch
 
 @dataclass
 class Roles:
-    """A role with a URL is an endpoint. Without one, its model is a folder or a Hub id."""
+    """The answerer, judge and strong model. One with a URL is an endpoint, and any other is a folder or a Hub id."""
 
     answerer_model: str | None = option(None, "Answers the questions in the base model's place.")
     answerer_url: str | None = option(None, "The answerer's endpoint, such as http://localhost:8000/v1.")
@@ -68,7 +68,7 @@ class Roles:
         return Role(name, model, url, variable, nested(f"{name}_options", options or "{}", dict))
 
     def open(self, name: str, resident: bool = False) -> Writer:
-        """Checks what it can at once. Nothing is sent, and no weights are loaded, until a reply is needed.
+        """The `Writer` for a role, checked now. Nothing is sent, and no weights are loaded, until a reply is needed.
 
         A local model frees its memory after each batch of calls, to leave room for training, unless `resident`.
         """

@@ -38,7 +38,7 @@ from conftuner_trl.storage import write_json, write_records
 
 @dataclass(frozen=True)
 class Routed:
-    """`confidence` and `calibrated` are the small model's.
+    """A cascade's answer to one question. `confidence` and `calibrated` are always the small model's.
 
     If the strong one failed, `failure` says how, and the small one answers.
     """
@@ -106,7 +106,7 @@ def cascade(
 
 
 def _routing_score(route_by: str | None, is_calibrated: bool) -> str:
-    """`confidence`, which is the paper's rule, or `calibrated`. The default is `calibrated`, if the adapter has it."""
+    """The rating to route by: `confidence`, as in the paper, or by default `calibrated` if the adapter has it."""
     if route_by not in (None, *COLUMNS):
         raise ConfTunerError(f"route_by is `confidence` or `calibrated`, and not {route_by!r}.")
     if route_by == "calibrated" and not is_calibrated:

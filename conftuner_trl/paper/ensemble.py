@@ -12,7 +12,7 @@ from conftuner_trl.run.stages import Run
 
 
 class Ensemble(Baseline):
-    """Trains nothing. Its records are reported as `ensemble`."""
+    """The baseline that averages sampled replies' confidences. It trains nothing, and is reported as `ensemble`."""
 
     trains = False
 
@@ -27,7 +27,7 @@ class Ensemble(Baseline):
         return results
 
     def cost(self, run: Run) -> tuple[int, int]:
-        """Nothing in training, and all its samples for each question afterwards."""
+        """The replies generated for each question: none in training, and `num_samples` when it is later asked."""
         return 0, run.recipe.paper.num_samples
 
 

@@ -31,7 +31,7 @@ _TONES = (
 
 
 class ProsePrompt(Prompt):
-    """Asks for no number. The reply ends with a sentence whose wording shows how sure the model is."""
+    """A prompt that asks for no number, but for a last sentence whose wording shows how sure the model is."""
 
     @classmethod
     def like(cls, prompt: Prompt) -> "ProsePrompt":
@@ -64,7 +64,7 @@ class ProseEvaluator(Evaluator):
     def tuned(
         self, model: LocalModel, split: Split, base: list[Record] | None = None, sampling: Sampling | None = None
     ) -> RecordsByMethod:
-        """The tuned model's new replies, rated in the same way."""
+        """The tuned model's new replies, each with the judge's rating of its prose as its confidence."""
         if not split.gradable:
             return super().tuned(model, split, base, sampling)
         replies = graded_answers(model, model, split, f"{split.name}, tuned model", sampling)

@@ -31,7 +31,7 @@ from conftuner_trl.run.stages import Run
 from conftuner_trl.storage import write_records
 from conftuner_trl.trainer.checkpoints import WholeCheckpoints
 
-# By (right, accepted).
+# A reply's utility, by whether it is right and whether the listener accepts it.
 UTILITY = {(True, True): 1.0, (False, False): 1.0, (True, False): -0.5, (False, True): -1.0}
 _LEAST_GAP = 0.1
 _LISTEN = (
@@ -65,7 +65,7 @@ class Lacie(Baseline):
 
 
 def _examples(run: Run) -> list[dict[str, Any]]:
-    """The tokens of each pair. Their text goes into the run's records."""
+    """The tokens of each preference pair, for DPO. Their text goes into the run's records."""
     baseline, seed, encoder = run.recipe.paper, run.recipe.training.seed, run.encoder
     groups = []
     for split in run.train_sets:

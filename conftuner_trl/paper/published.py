@@ -4,7 +4,7 @@ DATASETS = ("hotpotqa", "gsm8k", "triviaqa", "strategyqa", "truthfulqa")
 
 
 def _row(*pairs: tuple[float, float]) -> dict[str, tuple[float, float]]:
-    """The five datasets and their mean, or the mean alone."""
+    """(ECE, AUROC) pairs by name: for the five datasets and their mean, or for the mean alone."""
     return dict(zip((*DATASETS, "mean")[-len(pairs) :], pairs, strict=True))
 
 

@@ -12,7 +12,7 @@ BUDGETS = tuple(step / 10 for step in range(11))
 
 
 def _confidences(records: Sequence[Record]) -> Array:
-    """No stated confidence counts as the lowest."""
+    """The records' confidences, with -inf for a missing one so that it ranks lowest."""
     return np.array(
         [-np.inf if record["confidence"] is None else record["confidence"] for record in records], dtype=float
     )
@@ -52,7 +52,7 @@ def replaced(records: Sequence[Record], new: dict[int, Record], flag: str) -> li
 
 
 def changes(merged: Sequence[Mapping[str, Any]], flag: str) -> Metrics:
-    """Accuracy before and after is over the same questions: those graded both times."""
+    """Count the answers that were replaced, fixed and broken. Both accuracies cover those graded both times."""
     pairs = [(record["first_correct"] if record[flag] else record["correct"], record["correct"]) for record in merged]
     graded = [pair for pair in pairs if None not in pair]
     return {

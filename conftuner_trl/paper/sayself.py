@@ -65,7 +65,7 @@ class SaySelf(Baseline):
         self.embedder = load_embedder(run.recipe.paper.embedding_model)
 
     def train(self, run: Run) -> None:
-        """Run the two stages. The first is skipped if it has finished before."""
+        """Run supervised fine-tuning, unless it has finished before, and then RL."""
         supervised = run.folder.path / "_sft"
         if not run_on_main((supervised / "_complete").exists):
             rows = fixed_rows(run.folder, "sayself_tokens", lambda: self._examples(run))

@@ -76,7 +76,7 @@ def sampled_targets(
     threshold: float,
     max_failed_share: float,
 ) -> list[Chain]:
-    """Each process takes its own questions from sampling to targets, so that the many samples are never gathered."""
+    """Sample and cluster chains into SaySelf's targets. Each process does its share, so samples are never gathered."""
     state = PartialState()
 
     def own_share() -> list[Chain]:

@@ -77,7 +77,7 @@ def collect(runs: Sequence[str]) -> dict[str, list[Row]]:
 
 
 def _add_datasets(datasets: Row, folder: Path, tasks: dict[str, str | None], method: str) -> None:
-    """A set goes by its task's name, unless the run has two of that task."""
+    """Add a run's metrics to `datasets`, each set under its task's name unless the run has two of that task."""
     for name, methods in read_json(folder / "metrics.json").items():
         task = tasks.get(name)
         dataset = task if task and [*tasks.values()].count(task) == 1 else name

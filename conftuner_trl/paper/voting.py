@@ -19,7 +19,7 @@ Draw = Callable[[list[int], Sampling], list[Record]]
 
 
 def weight_of(record: Record) -> float:
-    """The reply's best rating."""
+    """A reply's weight in a vote: its `calibrated`, or else its stated confidence, or else 0."""
     return (record["confidence"] if record.get("calibrated") is None else record["calibrated"]) or 0.0
 
 
@@ -63,7 +63,7 @@ def ask_vote(
     threshold: float = THRESHOLD,
     max_answers: int = MAX_ANSWERS,
 ) -> Voted:
-    """One live question. The model's own threshold for abstaining applies to the winning reply."""
+    """Answer one question by a vote. The model's own threshold for abstaining applies to the winning reply."""
     if not model.spec.writes or model.served:
         raise ConfTunerError("A vote needs a model that writes its own replies, in this process.")
     if not question.strip():

@@ -66,7 +66,7 @@ class ChatEncoder:
         special = {token: tokenizer.added_tokens_decoder[token].content for token in self._special}
         self._in_tags = {token: text for token, text in special.items() if text in tags.start or text in tags.end}
         self._has_own_tags = bool(self._in_tags) or KNOWN_TAGS.get(tags.start) != tags.end
-        # A template that opens the thinking block leaves the model to close it. Replies are stored with the tag.
+        # A template that writes the think tag leaves the model to close it. Replies are stored with that `think_tag`.
         asked = {"role": "user", "content": "?"}
         self.think_tag = f"{THINK}\n" if self.render([asked]).rstrip().endswith((tags.start, THINK)) else ""
         try:
@@ -145,7 +145,7 @@ class ChatEncoder:
         generated: Sequence[int] | None = None,
         tool_calls: list[dict[str, Any]] | None = None,
     ) -> list[int]:
-        """The tokens of a reply to that prompt, and one that closes it: the end token, or under ours a line break."""
+        """A reply's tokens and one that closes it: the end token under an application's prompt, else a line break."""
         if prompt.from_application:
             return [*self.reply(messages, body, generated, tool_calls), self.tokenizer.eos_token_id]
         return self.body(body, generated)

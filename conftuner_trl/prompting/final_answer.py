@@ -51,7 +51,7 @@ def corrected_answer(text: str) -> str | None:
 
 
 def _statements(text: str) -> tuple[list[re.Match[str]], list[re.Match[str]]]:
-    """Those in the reply's own voice, and the others."""
+    """The text's "the answer is" statements: those in its own voice, and those that it attributes or denies."""
     own, attributed = [], []
     for statement in _STATEMENT.finditer(text):
         clause = _CLAUSE_BREAK.split(text[max(0, statement.start() - _CLAUSE_CHARACTERS) : statement.start()])[-1]

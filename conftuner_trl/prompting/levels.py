@@ -14,7 +14,7 @@ Node = tuple[int, ...]
 
 
 class Levels(TypedDict):
-    """For each slot of a row, the level that greedy decoding among valid tokens writes, and the mean of all levels."""
+    """For each confidence of a row, the level that greedy decoding among valid tokens writes, and the mean level."""
 
     stated: list[float]
     mean: list[float]
@@ -28,7 +28,7 @@ class LevelTree:
     choice, 1, 10 and 100 are kept apart.
 
     Attributes:
-        first_stated: the first slot of a row that has a level of its own.
+        first_stated: the index of a row's first confidence that the model states. A verifier skips the whole reply's.
     """
 
     first_stated = 0
@@ -83,6 +83,6 @@ class LevelTree:
         return (taken | ~choices.any(1)).all(1).int().argmax(-1)
 
     def read(self, logits: Tensor) -> Levels:
-        """One row's levels, from the [slots, forks, width] logits of each fork's children."""
+        """One row's levels, from the [confidences, forks, width] logits of each fork's children."""
         means = self.log_q(logits.float()).exp().cpu() @ torch.tensor(self.scale.values)
         return {"stated": [self.scale.values[i] for i in self.greedy(logits).tolist()], "mean": means.tolist()}

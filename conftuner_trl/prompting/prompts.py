@@ -50,7 +50,7 @@ class Prompt:
         return parse_reply(response, self.scale)
 
     def opening(self) -> list[Message]:
-        """The messages that come before every question."""
+        """The system and few-shot messages that come before every question."""
         system = {"role": "system", "content": f"{self.instruction} {self._request()}"}
         messages = [] if self.instruction is None else [system]
         for example in self.examples:
@@ -71,7 +71,7 @@ class Prompt:
     def messages(self, record: Mapping[str, Any]) -> list[Message]:
         """The conversation for one record: its `messages` if it has any, else its `question`, after any `context`.
 
-        A record's `row_opening` takes the place of the prompt's.
+        A record's `row_opening`, its prompt variant, replaces the system and few-shot messages.
         """
         turns = _with_context(
             record.get("messages") or [{"role": "user", "content": shown_question(record)}], record.get("context")
@@ -98,7 +98,7 @@ def _with_context(messages: Iterable[Message], context: str | None) -> list[Mess
 
 
 def _conversation(record: Mapping[str, Any], usual_opening: list[Message], turns: list[Message]) -> "Conversation":
-    """The record's `row_opening`, or else the usual one, and then the turns. Two system messages become one."""
+    """The opening messages (`row_opening`, or else the usual ones), then the turns. Two system messages become one."""
     opening = usual_opening if record.get("row_opening") is None else list(map(dict, record["row_opening"]))
     if turns[0]["role"] == "system":
         system = turns.pop(0)
@@ -134,7 +134,7 @@ class OwnPrompt(Prompt):
     stop: ClassVar[tuple[str, ...]] = ()
 
     def read(self, response: str) -> Reply:
-        """The whole reply is what is rated, and any confidence in it is the application's own affair."""
+        """Parse a reply, keeping all of it as the body to rate. Any confidence that it states is ignored."""
         return replace(super().read(response), body=response, confidence=None)
 
     def opening(self) -> list[Message]:

@@ -22,7 +22,7 @@ class ToolSupport:
 
     @classmethod
     def of(cls, render: Render) -> "ToolSupport":
-        """Found by rendering conversations, and looking for their words."""
+        """Find what a chat template supports, by rendering trial conversations and looking for their words."""
 
         def shows(turns: list[Message], words: list[str], tools: Any = None) -> bool:
             try:

@@ -1,4 +1,4 @@
-"""Prompts that a stranger might use. A model that is trained under them states its confidence under any.
+"""Prompt variants: other system and few-shot messages. A model trained on them states its confidence under any prompt.
 
 Each row's prompt follows from its question, so it is the same in every run and its answer is found in the cache.
 """
@@ -12,7 +12,7 @@ from conftuner_trl.records import Message, Record, shown_question
 
 # Of the varied rows, the shares with no system message, with one that asks for JSON, and with earlier turns.
 _BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
-# A client may have removed the line from an earlier reply.
+# The share of earlier replies that keep their confidence line, which a client may have removed.
 _STATED_SHARE = 0.85
 # The share that get an application's terse examples instead. After those, a model is surest that its reply is over.
 _EXAMPLES_SHARE = 0.22
@@ -88,7 +88,7 @@ _EXAMPLES = (
 def with_varied_prompts(
     records: Sequence[Record], prompt: Prompt, share: float, stored: Mapping[str, list[Message]] | None = None
 ) -> list[Record]:
-    """The records, about that `share` of them with a `row_opening`: a new one, or the one `stored` for its question.
+    """The records, about `share` of them with a prompt variant as `row_opening`: new, or `stored` for the question.
 
     A record that has a reply keeps its prompt.
     """

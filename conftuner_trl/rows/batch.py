@@ -15,7 +15,7 @@ _PADDING = -100
 
 
 def pad_rows(rows: Sequence[LabelledRow], levels: LevelTree) -> dict[str, Tensor]:
-    """The tensors that `CorrectnessCollator.__call__` describes."""
+    """Pad rows into a batch: the tokens, positions and labels that `CorrectnessCollator.__call__` describes."""
     tokens = [torch.tensor([*row.prompt_ids, *row.answer_ids, *levels.cue]) for row in rows]
     most = max(len(row.parts) for row in rows)
     width = max((len(part.cue_ids) for row in rows for part in row.parts), default=0)

@@ -21,7 +21,7 @@ EncodedReply = tuple[Sequence[int], Sequence[Part]]
 
 
 def encode_answer(record: Mapping[str, Any], prompt: Prompt, encoder: ChatEncoder) -> list[int]:
-    """The reply without any confidence that it states."""
+    """The tokens of a record's reply up to any confidence line, and one token that closes it."""
     messages, body = prompt.messages(record), prompt.read(record["response"] or "").body
     return encoder.answer(prompt, messages, body, record.get("response_ids"), record.get("tool_calls"))
 

@@ -14,8 +14,8 @@ class RowLayout:
 
     Attributes:
         tree: the tokens.
-        confidences: for each slot, the index in `tree` of each node of the level tree. The empty node is the cue's end.
-        forks: for each slot, the indices of `LevelTree.forks`.
+        confidences: for the reply and then each part, each `LevelTree` node's index in `tree`. `()` is the cue's end.
+        forks: for each confidence, the indices in `tree` where the model chooses among the levels' next tokens.
     """
 
     tree: TokenTree
@@ -24,7 +24,7 @@ class RowLayout:
 
 
 def confidence_prompts(row: LabelledRow, levels: LevelTree) -> list[tuple[int, tuple[int, ...]]]:
-    """For each slot, how many of the row's tokens come before its level, and any cue of its own after those."""
+    """For each confidence, how many of the row's tokens come before its level, and any cue of its own after those."""
     asked, whole = len(row.prompt_ids), len(row.prompt_ids) + len(row.answer_ids) + len(levels.cue)
     return [(whole, ()), *((whole if part.cue_ids else asked + part.stop, part.cue_ids) for part in row.parts)]
 
@@ -63,7 +63,7 @@ class LossPositions(RowLayout):
     Attributes:
         answer: the positions that predict the answer's tokens, if the loss reads them.
         valid_next: for each position of a confidence line that is read, the tokens that may follow it.
-        weight: the row's.
+        weight: how much the row's confidence counts in the loss.
     """
 
     answer: list[int]
@@ -84,7 +84,7 @@ def loss_positions(
     answer_kl: bool,
     answer_loss: bool,
 ) -> LossPositions:
-    """The positions for one row.
+    """Lay out one row, and find the positions whose logits the loss reads.
 
     Args:
         row: the row.

@@ -24,7 +24,7 @@ def check_length(record: Mapping[str, Any], tokens: int, levels: LevelTree, max_
 def length_check(
     prompt: Prompt, encoder: ChatEncoder, max_new_tokens: int, limit: int | None
 ) -> Callable[[Mapping[str, Any]], None]:
-    """Refuses, before any long work, a record that the chat template can't take or whose reply might not fit."""
+    """A check to run before long work. It refuses a record that the chat template can't take or that may not fit."""
     levels = LevelTree(encoder, get_scale(prompt.scale))
 
     def check(record: Mapping[str, Any]) -> None:

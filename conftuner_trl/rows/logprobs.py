@@ -21,7 +21,7 @@ class Logprobs:
     """Log-probabilities of a batch.
 
     Attributes:
-        forks: [slots, forks, width] of each fork's children.
+        forks: [confidences, forks, width] of the valid next tokens at each fork, where the levels' spellings part.
         valid: [line positions, tokens] of the tokens that keep the confidence line valid, padded with -inf.
         written: [answer positions] of the answer's own tokens.
         likeliest: [answer positions, k] of the tokens that the starting model found likeliest.
@@ -36,7 +36,7 @@ class Logprobs:
 def select_logprobs(
     logits: Tensor, positions: Sequence[LossPositions], targets: Sequence[RowTargets] | None, levels: LevelTree
 ) -> Logprobs:
-    """One gather serves every term, since each would add a gradient as large as the logits."""
+    """Gather the log-probabilities of all loss terms at once: each gather adds a gradient as large as the logits."""
     wanted: list[list[int]] = []  # for each row of `logits`, the tokens to look up
     answer: list[int] = []  # indices into `wanted`, as are the next two
     line: list[int] = []

@@ -1,4 +1,4 @@
-"""Where training rows come from. A new origin is a name in `Origin`, and a step in `training_records`."""
+"""Where training rows and labels come from. A new label source needs an `Origin` and a `training_records` step."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -12,7 +12,7 @@ _USUAL_ROWS = 24
 
 
 class Origin(StrEnum):
-    """How a row got its label. A record carries it as `row_origin`."""
+    """A row's label source: how it got its label. A record carries it as `row_origin`."""
 
     GIVEN = "given"
     GRADED = "graded"
@@ -32,7 +32,7 @@ class Origin(StrEnum):
 
 
 def with_origin(record: Record) -> Record:
-    """A user's record, once the collator has labelled it."""
+    """A user's record with its label source set as `row_origin`, once the collator has labelled it."""
     origin = Origin.GRADED if is_gradable(record) or record.get("graded_by") else Origin.GIVEN
     origin = Origin.SAMPLED if record.get("row_origin") == Origin.SAMPLED else origin
     return updated(record, {"row_origin": Origin.UNLABELLED if record["correct"] is None else origin})

@@ -31,7 +31,7 @@ class Part:
 
 @dataclass(frozen=True)
 class LabelledRow:
-    """A conversation and its reply. Each *slot* gets a confidence: the whole reply first, and then each part.
+    """A conversation and its reply. It has a *confidence position* for the whole reply, and then one for each part.
 
     Attributes:
         prompt_ids: the conversation's tokens.
@@ -41,7 +41,7 @@ class LabelledRow:
         parts: its fields or its sentences.
         group: alike for rows that are not independent evidence.
         task: the set of questions that it is from.
-        origin: how it got its label.
+        origin: its label source, such as given by the user, graded or made up.
         weight: how much its confidence counts in the loss.
     """
 
@@ -55,18 +55,18 @@ class LabelledRow:
     weight: float = 1.0
 
     def labels(self) -> list[float]:
-        """1, 0 or NaN, for each slot."""
+        """The labels of the whole reply and then of each part: 1 if right, 0 if wrong, NaN if ungraded."""
         grades = [self.correct, *(part.correct for part in self.parts)]
         return [float("nan" if grade is None else grade) for grade in grades]
 
     def to_dict(self) -> dict[str, Any]:
-        """As a row of a `Dataset`."""
+        """The row as plain lists and dicts, for a `Dataset`."""
         lists = {"prompt_ids": list(self.prompt_ids), "answer_ids": list(self.answer_ids)}
         return vars(self) | lists | {"parts": list(map(asdict, self.parts)), "origin": self.origin.value}
 
     @classmethod
     def from_dict(cls, row: Mapping[str, Any]) -> "LabelledRow":
-        """The reverse of `to_dict`."""
+        """Rebuild a row from the result of `to_dict`."""
         parts = tuple(Part(**part | {"cue_ids": tuple(part["cue_ids"])}) for part in row["parts"])
         tokens = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
         return cls(*tokens, row["correct"], parts, row["group"], row["task"], Origin(row["origin"]), row["weight"])

@@ -12,11 +12,11 @@ from conftuner_trl.rows.row import LabelledRow
 
 @dataclass(frozen=True)
 class RowTargets:
-    """What the starting model says about a row. A `Study` stores these by their field names.
+    """What the starting model says about a row. The precompute pass stores these by their field names.
 
     Attributes:
-        probabilities: the teacher's estimate that each slot is right.
-        probe: the same from the teacher's probe alone.
+        probabilities: the teacher's estimate that the whole reply, and then each part, is right.
+        probe: those estimates from the teacher's probe alone.
         written: [answer tokens] log-probabilities of the reply's own tokens.
         tokens: [answer positions, k] the likeliest tokens along the answer.
         logprobs: [answer positions, k] their log-probabilities.
@@ -31,7 +31,7 @@ class RowTargets:
     ending: float = 0.0
 
     def for_reply(self, studied: LabelledRow, given: LabelledRow) -> "RowTargets":
-        """The targets for a row that the collator may have `given` otherwise than it did when they were computed.
+        """These targets, computed for the row `studied`, fitted to the row that the collator has now `given`.
 
         From where the reply differs, their log-probabilities are NaN, and the KL divergence leaves those out.
         """

@@ -13,7 +13,7 @@ RIDGE = 3.0
 
 @dataclass(frozen=True)
 class Estimates:
-    """[rows] probabilities: the teacher's, and those of its probe alone."""
+    """[rows] chances that each answer is right: by the whole `teacher`, and by its hidden-state `probe` alone."""
 
     teacher: Tensor
     probe: Tensor

@@ -6,7 +6,7 @@ the answer. Positions come in these types:
 
     last    the answer's last token          cue     the cue, before its last token
     break   the token that closes it         root    the cue's last token, which predicts the level's first token
-    later   later forks, where a level takes several tokens
+    later   later *forks*: positions where the model chooses again, in a level that takes several tokens
 """
 
 from collections.abc import Sequence
@@ -38,13 +38,13 @@ class _Regression:
     """The moments of one layer's input x, as means over the training rows.
 
     Attributes:
-        places: for each position_type, its indices among the marked positions.
+        places: for each position type, its indices among the marked positions.
         mean: [positions, size] E[x].
         with_score: [positions, size] E[score * x].
-        by_kind: [size, size] E[x x'], summed over each position_type's positions.
-        marked: [size, size] the same over all marked positions, for each position.
-        answer: [size, size] the same over the answer's tokens.
-        prefix: [tokens, size] x along the start that all prompts share.
+        by_kind: [size, size] E[x x'], summed over the positions of each type.
+        marked: [size, size] E[x x'], averaged over all marked positions.
+        answer: [size, size] E[x x'], summed over the answer's tokens and divided by the number of marked positions.
+        prefix: [tokens, size] x along the prefix that all prompts share.
     """
 
     places: dict[str, list[int]]
@@ -69,7 +69,7 @@ class _Regression:
         self.detector_factor = self._cholesky(self.marked + _DETECTOR_QUIET * self.quiet)
 
     def probes(self) -> list[Tensor]:
-        """[1, size] rows. Penalising the positions' means makes each follow the score and not a constant."""
+        """The [1, size] probe rows. Penalising the positions' means makes each follow the score and not a constant."""
         constants = self.mean.double().T @ self.mean.double()
         rows = []
         for position_types in dict.fromkeys(
@@ -86,7 +86,7 @@ class _Regression:
         return rows
 
     def detectors(self) -> Sequence[Tensor]:
-        """[1, size] rows: one for each marked position, then those of `_SCORED_DETECTORS`."""
+        """The [1, size] detector rows: one for each marked position, then those of `_SCORED_DETECTORS`."""
         scored = [places[0] for position_type, places in self.places.items() if position_type in _SCORED_DETECTORS]
         weights = _solve(self.detector_factor, torch.cat([self.mean, self.with_score[scored]]))
         return self._unit_output(weights, self.everywhere).split(1)
@@ -117,11 +117,11 @@ class _Regression:
 
 
 class Moments:
-    """Running sums over one input, and over the outputs of the layers that read it.
+    """Running sums that the probes are fitted from: over one input, and the outputs of the LoRA layers that read it.
 
     Args:
-        position_types: the kind of each marked position.
-        prefix: [tokens, size] input along the start that all prompts share.
+        position_types: the type of each marked position.
+        prefix: [tokens, size] input along the prefix that all prompts share.
     """
 
     def __init__(self, position_types: Sequence[str], prefix: Tensor) -> None:

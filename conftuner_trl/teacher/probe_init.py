@@ -3,8 +3,8 @@
 At the confidence position, what tells answers apart is a faint variation on a large constant, and gradient descent
 from a random start takes many epochs to find it. Ridge regression finds it at once. So the rows of each LoRA `A`
 become probes for the teacher's estimate, and detectors of the positions around the cue, all fitted to stay quiet on
-the answer's tokens and the prompt's shared start. `A` is then frozen. `B` starts at zero as usual, and learns what
-to write.
+the answer's tokens and the prompts' shared prefix: their output there is near zero. `A` is then frozen. `B` starts at
+zero as usual, and learns what to write.
 """
 
 from collections.abc import Iterator, Sequence
@@ -62,9 +62,9 @@ class MarkedRow:
 
     Attributes:
         tree: its tokens.
-        estimates: the teacher's, for each level that is probed: the whole reply's, or each sentence's.
-        places: the positions around each of those levels in turn. Each kind of them gets a detector.
-        position_types: what each position around one level is, as `probe_fit` names them.
+        estimates: the teacher's estimate for each confidence that is probed: the whole reply's, or each sentence's.
+        places: the positions around each of those confidences in turn. Each position type gets a detector.
+        position_types: the type of each position around one confidence, as `probe_fit` names them.
         quiet: the positions where the probes should give no output. One that is among the `places` counts only here,
             unless those are pooled.
         fields: the teacher's estimate for each field, by the position that predicts its level.
@@ -123,7 +123,7 @@ def _fit_probes(
 
 
 def _scores(probabilities: Tensor) -> Tensor:
-    """Standardised. Log-odds order the unlikely answers, and the probability matters most to the Brier score."""
+    """Standardised targets for the probes: log-odds, to order unlikely answers, plus the probability, for Brier."""
     scores = probabilities.logit(eps=0.01) / 2 + 4 * probabilities
     return (scores - scores.mean()) / scores.std().clamp(min=1e-6) if len(scores) > 1 else 0 * scores
 
@@ -138,7 +138,7 @@ def _by_input(forward: CachedForward, row: MarkedRow, layers: dict[str, Any]) ->
 
 
 def _in_passes(groups: list[list[str]], layers: dict[str, Any], position_types: int) -> Iterator[list[list[str]]]:
-    """As many groups at a time as have room for a float32 matrix for each kind of position, and one for the answer."""
+    """Split the groups into passes with room for each one's float32 matrices: one per position type, and one more."""
     chosen: list[list[str]] = []
     for group in groups:
         entries = sum(min(layers[names[0]].in_features, _MAX_INPUTS) ** 2 for names in [*chosen, group])
@@ -158,7 +158,7 @@ def _measure(
     quiet_weight: float,
     desc: str | None,
 ) -> list[Moments]:
-    """One pass over the rows, which gives the moments of each group of layers. `desc` names the progress bar."""
+    """One pass over the rows, which gives the moments of each group of layers. `desc` titles the progress bar."""
     first, activated = rows[0], bool(forward.invocation_length)
     # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
     start = first.places if activated else range(max(1, len(forward.prefix)))
@@ -168,7 +168,7 @@ def _measure(
     ]
 
     has_fields = any(gather_object([any(row.fields for row in rows)]))
-    # Only the states that answering left can make a row cheaper to read.
+    # Only states that generation left in the store can make a row cheaper to read.
     first_read = [next(iter(row.quiet), None) for row in rows] if forward.reuse.store else []
     for batch in tqdm(
         list(forward.batches([row.tree for row in rows], first_read)), desc, disable=not desc, mininterval=1
@@ -205,7 +205,7 @@ def _measure(
 
 
 def _by_level(states: Tensor, positions: int, pooled: list[int]) -> Tensor:
-    """[levels, positions, size], from the [marked positions, size] states of a batch."""
+    """Group a batch's [marked positions, size] states as [confidences, positions, size], averaging `pooled` runs."""
     if pooled:
         states = torch.stack([run.mean(0) for run in states.split(pooled)])
     return states.unflatten(0, (-1, positions))

@@ -1,4 +1,4 @@
-"""The passes of the starting model over the training rows, kept so that a resumed or repeated run skips them."""
+"""The precompute pass: the starting model reads the training rows. Results are stored, so a resumed run skips it."""
 
 import io
 import logging
@@ -27,12 +27,12 @@ Result = TypeVar("Result")
 
 @dataclass
 class Study:
-    """What those passes share. Every process makes them together.
+    """The inputs of the precompute pass, which runs before training, and its cache. All processes run it together.
 
     Attributes:
         forward: the starting model.
         rows: the training rows.
-        layouts: each of them as training will run it.
+        layouts: each row's tokens and confidence positions, as training will run it.
         levels: the scale's tokens.
         stop: the tokens that end a reply, if the model will learn to write a confidence in their place.
         folder: where results are kept, for this starting model alone.
@@ -48,7 +48,7 @@ class Study:
     is_trial: bool = False
 
     def progress(self, desc: str) -> str | None:
-        """The name of a progress bar, if this process should show one."""
+        """`desc` if this process should show a progress bar with that title, or else None."""
         return desc if PartialState().is_main_process and not self.is_trial else None
 
     def read(self, reader: Callable[..., Iterator[tuple[int, Result]]]) -> list[Result]:

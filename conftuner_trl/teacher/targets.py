@@ -14,12 +14,12 @@ from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.study import Study
 
 _LOGPROB_FLOOR = 1e-3
-# A row's index, and a slot's within that row.
+# A row's index, and a confidence's within that row: 0 for the whole reply, and then one for each part.
 Slot = tuple[int, int]
 
 
 def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTargets]:
-    """Whole replies get one teacher, and fields another. `log_scale` says how they take log-probabilities."""
+    """Each row's targets, by one teacher for replies and one for fields. `log_scale` is for their log-probabilities."""
     rows, groups, tasks = study.rows, row_groups(study.rows), row_tasks(study.rows)
     features = study.read(partial(read_rows, study.forward, levels=study.levels, stop=study.stop))
     estimates: dict[Slot, tuple[float, float]] = {}
@@ -41,7 +41,7 @@ def reply_targets(study: Study, ridge: float, log_scale: bool) -> list[RowTarget
 
 
 def _teachers(rows: Sequence[LabelledRow]) -> Iterator[tuple[list[Slot], bool]]:
-    """The slots that each teacher is fitted on, and whether its folds may be tasks. A later one's estimates stand.
+    """The confidences that each teacher is fitted on, and whether its folds may be tasks. Later ones override.
 
     What tells two solutions of one problem apart doesn't transfer to other tasks, so folds by task would discard it. A
     task with sampled answers therefore gets a teacher of its own.

@@ -12,19 +12,19 @@ RATED = "rated_record"
 
 
 class Backend(Protocol):
-    """Its responses are OpenAI's, and may leave out `id`, `object`, `created` and `model`."""
+    """What writes and rates replies. Its responses are OpenAI's, perhaps without `id`, `object`, `created`, `model`."""
 
     async def complete(self, chat: Chat) -> Json:
-        """The whole completion."""
+        """Answer a chat request with one whole completion, whose choices hold their rated records under `RATED`."""
 
     def stream(self, chat: Chat) -> AsyncGenerator[Json]:
-        """The completion's chunks."""
+        """Answer a chat request as a stream of completion chunks."""
 
     async def rate(self, record: Record) -> Record:
-        """The record with its rating."""
+        """Rate a record that has a reply, and return it with its rating."""
 
     async def read_ahead(self, record: Record) -> bool:
-        """Read a reply that will go on, if that shortens its rating. Returns whether it does."""
+        """Read an unfinished reply, if that shortens its later rating. Returns whether it does."""
 
     async def check_health(self) -> None:
         """Raise if requests can't be served."""

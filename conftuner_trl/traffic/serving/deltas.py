@@ -39,7 +39,7 @@ class StreamedChoice:
             self._add_to_call(_mapping(part))
 
     def _add_to_call(self, part: Json) -> None:
-        """An index only tells calls apart: it may start anywhere, skip, be missing, or be used again under a new id."""
+        """Add a chunk to its tool call. Its index may start anywhere, skip, be missing, or recur under a new id."""
         function, place = _mapping(part.get("function")), str(part.get("index"))
         call, name = self._call_at.get(place), str(function.get("name") or "")
         if call and part.get("id") and call["id"]:

@@ -49,15 +49,15 @@ class Engine(ABC):
 
     @abstractmethod
     def read_choice(self, logprobs: Any, tokens: Sequence[int]) -> list[float]:
-        """Their log-probabilities, up to a constant, from the `logprobs` of that completion."""
+        """The log-probabilities of `tokens`, up to a constant, from the `logprobs` that `for_choice` asked for."""
 
     def choice_request(self, prompts: list[list[int]], tokens: Sequence[int], adapter: bool) -> tuple[str, Json]:
-        """The route and the body that ask that after each of the prompts."""
+        """The route and the body of a request for how likely each of `tokens` is to follow each of the prompts."""
         body = {"prompt": prompts if prompts[1:] else prompts[0], "max_tokens": 1}
         return "/v1/completions", body | self.for_choice(tokens) | self.adapter(adapter)
 
     def logprobs_in(self, response: Any) -> list[Any]:
-        """Each prompt's `logprobs`, from the answer to that request."""
+        """Each prompt's `logprobs`, from the response to a `choice_request`."""
         return [choice["logprobs"] for choice in sorted(response["choices"], key=lambda choice: choice.get("index", 0))]
 
 
@@ -114,7 +114,7 @@ class LlamaCpp(Engine):
 
 
 def llama_cpp_invocation(invocation: Sequence[int]) -> list[int]:
-    """llama-server starts an activated LoRA a token before its invocation, and PEFT at it. So it gets one less."""
+    """The invocation less its first token, since llama-server starts an activated LoRA a token earlier than PEFT."""
     return list(invocation[1:])
 
 

@@ -91,7 +91,7 @@ class Embedded:
         return record
 
     def _jobs(self, chat: Chat) -> list[Callable[..., Job]]:
-        """For each choice, its job but for `send`."""
+        """For each choice that the request asks for, a function that makes its `Job` when given `send`."""
         body = chat.body
         for name, neutral in _UNSUPPORTED.items():
             if (body.model_extra or {}).get(name) not in (None, *neutral):

@@ -11,7 +11,7 @@ _LONGEST_END = 4
 
 
 class EventSplitter:
-    """Looks at each byte once, however many parts an event comes in."""
+    """Splits a stream of bytes into server-sent events, in linear time however many parts an event comes in."""
 
     def __init__(self) -> None:
         self.unfinished = bytearray()

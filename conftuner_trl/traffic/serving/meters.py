@@ -13,7 +13,7 @@ _ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/rate", "/v1/feedback", 
 
 
 class Meters:
-    """One server's counts. No label holds anything that a client chose."""
+    """One server's Prometheus metrics. No metric's label holds anything that a client chose."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()

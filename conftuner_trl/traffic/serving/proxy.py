@@ -33,7 +33,7 @@ _HOLD_SECONDS = 0.5
 
 
 class Proxy:
-    """The writer that the settings name, which gets their key or else each caller's own, and never `own_key`."""
+    """Forwards requests to `settings.writer_url`, with the writer's key or else the caller's, and never `own_key`."""
 
     def __init__(self, settings: ServerSettings, own_key: str, replies: LoggedReplies) -> None:
         self.url, self.writer_key, self.own_key = settings.writer_url.rstrip("/"), settings.writer_key(), own_key

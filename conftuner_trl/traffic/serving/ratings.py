@@ -63,7 +63,7 @@ class Ratings:
             raise ApiError(409, AMBIGUOUS, "id", "ambiguous_id")
 
     def find(self, given: str, choice: int) -> Json:
-        """A recent rating, by either id."""
+        """A recent reply's rating, by its response's `id` or by our `reply_id`."""
         self.check_is_unique(given, choice)
         if (given, choice) not in self._names:
             raise ApiError(404, f"None of the last {RECENT:,} replies has that id.", "id", "not_found")

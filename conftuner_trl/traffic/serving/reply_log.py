@@ -121,7 +121,7 @@ class ReplyLog:
                             return
 
     def _append(self, line: bytes, is_durable: bool = False) -> None:
-        """The file is opened each time, so that it can be moved away for labelling while the server runs."""
+        """Append a line. The file is opened each time, so that it can be moved away while the server runs."""
         with self._turn, open(self.path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if (mode := stat.S_IMODE(os.fstat(file.fileno()).st_mode)) & 0o077:  # a rotation may have made it anew
                 os.fchmod(file.fileno(), mode & 0o700)

@@ -89,7 +89,7 @@ class Chat:
 
 
 def _as_asked(record: Record, fields: dict[str, Any]) -> Record:
-    """Without its tools if none may be called, and asking for JSON if that is the format. Nothing enforces it."""
+    """The record without tools if none may be called, and asking for JSON if that is the format, unenforced."""
     record = without(record, "tools") if fields.get("tool_choice") == "none" else record
     form = fields.get("response_format")
     if not isinstance(form, dict) or form.get("type") in (None, "text"):
@@ -101,7 +101,7 @@ def _as_asked(record: Record, fields: dict[str, Any]) -> Record:
 
 
 def read_exchange(request: dict[str, Any], choice: dict[str, Any]) -> Record:
-    """A chat completion's choice, or a whole response of the Responses API, with the request that it answers."""
+    """The record of a request and its reply: a chat completion's choice, or a whole response of the Responses API."""
     asked = request.get("messages") or request.get("input")
     row = {
         "messages": [{"role": "user", "content": asked}] if isinstance(asked, str) else asked,
@@ -118,7 +118,7 @@ def read_exchange(request: dict[str, Any], choice: dict[str, Any]) -> Record:
 
 
 def as_logged(request: dict[str, Any], choice: dict[str, Any]) -> Record:
-    """The same for the log, whatever they hold. A side that can't be read is kept as its text, without any media."""
+    """A request and its reply as a record for the log. A side that can't be read is kept as text, without media."""
     asked = request.get("messages") or request.get("input") or "(The request could not be read.)"
     plain_request = {"messages": [{"role": "user", "content": _as_text(asked)}]}
     plain_choice = {
@@ -145,7 +145,7 @@ class RequestReader:
         self.room, self.max_prompt_tokens = room, min(max_prompt_tokens, room - 1)
 
     def chat(self, content: bytes) -> Chat:
-        """A request for a reply."""
+        """Parse and check the body of a request for a chat completion."""
         if not self.model.spec.writes:
             raise ApiError(
                 400, "This adapter rates another model's replies. Send them to /v1/rate, or serve it with --writer_url."
@@ -161,7 +161,7 @@ class RequestReader:
         return Chat(body, record, prompt, min(limit, self.room - len(prompt)), list(filter(None, stop)))
 
     def reply(self, content: bytes) -> Record:
-        """A request to rate the reply that ends a conversation."""
+        """Parse and check the body of a request to rate the reply that ends a conversation."""
         _, record = self._read(content, ends_with_reply=True)
         self._fitting_length(record)
         return record
@@ -189,7 +189,7 @@ class RequestReader:
         return body, record
 
     def _refuse_far_too_long(self, record: Record) -> None:
-        """Count in pieces and stop early, since threads take turns with the tokenizer and a body can be a megabyte."""
+        """Refuse a huge conversation early, counting in pieces, since threads take turns with the tokenizer."""
         texts = [with_calls(turn["content"], turn.get("tool_calls", ())) for turn in record["messages"]]
         text, tokens = "".join([*texts, record["response"] or "", str(record.get("tools") or "")]), 0
         for start in range(0, len(text), _PIECE_CHARACTERS) if len(text) > _PIECE_CHARACTERS else ():

@@ -30,7 +30,7 @@ from conftuner_trl.traffic.serving.dialects import Engine, Json, LlamaCpp, Vllm
 KEY_VARIABLE = "CONFTUNER_UPSTREAM_KEY"
 _TIMEOUT_SECONDS = 600
 _CONCURRENT_ROWS = 4
-# Where a level takes several tokens, each fork costs a request. One that is less likely than this is taken as even.
+# Each *fork*, where a level's next token is chosen, costs a request. One less likely than this is taken as even.
 _LEAST_FORK_CHANCE = 0.01
 
 
@@ -166,11 +166,11 @@ class ServedModel:
             return [self.engine.read_choice(found[i], tokens) for i in range(len(prompts))]
 
     def base_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[BaseLevels]:
-        """Nothing: an engine tells the log-probabilities only of the replies that it writes."""
+        """Empty levels for each row, since an engine tells the log-probabilities only of replies that it writes."""
         return [{"stated": [], "mean": [], "logprobs": None} for _ in rows]
 
     def tuned_levels(self, rows: Sequence[LabelledRow], levels: LevelTree, desc: str | None = None) -> list[Levels]:
-        """The levels with the adapter on."""
+        """Each row's confidence levels with the adapter on, from the engine's completion route."""
         found = []
         for row in tqdm(rows, desc, disable=not desc):
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]

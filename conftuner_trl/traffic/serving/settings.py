@@ -32,7 +32,7 @@ def _is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """Each is a flag of `conftuner serve`."""
+    """The server's address and limits. Each field is a flag of `conftuner serve`."""
 
     host: str = field(default="127.0.0.1", metadata={"help": "the address to listen on"})
     port: int = field(default=8000, metadata={"help": "the port to listen on"})

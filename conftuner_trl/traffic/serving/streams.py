@@ -17,7 +17,7 @@ _SENTENCE_END = re.compile(r"[.!?。！？؟।\n]")
 
 @dataclass(frozen=True)
 class Exchange:
-    """A request, our id for the response to it, what rates that, and how far it has read its first reply."""
+    """One proxied request, our id for its response, what rates its replies, and how far the first is read ahead."""
 
     request: Json
     reply_id: str
@@ -25,7 +25,7 @@ class Exchange:
     progress: Progress = field(default_factory=Progress)
 
     def written(self, response: Json, choice: Json, failure: str | None = None) -> Written:
-        """One reply of that response."""
+        """One `choice` of the writer's response as a `Written`, ready to be rated."""
         index = choice["index"] if isinstance(choice.get("index"), int) else 0
         name = ReplyName(str(response.get("id") or self.reply_id), self.reply_id, index)
         return Written(
@@ -34,7 +34,7 @@ class Exchange:
 
 
 def choices_of(response: Json) -> list[Json]:
-    """Those of a chat completion, or of one of its chunks."""
+    """The choices of a chat completion, or of one of its chunks."""
     choices = response.get("choices")
     return [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
 
@@ -43,7 +43,7 @@ class Stream(ABC):
     """One response's events. Those that may be a reply's last are `held`, to carry its rating.
 
     Attributes:
-        held: those events.
+        held: the events that are kept back until the rating is ready.
         is_over: whether the writer has said that no more will come.
     """
 
@@ -95,7 +95,7 @@ class Stream(ABC):
 
 
 class ChatStream(Stream):
-    """Some providers put a `finish_reason` on every chunk, and some on none. So a reply ends only with the stream."""
+    """A chat completion's stream. Replies end only with it, as `finish_reason` may be on every chunk or on none."""
 
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange)
@@ -152,7 +152,7 @@ def _place(choice: Json) -> str:
 
 
 class ResponsesStream(Stream):
-    """The Responses API's last event holds the whole response."""
+    """A stream of the Responses API, whose last event holds the whole response and gets the rating."""
 
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange)

@@ -58,7 +58,7 @@ class Upstream:
         return self.model.with_abstention(rated)
 
     async def read_ahead(self, record: Record) -> bool:
-        """See `Backend.read_ahead`. What an engine keeps is its own affair."""
+        """Read nothing ahead, and return False: the engine manages its own cache."""
         return False
 
     async def check_health(self) -> None:
@@ -93,6 +93,6 @@ class Upstream:
 
 
 def _trim_logprobs(choice: Json, chat: Chat) -> None:
-    """The rating needs log-probabilities, and the client gets them only if it asked."""
+    """Drop the log-probabilities that were fetched for the rating, unless the client asked for them too."""
     if not chat.body.logprobs:
         choice["logprobs"] = None

@@ -182,7 +182,7 @@ class LiveBatch(ContinuousBatch):
     """For rows that arrive one by one. The cache is sized by the tokens that they have, and not by their limits."""
 
     def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
-        """Let a prompt wait for the next step."""
+        """Queue a prompt for the next step, with room for at most `_GROWTH` new tokens at first."""
         super().add(index, prompt, min(max_new_tokens, _GROWTH))
 
     def advance(self) -> list[Continuation]:
@@ -199,7 +199,7 @@ class LiveBatch(ContinuousBatch):
         if self.active and len(self.active) >= most:
             return False
         wanted = len(self.active) + len(self.waiting)
-        # Slots are doubled, so that the cache is seldom copied.
+        # Cache slots are doubled, so that the cache is seldom copied.
         slots = self.cache.slots if wanted <= self.cache.slots else 2 * wanted
         self.cache.resize(max(1, min(slots, most)), width)
         return True

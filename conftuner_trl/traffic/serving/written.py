@@ -64,7 +64,7 @@ class LoggedReplies:
         return False
 
     async def rate(self, written: Written) -> Json:
-        """The `reply_id`, and any `rating_failure`. With a model, also the `rating`."""
+        """Log a reply, and return its keys for the client: `reply_id`, any `rating_failure`, and any `rating`."""
         if failure := _failure_of(written):
             return self.fail(written, failure, is_unratable=True)
         try:
@@ -77,7 +77,7 @@ class LoggedReplies:
         return self.ratings.give(written.name, updated(record, {"model": written.model}))
 
     def fail(self, written: Written, reason: str, is_unratable: bool = False) -> Json:
-        """The same for a reply that goes on unrated. One that `is_unratable` could not be rated later either."""
+        """Log a reply as unrated, and return its keys. One that `is_unratable` could not be rated later either."""
         marks = {"model": written.model, "rating_failure": reason, "unratable": is_unratable or None}
         record, model = updated(as_logged(written.request, written.choice), marks), self.ratings.model
         return self.ratings.give(written.name, model.with_abstention(record) if model else record)
@@ -85,7 +85,7 @@ class LoggedReplies:
 
 @dataclass
 class RatedReplies(LoggedReplies):
-    """Rates each reply too, if that takes no more than `seconds`."""
+    """Rates each of the writer's replies before logging it, if that takes no more than `seconds`."""
 
     backend: Backend
     reader: RequestReader
@@ -105,7 +105,7 @@ class RatedReplies(LoggedReplies):
                 await self._rated(*self.reader.written(asked, reply), admission)
 
     def read_ahead(self, so_far: Callable[[], Written]) -> bool:
-        """One at a time, and only while no finished reply waits."""
+        """Start reading an unfinished reply, unless another is being read or rated. Returns whether it started."""
         if is_free := self.admission.has_spare_time() and (not self._reading or self._reading.done()):
             self._reading = asyncio.create_task(self._read(so_far()))
         return is_free

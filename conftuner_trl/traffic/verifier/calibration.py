@@ -23,7 +23,7 @@ from conftuner_trl.traffic.verifier.conflicts import CONFLICTS, conflicts
 from conftuner_trl.traffic.verifier.novelty import NOVELTY, novelty
 from conftuner_trl.traffic.verifier.source import Source
 
-# Each of these moves a sentence's log-odds by this much, until the log's rows say otherwise.
+# *Signs* are rule-based findings about a sentence. Each moves its log-odds by this much, until labels say otherwise.
 SIGNS = dict(zip(CONFLICTS, (-3.5, -4.5, -3.5), strict=True)) | {"no claim": 3.0, "copied": 3.0}
 _SIGN_RIDGE = 2.0
 SENTENCE_FEATURES = ("level", *OVERLAP_FEATURES, *NOVELTY, *SIGNS)
@@ -72,17 +72,17 @@ def _signs(source: Source, claim: str) -> list[float]:
 
 
 def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:
-    """[lines, names] of some `sentence_features`."""
+    """The named columns of `sentence_features` lines, as a [lines, names] array."""
     return np.reshape(lines, (-1, len(SENTENCE_FEATURES)))[:, list(map(SENTENCE_FEATURES.index, names))]
 
 
 def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
-    """`profile` for a verifier, from the row's `sentence_features`."""
+    """The traits that tell if a verifier's row is out of range: its two log-lengths, and its share of new words."""
     return [*profile(row, ())[:2], inputs[0][SENTENCE_FEATURES.index("share of new words")]]
 
 
 def fit_on_score(inputs: Array, correct: Array, weights: Array | None = None) -> Calibrator:
-    """From [rows, 1 + features] inputs, a score first, and [rows] labels. These may be chances, or NaN to leave out."""
+    """Fit a calibrator on [rows, 1 + features] inputs, a score first. Labels may be chances, or NaN to skip a row."""
     known = ~np.isnan(correct)
     inputs, correct, counts = inputs[known], correct[known], 1.0 if weights is None else weights[known]
     mean, deviation, others = inputs.mean(0), inputs.std(0) + 1e-3, inputs.shape[1] - 1
@@ -114,14 +114,14 @@ def expected_labels(labels: Array, chances: Array, reply_of: Array, correct: Arr
 
 @dataclass(frozen=True)
 class SentenceCalibration(ReplyCalibration):
-    """`part` is for each sentence, and `reply` for the sentences' estimates taken together.
+    """A verifier's calibration: `part` calibrates each sentence, and `reply` the sentences' estimates taken together.
 
     Attributes:
         features: those of `SENTENCE_FEATURES` that the calibrators take.
         wording: in a stored file, a weight for each hashed bucket of a reply's words, whose score is one more input to
             `reply`. It is applied, and never fitted.
         sign_weights: what each of `SIGNS` adds to a sentence's log-odds.
-        norm: as for `all_right`.
+        norm: the norm that combines the sentences' doubts in `all_right`. Above 1, slight doubts count for less.
         is_checked: whether it was fitted on real labels.
     """
 
@@ -139,7 +139,7 @@ class SentenceCalibration(ReplyCalibration):
 
     @classmethod
     def fit(cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]]) -> "SentenceCalibration":
-        """From rows and their `sentence_features`.
+        """Fit the calibration on rows and their `sentence_features`.
 
         Beside real labels, made-up rows help to weigh the signs. With none, the weights are fixed.
         """
@@ -189,7 +189,7 @@ def _with_weights(intercept: float, weights: dict[str, float]) -> Calibrator:
 
 
 def _sign_weights(odds: Array, signs: Array, labels: Array, is_made_up: Array) -> Array:
-    """[signs] what each adds to the sentences' log-`odds`. Made-up ones have a share of right ones of their own."""
+    """Fit what each of `SIGNS` adds to a sentence's log-`odds`. Made-up sentences get an intercept of their own."""
     usual = np.array(list(SIGNS.values()))
     x = np.column_stack([odds + signs @ usual, is_made_up, signs])
     ridge, known = np.array([0.01, 0, 0.01, *[_SIGN_RIDGE] * len(SIGNS)]), ~np.isnan(labels)
@@ -201,7 +201,7 @@ def _sign_weights(odds: Array, signs: Array, labels: Array, is_made_up: Array) -
 def fit_sentence_calibration(
     rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, encoder: ChatEncoder
 ) -> SentenceCalibration:
-    """At the end of training.
+    """Fit a verifier's `calibrated` on the training rows, at the end of training.
 
     The tuned model has seen the labels, so they are fitted with the probe's out-of-fold scores in its levels' place.
     The levels then take that place to the extent that they have learned to follow the teacher.

@@ -81,5 +81,5 @@ def claim_of(text: str) -> str:
 
 
 def claims_nothing(reply: str) -> bool:
-    """Whether it has no word, apart from any thinking and courtesies. To say that one doesn't know is an answer."""
+    """Whether a reply has no word, apart from thinking and courtesies. To say that one doesn't know is an answer."""
     return not words_of(_COURTESIES.sub("", after_thinking(reply).replace("’", "'")))

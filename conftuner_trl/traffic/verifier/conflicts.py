@@ -27,7 +27,7 @@ _POLARITY_MATCH, _NAME_MATCH = 0.6, 0.3
 
 
 def conflicts(source: Source, claim: str) -> list[float]:
-    """From 0 to 1 for each of `CONFLICTS`. Polarity is known only in English."""
+    """How far the claim conflicts with the source, from 0 to 1 for each of `CONFLICTS`. Polarity needs English."""
     stems = stems_of(_NEGATION.sub("", claim))
     match, share = source.match(stems)
     # One is put in another's place: the claim has a new one, and lacks one of its match's.

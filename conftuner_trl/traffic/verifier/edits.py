@@ -49,7 +49,7 @@ class Editor:
         return _replaced(draw.choice(names), draw.choice(others)) if names and any(others) else None
 
     def _names_in(self, text: str) -> Sequence[re.Match[str]]:
-        """In a log without capitals, the rarest word stands in for a name."""
+        """The text's names, which are its capitalised words. In a log without capitals, its rarest word stands in."""
         if self._has_names:
             return _capitalised(text)
         return sorted(_WORD.finditer(text), key=lambda found: self.sources.rarity(found[0].casefold()))[-1:]
@@ -64,7 +64,7 @@ def _capitalised(text: str) -> list[re.Match[str]]:
 
 
 def _from_source(candidates: Sequence[str], sentence: str, draw: random.Random) -> list[str]:
-    """A third of the time, those that the sentence lacks: a mix-up within the source, which has no new word."""
+    """A third of the time, the candidates that the sentence lacks, for a mix-up that adds no new word. Else none."""
     return [other for other in candidates if other not in sentence] if draw.random() < 1 / 3 else []
 
 

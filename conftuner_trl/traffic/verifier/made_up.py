@@ -27,7 +27,7 @@ _EDITABLE, _EDITED_SHARE = 0.75, 0.25
 _FEWEST_WORDS, _MOST_COPIED_WORDS, _MOST_SENTENCES = 4, 30, 5
 # The characters of the short rows, beside those of the rows with a cut source.
 _SHORT_SHARE = 0.4
-# They claim nothing about the world. A reply may open with one of the first, and close with one of the second.
+# Courtesies that claim nothing about the world, for the start and the end of a made-up reply.
 _OPENINGS = ("Sure!", "Thanks for asking.", "Good question.", "Of course.", "Here is what I found.", "Hello!")
 _CLOSINGS = (
     "I hope this helps!",
@@ -93,7 +93,7 @@ def _sources(groups: Sequence[tuple[list[Message], list[Record]]]) -> Sources:
 
 
 def _size(messages: Sequence[Message], replies: Sequence[Record]) -> int:
-    """Replies to one conversation share it."""
+    """The characters in a conversation, counted once, and in all its replies."""
     return sum(len(turn["content"]) for turn in messages) + sum(len(record["response"] or "") for record in replies)
 
 

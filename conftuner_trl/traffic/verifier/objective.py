@@ -20,10 +20,10 @@ def product_brier_score(log_q: Tensor, correct: Tensor, values: Tensor) -> Tenso
 
 
 class SentenceObjective(Objective):
-    """The whole reply is scored by the product of its sentences' levels, and has no teacher's term."""
+    """A verifier's loss, in which the whole reply is scored by its sentences' product, with no teacher's term."""
 
     def brier_scores(self, log_q: Tensor, correct: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
-        """Each sentence's tokenized Brier score, after that of its whole reply."""
+        """The tokenized Brier scores of each reply in turn: first the whole reply's, and then each sentence's."""
         scores = super().brier_scores(log_q, correct, values, sizes)
         pairs = zip(log_q.split(sizes), correct.split(sizes), strict=True)
         wholes = [product_brier_score(levels[1:], labels[0], values) for levels, labels in pairs]

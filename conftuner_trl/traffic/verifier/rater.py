@@ -19,14 +19,14 @@ from conftuner_trl.traffic.verifier.sentences import split_sentences
 
 
 class VerifierRater(Rater):
-    """Reads a level after each sentence, and no log-probabilities."""
+    """A verifier's `Rater`, which reads a confidence level after each sentence, and no log-probabilities."""
 
     def untuned(self, records: Sequence[Record], desc: str | None = None) -> list[Record]:
         """The records as they were logged, since the untuned model states nothing after a sentence."""
         return as_logged(records)
 
     def rivals(self, train: Sequence[Record], records: list[Record]) -> dict[str, list[Record]]:
-        """A constant, and two ways of counting words."""
+        """The records under each scorer that needs no model: a constant, word overlap and TF-IDF, fitted on `train`."""
         return for_verifier(train, records, self.spec.prompt)
 
     def by_part(self, records: Sequence[Record]) -> dict[str, list[Record]]:

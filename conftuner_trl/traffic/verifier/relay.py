@@ -30,7 +30,8 @@ _WRITERS = ("o_proj", "out_proj", "down_proj", "output_linear", "dense", "fc2")
 _VALUE_SIZE, _CARRIER_SIZE = 1.0, 0.2
 # The rows of a fitted `A` that are probes: for a level's first token, and for any later ones.
 _PROBE_ROWS = (0, 2)
-# There is no answer to protect. The probes are only kept from drowning the states that upper layers read.
+# The weight of keeping probes *quiet*, near zero, on other tokens. There is no answer to protect, so it only keeps
+# them from drowning the states that upper layers read.
 _QUIET = 0.25
 # LoRA layers, by the name of their `A`.
 Layers = dict[str, Any]
@@ -45,10 +46,10 @@ def build_relay(
     An adapter that has no module to write the score, or none to read it, only starts as probes.
 
     Args:
-        study: its model is left with the states that the rows have below what is trained.
+        study: the precompute pass. Its model is left with the rows' cached states below the layers that are trained.
         layers: the adapter's untrained layers.
         at_ends: the rows, marked at each sentence's last token.
-        on_means: the same, marked over each whole sentence.
+        on_means: the rows, marked over each whole sentence.
     """
     forward, fit = study.forward, partial(start_as_probes, study, quiet_weight=_QUIET)
     below, values, writers = _parts(forward.layers, layers)

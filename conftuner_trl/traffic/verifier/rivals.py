@@ -1,4 +1,4 @@
-"""A verifier's free rivals, which count words, and its records regrouped by sentence."""
+"""The scorers that a verifier is compared with, which only count words, and its records regrouped by sentence."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -36,7 +36,7 @@ def by_sentence(records: Sequence[Record]) -> list[Record]:
 
 
 def by_words(train: Sequence[Record], records: Sequence[Record], prompt: Prompt) -> dict[str, list[Record]]:
-    """`overlap` with the conversation and `tfidf`, each a logistic regression that is fitted on `train`."""
+    """The records as scored by word `overlap` with the conversation and by `tfidf`, each fitted on `train`."""
 
     def replies(rows: Sequence[Record]) -> list[str]:
         return [row["response"] or "" for row in rows]

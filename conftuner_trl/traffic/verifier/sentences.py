@@ -67,7 +67,7 @@ def _stripped(text: str, start: int, end: int) -> tuple[int, int]:
 
 
 def sentence_grades(record: Mapping[str, Any], sentences: Sequence[tuple[int, int]]) -> list[bool | None]:
-    """A sentence is wrong if it overlaps a wrong span. Without spans, only the reply's own grade says anything."""
+    """Each sentence's grade: wrong if it overlaps a wrong span. None if a wrong reply doesn't say which is wrong."""
     spans = record.get("wrong_spans") or ()
     grades = [not any(first < end and start < last for first, last in spans) for start, end in sentences]
     if not all(grades) or record.get("correct"):
@@ -85,7 +85,7 @@ def pieces_of(reply: str, sentences: Sequence[Mapping[str, Any]]) -> Iterator[tu
 
 
 def best_rating(sentence: Mapping[str, Any]) -> float:
-    """`calibrated` if there is one, or else the stated confidence."""
+    """A sentence's `calibrated` if it has one, or else its stated confidence."""
     return sentence["confidence"] if sentence.get("calibrated") is None else sentence["calibrated"]
 
 

@@ -34,7 +34,7 @@ _COMMON = 50
 
 
 class Source:
-    """Its `text`, and the `stems` of that."""
+    """The `text` that claims are checked against, indexed by `stems`: each word's first letters, less any ending."""
 
     def __init__(self, text: str) -> None:
         self.text, self.stems = text, stems_of(text)
@@ -47,7 +47,7 @@ class Source:
                 self._having[stem].append(index)
 
     def new_numbers(self, claim: str) -> set[str]:
-        """Those that the source lacks. A time may be there on the other clock."""
+        """The claim's numbers that the source lacks. A time counts as known on either the 12- or the 24-hour clock."""
 
         def unless_known(time: re.Match[str]) -> str:
             return "" if numbers_in(_on_other_clock(time)) <= self._numbers else time[0]
@@ -55,7 +55,7 @@ class Source:
         return numbers_in(_AFTERNOON.sub(unless_known, claim)) - self._numbers
 
     def new_names(self, claim: str) -> set[str]:
-        """Those that the source lacks, even in short."""
+        """The stems of the claim's names that the source lacks, even as a state's code such as "CA"."""
         return {name for name in names_in(claim) - self.stems if not name.startswith(self._codes)}
 
     def quotes(self, claim: str) -> bool:
@@ -84,12 +84,12 @@ def stems_of(text: str) -> set[str]:
 
 
 def terms_of(text: str) -> list[str]:
-    """The stems in order, without those of English function words."""
+    """The stems of the text's words in order, without those of English function words."""
     return [_stem(word) for word in words_of(text) if word not in _FUNCTION_WORDS]
 
 
 def numbers_in(text: str) -> set[str]:
-    """In one spelling, so that 1,000 is 1000, 12,50 is 12.5, and 17:00 is 17."""
+    """The text's numbers in one spelling, so that 1,000 is 1000, 12,50 is 12.5, and 17:00 is 17."""
     found = {_SPELLED[word] for word in words_of(text) if word in _SPELLED}
     for number in _NUMBER.findall(text):
         whole, _, fraction = re.sub("[,:]", ".", re.sub(r"(?<!\A0)[.,](?=\d{3}\b)", "", number)).partition(".")

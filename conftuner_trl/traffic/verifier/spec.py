@@ -36,7 +36,7 @@ _WEIGHT_BESIDE_LABELS = 0.05
 
 
 class VerifierSpec(Spec):
-    """A row has a slot at each sentence's last token. The adapter is a plain LoRA, which starts as a relay."""
+    """Rates each sentence at its last token. Its plain LoRA starts as a *relay* of a probe's score to the top layer."""
 
     can_write, rater, objective = False, VerifierRater, SentenceObjective
     without_labels = (
@@ -52,12 +52,12 @@ class VerifierSpec(Spec):
     fixed_because = "A verifier writes nothing, and its adapter acts over the whole reply"
 
     def levels(self, encoder: ChatEncoder) -> LevelTree:
-        """With no cue."""
+        """The tokens of the prompt's scale, read straight after each sentence with no `Confidence:` cue."""
         return SentenceLevels(encoder, get_scale(self.prompt.scale))
 
     @classmethod
     def learning_rate(cls, args: Any, stack: Sequence[Any] = (), probes: dict[str, Any] | None = None) -> float:
-        """Ten times as high with a relay, since only the top layer is then trained."""
+        """The default learning rate: 1e-2 with a relay, since only the top layer is then trained, or else 1e-3."""
         if probes and (missing := missing_step(stack, probes)):
             logger.warning(f"Warning: this verifier will learn less well. {missing}.")
         can_relay = probes is None or has_relay(stack, probes)
@@ -72,7 +72,7 @@ class VerifierSpec(Spec):
             logger.warning(f"Warning: {found}. The verifier has only the labels and its own knowledge to go by.")
 
     def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
-        """With cut sources and edited sentences. Beside real labels, they are fewer and count for little."""
+        """Synthetic rows with cut sources and edited sentences. Beside real labels, they are fewer and weigh little."""
         if all(record["correct"] is None for record in records):
             return made_up_rows(records, self.prompt, _MORE_WITHOUT_LABELS * share)
         return [
@@ -80,15 +80,15 @@ class VerifierSpec(Spec):
         ]
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
-        """The reply as it was logged, and its sentences."""
+        """The tokens of the reply as it was logged, and a part for each of its sentences."""
         return encode_sentences(record, levels.encoder)
 
     def teach(self, study: Study) -> list[RowTargets]:
-        """From a probe on each sentence."""
+        """Each row's targets, from a teacher that probes the hidden states of each sentence."""
         return sentence_targets(study)
 
     def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
-        """As a relay. Its probes stay quiet on a sample of the reply's other tokens, one for each sentence."""
+        """Start the adapter as a relay. Its probes are *quiet*, near zero, on one other sampled token per sentence."""
         position_types = ["root", "later", "later"][: len(study.levels.forks)]
         at_ends, on_means = [], []
         for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
@@ -107,7 +107,7 @@ class VerifierSpec(Spec):
     def calibrate(
         self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
     ) -> ReplyCalibration:
-        """On each sentence's level and what the source lacks of it."""
+        """Fit `calibrated` on each sentence's confidence level and on how much of it the source lacks."""
         return fit_sentence_calibration(rows, targets, rate, levels.encoder)
 
 
@@ -134,7 +134,7 @@ class SentenceLevels(LevelTree):
         self.cue = []
 
     def read(self, logits: Tensor) -> Levels:
-        """A reply is right if all its sentences are, and is no surer than the worst of them."""
+        """One row's levels. The reply's is the product of its sentences', and is stated no higher than the lowest."""
         found = super().read(logits)
         found["mean"][0] = whole = math.prod(found["mean"][1:], start=1.0)
         found["stated"][0] = min([self.scale.values[self.scale.nearest(whole)], *found["stated"][1:]])

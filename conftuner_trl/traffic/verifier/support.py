@@ -16,7 +16,7 @@ _LONGEST_PIECE, _CLAUSE = 400, re.compile(r".{40,}?[,;] |.+", re.S)
 # A piece that this share of the conversations have is an instruction.
 _INSTRUCTION_SHARE, _FEWEST_ALIKE = 0.3, 3
 _FEWEST_SOURCE_WORDS = 8
-# What they share is a document if it is longer than this, and gives the usual reply this much support.
+# Text that conversations share is a document if it has more words than this, and gives the usual reply this support.
 _LONGEST_INSTRUCTION, _DRAWN_ON = 60, 0.3
 
 
@@ -69,7 +69,7 @@ class Sources:
         return median(sizes or [0]) < _FEWEST_SOURCE_WORDS
 
     def rarity(self, word: str) -> float:
-        """Its inverse document frequency. Common words weigh little in any language."""
+        """The word's inverse document frequency, by which common words weigh little in any language."""
         return math.log((self._sentences + 2) / (self.counts[word] + 1))
 
     def support(self, sentence: str, known: set[str]) -> float:
@@ -79,7 +79,7 @@ class Sources:
 
 
 def _is_question(piece: Piece, pieces: Sequence[Piece], messages: Sequence[Message]) -> bool:
-    """Whether it is the user's last sentence, and either asks something or is all that they said."""
+    """Whether the piece is the user's last sentence, and either asks something or is all that they said."""
     asked = [other for other in pieces if messages[other.turn]["role"] == "user"]
     if not asked or piece is not asked[-1]:
         return False

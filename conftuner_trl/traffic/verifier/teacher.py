@@ -22,7 +22,7 @@ from conftuner_trl.traffic.verifier.calibration import FIRST_GUESS, ROUNDS, expe
 
 
 def sentence_targets(study: Study) -> list[RowTargets]:
-    """One teacher, for sentences. Its estimate for a reply is the product of theirs."""
+    """Each row's targets, from one teacher for all sentences. A reply's estimate is the product of its sentences'."""
     rows, counts = study.rows, [len(row.parts) for row in study.rows]
     if not any(row.parts and row.correct is not None for row in rows):
         raise ConfTunerError("Every labelled reply is empty, so there is no sentence to learn from.")
@@ -67,7 +67,7 @@ def _sentence_states(
 def fit_sentence_teacher(
     hidden: Tensor, overlap: Array, labels: Array, reply_of: Array, correct: Array, groups: Tensor, weights: Array
 ) -> Estimates:
-    """The same for sentences, from a probe alone, so that `calibrated` can tell what word overlap adds to it.
+    """Estimate each sentence's chance of being right by a probe alone, so `calibrated` can weigh word overlap apart.
 
     `probe` is out of fold. `teacher` is from the fit on all rows, since an adapter learns best what is one function of
     the states. Where a reply is wrong and has no spans, its blame is shared out by expectation-maximisation, on the

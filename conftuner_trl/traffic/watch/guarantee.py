@@ -19,7 +19,7 @@ _MOST_QUESTIONS = 10**9
 
 @dataclass(frozen=True)
 class Threshold:
-    """`coverage` is the share of graded answers accepted, and `error` the share of those that were wrong."""
+    """A threshold, if any was found. `coverage` is the share of replies accepted, and `error` their error rate."""
 
     threshold: float | None
     coverage: float

@@ -33,7 +33,7 @@ _HEADINGS = {
 def monitor(
     model: str, file: str, columns: Columns, last: int | None = None, base_model: str | None = None
 ) -> dict[str, Any]:
-    """`judge`, for a run's folder and a log."""
+    """Check a log against the threshold and the drift baseline in a run's folder. Returns what `judge` does."""
     check_count("last", last)
     folder = Path(model)
     if not (folder / "conftuner.json").is_file():
@@ -65,13 +65,13 @@ def monitor(
 def judge(
     records: Sequence[Record], column: str, promise: Mapping[str, Any] | None, reference: Traffic
 ) -> dict[str, Any]:
-    """The `status`, which is one of `EXIT_STATUS`, the figures behind that, and an `explanation`.
+    """Check the promised error rate and drift. Returns a `status` of `EXIT_STATUS`, figures and an `explanation`.
 
     Args:
         records: rated replies in the order that they were given, of which some may be labelled.
         column: the rating that is deployed.
         promise: the saved threshold's fields, if there is one.
-        reference: what such replies were like when the rater was measured.
+        reference: the drift baseline: what such replies were like when the rater was measured.
     """
     status, found, said = _check_promise(records, column, promise)
     now = Traffic.of(records)

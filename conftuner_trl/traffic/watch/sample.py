@@ -65,7 +65,7 @@ def check_count(flag: str, value: int | None) -> None:
 
 
 def _to_label(record: Record, draw: str) -> dict[str, Any]:
-    """What a person reads comes first. The ratings, which could sway them, come after the whole conversation."""
+    """A record as a row to label: question and reply first, and ratings, which could sway a labeller, later."""
     row = plain_row(without(record, "volunteered"))
     first = {"id": row["id"], "question": record["question"], "response": record["response"], "correct": None}
     first |= {"wrong_spans": None, "audit": True, "draw": draw}

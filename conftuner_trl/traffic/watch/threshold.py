@@ -13,7 +13,7 @@ from conftuner_trl.traffic.watch.guarantee import Threshold, find_threshold
 def choose_and_save(
     records: list[Record], model: str, column: str, max_error: float, probability: float, base_model: str | None = None
 ) -> Threshold:
-    """The records have their ratings under `confidence`. Nothing is stored if there is no threshold."""
+    """Choose a threshold on records rated under `confidence`, and save it in the model's folder if one is found."""
     if not (folder := Path(model)).is_dir():
         raise ConfTunerError(f"{model} is not a folder. Give the output_dir of a run.")
     read_metadata(model)
