@@ -37,7 +37,7 @@ def main() -> None:
     for _ in range(args.load):
         subprocess.Popen([sys.executable, "-c", spin])
     for number in range(args.runs):
-        keys = settings | {"output_dir": f"{scratch}/{number}", "max_steps": 1, "p_true": False, "examples": "[]"}
+        keys = settings | {"output_dir": f"{scratch}/{number}", "max_steps": 1, "examples": "[]"}
         children = []
         for rank in range(2):
             children.append(os.fork())

@@ -46,7 +46,7 @@ def without_loading(work: Callable[[], Any]) -> float:
 def _recipe(name: str, folder: Path | None, scratch: str, flags: list[str]) -> Recipe:
     """With an empty cache. Without a folder of train.jsonl and test.jsonl, on the built-in questions."""
     train, test = (folder / "train.jsonl", folder / "test.jsonl") if folder else ("quickstart", "quickstart")
-    places = [f"--output_dir={scratch}/run", f"--cache_dir={tempfile.mkdtemp(dir=scratch)}", "--p_true=false"]
+    places = [f"--output_dir={scratch}/run", f"--cache_dir={tempfile.mkdtemp(dir=scratch)}"]
     return parse_recipe([name, f"--train_data={train}", f"--eval_data={test}", *places, *flags])
 
 

@@ -85,7 +85,7 @@ def main() -> None:
             name = f"{loss}, rate {rate:g}, {epochs} epochs"
             runs: list[Figures] = []
             keys = shared | terms | {"learning_rate": rate, "num_train_epochs": epochs}
-            flags = [*(f"--{key}={value}" for key, value in keys.items()), "--p_true=false", "--fit_calibrated=false"]
+            flags = [*(f"--{key}={value}" for key, value in keys.items()), "--fit_calibrated=false"]
             for seed in args.seeds if loss in args.repeated else args.seeds[:1]:
                 # data_seed fixes the rows' order as well as their choice, and the probes don't depend on the seed.
                 seeded = [f"--seed={seed}", *(["--shuffle_dataset=true"] if runs else [])]

@@ -38,7 +38,6 @@ SHARED: Keys = {
     "gradient_accumulation_steps": 1,
     "judge_model": None,
     "judge_url": None,
-    "p_true": False,
     "task_prompts": True,
     "drop_overlap": True,
     "max_new_tokens": 256,
@@ -157,7 +156,7 @@ def methods_tables(data: Path, output: Path, overrides: list[str]) -> str:
 def black_box_table(data: Path, output: Path) -> str:
     folder = output / "black-box"
     log = f"gsm8k:{data}/gsm8k/graded_solutions.jsonl"
-    keys = {"train_data": log, "max_train_samples": 500, "dtype": "bfloat16", "p_true": False}
+    keys = {"train_data": log, "max_train_samples": 500, "dtype": "bfloat16"}
     ((name, methods),) = run_script(parse_recipe(["black_box", *flags(keys | {"output_dir": folder})])).items()
     table = [
         [method, *(mean_with_interval(f, [records_of(folder, name, method)]) for f in (ece, auroc)), str(found["n"])]

@@ -64,20 +64,20 @@ def _traits(record: Record) -> dict[str, Any]:
     }
 
 
-def drifted(reference: Traffic, now: Traffic) -> dict[str, float]:
-    """The traits in which `now` differs from the drift baseline, `reference`, each with its distance from 0 to 1.
+def drifted(baseline: Traffic, now: Traffic) -> dict[str, float]:
+    """The traits in which `now` differs from the drift baseline, `baseline`, each with its distance from 0 to 1.
 
     Distributions are compared by Kolmogorov and Smirnov's test, with a group of related replies as one draw. A flood
     of one prompt is one such group, so it has a test of its own.
     """
     tests = {}
-    for name in (name for name in now.traits if reference.traits.get(name)):
-        distance = float(ks_2samp(reference.traits[name], now.traits[name], method="asymp").statistic)
-        then, since = (side.groups.get(name, len(side.traits[name])) for side in (reference, now))
+    for name in (name for name in now.traits if baseline.traits.get(name)):
+        distance = float(ks_2samp(baseline.traits[name], now.traits[name], method="asymp").statistic)
+        then, since = (side.groups.get(name, len(side.traits[name])) for side in (baseline, now))
         tests[name] = distance, kolmogorov(distance * (then * since / (then + since)) ** 0.5)
-    if sum(reference.commonest) and sum(now.commonest):
-        rise = now.commonest[0] / sum(now.commonest) - reference.commonest[0] / sum(reference.commonest)
-        tests[_FLOOD] = rise, fisher_exact([now.commonest, reference.commonest], "greater").pvalue
+    if sum(baseline.commonest) and sum(now.commonest):
+        rise = now.commonest[0] / sum(now.commonest) - baseline.commonest[0] / sum(baseline.commonest)
+        tests[_FLOOD] = rise, fisher_exact([now.commonest, baseline.commonest], "greater").pvalue
     return {
         name: round(distance, 3)
         for name, (distance, chance) in tests.items()

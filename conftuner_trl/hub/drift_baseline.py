@@ -13,9 +13,9 @@ FILE_NAME = "reference.json"
 FORMAT_VERSION = 2
 
 
-def write_drift_baseline(folder: Path, reference: Traffic) -> None:
+def write_drift_baseline(folder: Path, baseline: Traffic) -> None:
     """Write the file into a model's folder. The ratings in it must be of rows that the model was not trained on."""
-    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION} | asdict(reference))
+    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION} | asdict(baseline))
 
 
 def read_drift_baseline(folder: Path) -> Traffic:

@@ -98,8 +98,8 @@ def export_merged(
         found = {"dtype": dtype} | shift(before, rated_by(whole, before), replies_of(whole, "Merged"))
         write_json(scratch / "export.json", found)
         write_fitted_rows(scratch, stored)
-        if (reference := read_drift_baseline(stored)).traits:
-            write_drift_baseline(scratch, reference)
+        if (baseline := read_drift_baseline(stored)).traits:
+            write_drift_baseline(scratch, baseline)
         if threshold:
             save_threshold(str(scratch), threshold)
         write_card(scratch, scratch, str(output))

@@ -110,8 +110,8 @@ def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:
     field they are those at its value's last token, at the end of its cue, and the mean over that cue.
     """
     count, offset = len(row.answer_ids), len(row.prompt_ids) - 1
-    slots = [torch.cat([hidden[count - 1], hidden[count], hidden[1 : count + 1].mean(0)])]
-    for field, slot in zip(row.parts, layout.confidences[1:], strict=True):
-        cue = hidden[slot[()] - offset - len(field.cue_ids) + 1 : slot[()] - offset + 1]
-        slots.append(torch.cat([hidden[field.stop], cue[-1], cue.mean(0)]))
-    return torch.stack(slots)
+    states = [torch.cat([hidden[count - 1], hidden[count], hidden[1 : count + 1].mean(0)])]
+    for field, nodes in zip(row.parts, layout.confidences[1:], strict=True):
+        cue = hidden[nodes[()] - offset - len(field.cue_ids) + 1 : nodes[()] - offset + 1]
+        states.append(torch.cat([hidden[field.stop], cue[-1], cue.mean(0)]))
+    return torch.stack(states)

@@ -41,7 +41,7 @@ class _Regression:
         places: for each position type, its indices among the marked positions.
         mean: [positions, size] E[x].
         with_score: [positions, size] E[score * x].
-        by_kind: [size, size] E[x x'], summed over the positions of each type.
+        by_type: [size, size] E[x x'], summed over the positions of each type.
         marked: [size, size] E[x x'], averaged over all marked positions.
         answer: [size, size] E[x x'], summed over the answer's tokens and divided by the number of marked positions.
         prefix: [tokens, size] x along the prefix that all prompts share.
@@ -50,7 +50,7 @@ class _Regression:
     places: dict[str, list[int]]
     mean: Tensor
     with_score: Tensor
-    by_kind: dict[str, Tensor]
+    by_type: dict[str, Tensor]
     marked: Tensor
     answer: Tensor
     prefix: Tensor
@@ -77,7 +77,7 @@ class _Regression:
             for position_types in _PROBES
         ):
             if places := [place for position_type in position_types for place in self.places[position_type]]:
-                own = torch.stack([self.by_kind[position_type] for position_type in position_types]).sum(0) / len(
+                own = torch.stack([self.by_type[position_type] for position_type in position_types]).sum(0) / len(
                     places
                 )
                 factor = self._cholesky(own + _ELSEWHERE * self.marked + _PROBE_QUIET * self.quiet + constants)
@@ -170,7 +170,7 @@ class Moments:
         # The regressions need float64, which Apple's GPUs lack.
         device = self.prefix.device if self.prefix.is_cuda else torch.device("cpu")
         moments = {name: reduce(self.sums.pop(name), "sum").to(device) / count for name in list(self.sums)}
-        by_kind, positions = (
+        by_type, positions = (
             {position_type: moments[position_type] for position_type in self.places},
             len(moments["mean"]),
         )
@@ -178,8 +178,8 @@ class Moments:
             self.places,
             moments["mean"],
             moments["with score"],
-            by_kind,
-            torch.stack(list(by_kind.values())).sum(0) / positions,
+            by_type,
+            torch.stack(list(by_type.values())).sum(0) / positions,
             moments["answer"] / positions,
             self.prefix.to(device),
         )

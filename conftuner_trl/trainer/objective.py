@@ -64,7 +64,7 @@ class Objective:
         Args:
             logits: [kept, vocabulary], at each row's `LossPositions.keep()` in turn.
             positions: one for each row.
-            correct: [confidences] labels: each row's own and then its parts'. NaN where only the teacher has an estimate.
+            correct: [confidences] labels: each row's own and then its parts'. NaN where only the teacher estimates.
             targets: one for each row. None, as in evaluation, leaves out the terms that need them.
         """
         weights, rows = self.weights, len(positions)

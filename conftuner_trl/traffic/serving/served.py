@@ -176,14 +176,14 @@ class ServedModel:
             start = [*row.prompt_ids, *row.answer_ids, *levels.cue]
             prompts = [[*start[:read], *cue] for read, cue in confidence_prompts(row, levels)]
             # A verifier's rating of the whole comes from its sentences'.
-            slots = [[[0.0] * levels.width] * len(levels.forks)] * levels.first_stated
-            prompts = prompts[len(slots) :]
+            confidences = [[[0.0] * levels.width] * len(levels.forks)] * levels.first_stated
+            prompts = prompts[len(confidences) :]
             with self.engine.rating_turn:  # one by one, each goes on from the engine's cache of the last
                 if self._may_have_rated_part_of(row):
                     self.repeatable().choice_logits(prompts[0], levels.children[()])
                 for batch in [prompts] if self.engine.takes_batches else ([prompt] for prompt in prompts):
-                    slots += self._forks(batch, levels)
-            found.append(levels.read(torch.tensor(slots)))
+                    confidences += self._forks(batch, levels)
+            found.append(levels.read(torch.tensor(confidences)))
         return found
 
     def _may_have_rated_part_of(self, row: LabelledRow) -> bool:

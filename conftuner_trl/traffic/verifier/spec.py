@@ -114,14 +114,14 @@ class VerifierSpec(Spec):
 def encode_sentences(record: Mapping[str, Any], encoder: ChatEncoder) -> EncodedReply:
     """The reply as it was logged, with a part for each of its sentences."""
     response = record["response"] or ""
-    opening = encoder.reply([], "")  # which closes any thought that the prompt opens
+    closed_thought = encoder.reply([], "")  # which closes any thought that the prompt opens
     (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
     parts = []
     for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
         # The tokens that share a character's bytes all start where it does.
         first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
-        parts.append(Part("", (), len(opening) + first, len(opening) + bisect_left(starts, end), grade))
-    return (*opening, *tokens, encoder.tokenizer.eos_token_id), parts
+        parts.append(Part("", (), len(closed_thought) + first, len(closed_thought) + bisect_left(starts, end), grade))
+    return (*closed_thought, *tokens, encoder.tokenizer.eos_token_id), parts
 
 
 class SentenceLevels(LevelTree):

@@ -63,7 +63,7 @@ def monitor(
 
 
 def judge(
-    records: Sequence[Record], column: str, promise: Mapping[str, Any] | None, reference: Traffic
+    records: Sequence[Record], column: str, promise: Mapping[str, Any] | None, baseline: Traffic
 ) -> dict[str, Any]:
     """Check the promised error rate and drift. Returns a `status` of `EXIT_STATUS`, figures and an `explanation`.
 
@@ -76,7 +76,7 @@ def judge(
     status, found, said = _check_promise(records, column, promise)
     now = Traffic.of(records)
     other = "confidence" if column == "calibrated" else "calibrated"
-    if drift := drifted(reference, replace(now, traits={k: v for k, v in now.traits.items() if k != other})):
+    if drift := drifted(baseline, replace(now, traits={k: v for k, v in now.traits.items() if k != other})):
         names = " and ".join("the ratings" if name == column else name for name in drift)
         said.append(
             f"Drift: these {len(records)} replies differ from those that the rater was measured on, in {names}."
@@ -84,7 +84,7 @@ def judge(
     else:
         said.append(
             f"No drift is seen in {len(records)} replies."
-            if reference.traits
+            if baseline.traits
             else "The folder has nothing to judge drift by."
         )
     status = "alarm" if drift else status
