@@ -1,4 +1,4 @@
-"""Run the `rater` recipe on each application in a folder, and print the tables of docs/results.md.
+"""Run the `rater` recipe on each application in a folder, and print the figures of docs/results.md.
 
 Each application is a subfolder with train.jsonl and test.jsonl. A run that has finished is only read. Other arguments,
 such as `--max_train_samples 150`, are passed on to each run.

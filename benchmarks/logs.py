@@ -1,4 +1,4 @@
-"""Run the `verifier` recipe on each log in a folder, and print the tables of docs/results.md.
+"""Run the `verifier` recipe on each log in a folder, and print the figures of docs/traffic/results.md.
 
 Each log is a subfolder with train.jsonl, validation.jsonl and test.jsonl. A run that has finished is only read. Other
 arguments, such as `--max_train_samples 150`, are passed on to each run.

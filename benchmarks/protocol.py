@@ -1,4 +1,4 @@
-"""Print the table of docs/results.md for a finished run: each method on each set, with 95% bootstrap intervals."""
+"""Print the figures of docs/results.md for a finished run: each method on each set, with 95% bootstrap intervals."""
 
 import argparse
 from pathlib import Path

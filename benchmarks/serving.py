@@ -1,4 +1,4 @@
-"""Measure a running `conftuner serve`. docs/results.md has the figures.
+"""Measure a running `conftuner serve`. docs/traffic/results.md has the figures.
 
 agreement URL RATED      compare its replies and ratings with those in a file that `conftuner predict` wrote and graded
 load URL FILE PID        send many requests at once, some malformed or dropped, and watch that process's memory

@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/baselines/ensemble.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
-# Nothing is trained: train_data only fits `constant` and `logprob`. docs/paper.md lists the deviations.
+# Nothing is trained: train_data only fits `constant` and `logprob`. docs/paper/guide.md lists the deviations.
 method: ensemble
 
 # Model

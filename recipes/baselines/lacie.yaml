@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/baselines/lacie.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
-# The published sizes. docs/paper.md lists the deviations.
+# The published sizes. docs/paper/guide.md lists the deviations.
 method: lacie
 
 # Model

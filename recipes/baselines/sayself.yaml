@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/baselines/sayself.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
-# It needs the `baselines` extra. docs/paper.md lists the deviations.
+# It needs the `baselines` extra. docs/paper/guide.md lists the deviations.
 method: sayself
 
 # Model

@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/paper/llama.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
-# The published settings. docs/paper.md lists where a run differs from the paper's.
+# The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 
 # Model
 model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

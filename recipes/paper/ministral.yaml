@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/paper/ministral.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
-# The published settings. docs/paper.md lists where a run differs from the paper's.
+# The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 
 # Model
 model_name_or_path: mistralai/Ministral-8B-Instruct-2410

@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/paper/qwen.yaml
 # Hardware: one GPU with 40 GB, by estimate. Not run at full size.
 # Licence: Apache-2.0. Not gated.
-# The published settings. docs/paper.md lists where a run differs from the paper's.
+# The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 
 # Model
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
