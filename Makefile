@@ -29,7 +29,7 @@ test: lint .venv/vocabularies
 
 # The tests and benchmarks that need a CUDA card. They download nothing, and each part is stopped if it overruns.
 gpu: .venv/installed-for-tests
-	timeout 240 $(BIN)/pytest -q tests/engine tests/workflows/test_launch.py -k 'cuda or on_gpus'
+	timeout 240 $(BIN)/pytest -q tests/engine tests/run/test_launch.py -k 'cuda or on_gpus'
 	timeout 150 $(BIN)/python benchmarks/long_rows.py --device cuda
 	timeout 200 $(BIN)/python benchmarks/speed.py --device cuda --only step answering --batch_sizes 64 --job_rows 0
 

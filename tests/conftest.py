@@ -29,6 +29,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from conftuner_trl import grading
 from conftuner_trl.evaluation import diagnosis, figures, report
+from conftuner_trl.models.chat import Completion
+from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import is_cut_short
 
@@ -225,3 +227,20 @@ def real_tokenizer(family):
     ranks = [entry["token_bytes"] for entry in tekken["vocab"][:size]]
     special, pattern = ["<s>", "</s>", "[INST]", "[/INST]"], tekken["config"]["pattern"]
     return _from_ranks(ranks, special, MISTRAL_TEMPLATE, pattern, bos_token="<s>", eos_token="</s>")
+
+
+@pytest.fixture
+def scripted(monkeypatch, tokenizer, tmp_path):
+    """Questions 0 to 3 accept "yes". Local models reply from a list, and from a second one when asked to revise."""
+
+    def script(first, second=()):
+        def chat(self, conversations, *_):
+            asked = [messages[-1]["content"] for messages in conversations]
+            texts = [(second if "unsure" in text else first)[int(text[-2])] for text in asked]
+            return [Completion(text, None, tokenizer.encode(text), [-1.0] * 99) for text in texts]
+
+        monkeypatch.setattr(LocalModel, "chat", chat)
+        file = write_jsonl(tmp_path / "new.jsonl", [{"question": f"Is it {i}?", "answer": "yes"} for i in range(4)])
+        return ["--eval_data", file, "--grader", "yesno", "--output_dir", str(tmp_path / "out")]
+
+    return script

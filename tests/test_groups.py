@@ -2,13 +2,11 @@
 
 import random
 
-import numpy as np
 import pytest
 
 from conftuner_trl.data.splits import overlap, split_by_question
 from conftuner_trl.evaluation.comparison import compare
 from conftuner_trl.groups import group_numbers
-from conftuner_trl.traffic.watch.evidence import effective_size
 
 PROMPT = [{"role": "system", "content": "Keep to the rules of the house. " * 20}]
 EXAMPLE = [{"role": "user", "content": "Example?"}, {"role": "assistant", "content": "Like so."}]
@@ -61,7 +59,7 @@ def test_another_system_prompt_makes_another_question_and_a_named_group_wins():
     assert group_numbers([row | {"row_group": name} for row, name in zip(rows, "abab", strict=True)]) == [0, 1, 0, 1]
 
 
-def test_bounds_and_intervals_count_a_chat_once():
+def test_intervals_count_a_chat_once():
     rng, chats = random.Random(0), [turns_of(chat, 10, opening=[]) for chat in range(20)]
     rated = [
         [row | drawn for row in rows]
@@ -69,6 +67,6 @@ def test_bounds_and_intervals_count_a_chat_once():
         for drawn in [{"confidence": rng.random(), "correct": rng.random() < 0.5}]
     ]
     every, first = [row for rows in rated for row in rows], [rows[0] for rows in rated]
-    assert effective_size(np.zeros(200), np.array(group_numbers(every))) == 20
+    assert len(set(group_numbers(every))) == 20
     gaps = [compare(rows, [row | {"confidence": 0.5} for row in rows])["auroc"] for rows in (every, first)]
     assert vars(gaps[0]) == pytest.approx(vars(gaps[1]))

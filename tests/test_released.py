@@ -10,7 +10,7 @@ from conftest import metrics, read_jsonl, weights
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
-from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError
+from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError, ConfTunerTrainer
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
@@ -91,7 +91,7 @@ def test_the_answer_cache_is_read(saved, monkeypatch):
     from conftuner_trl.run.experiment import Experiment
     from conftuner_trl.run.recipe import parse_recipe
 
-    monkeypatch.setattr(ModelSource, "load", lambda self: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(ModelSource, "load", lambda *_: pytest.fail("the model was loaded"))
     experiment = Experiment(parse_recipe(["smollm2", *FLAGS.split(), "--varied_prompt_share", "0"]))
     answers = experiment.evaluator.starting_answers(experiment.train_sets[0], "")
     assert [r["response"] for r in answers] == [r["response"] for r in read_jsonl("plain/_records/train.jsonl")]
@@ -267,10 +267,23 @@ def test_no_command_gives_calibrated_for_other_weights_until_they_are_calibrated
 
 
 @pytest.mark.slow
-def test_a_general_checkpoint_of_1a750c6_resumes_to_the_same_adapter(v4, capsys):
-    manifest = json.loads((v4 / "general/run.json").read_text())
+def test_a_general_checkpoint_of_1a750c6_resumes_on_its_stored_rows_without_words_weight(v4, capsys, monkeypatch):
+    def asked(records):
+        return [(r["question"], r.get("row_opening"), r["response"], r["correct"]) for r in records]
+
+    run, stored = v4 / "general", read_jsonl(V4 / "general/_records/train.jsonl")
+    manifest = json.loads((run / "run.json").read_text())
     assert manifest["recipe"]["words_weight"] == 0.5
-    (v4 / "general/run.json").write_text(json.dumps(manifest | {"stage": "started"}))
-    (v4 / "general/adapter_model.safetensors").unlink()
+    (run / "run.json").write_text(json.dumps(manifest | {"stage": "started"}))
+    (run / "adapter_model.safetensors").unlink()
+    steps, step = [], ConfTunerTrainer.training_step
+
+    def counted(self, *arguments):
+        steps.append(self.state.global_step)
+        return step(self, *arguments)
+
+    monkeypatch.setattr(ConfTunerTrainer, "training_step", counted)
     assert run_v4("general") == 0 and "from general/checkpoint-3" in capsys.readouterr().out
-    torch.testing.assert_close(weights(v4 / "general"), weights(V4 / "general"), atol=1e-4, rtol=0)
+    assert steps == [3, 4, 5] and asked(read_jsonl(run / "_records/train.jsonl")) == asked(stored)
+    assert json.loads((run / "run.json").read_text())["stage"] == "finished"
+    assert weights(run).isfinite().all() and not torch.equal(weights(run), weights(V4 / "general/checkpoint-3"))

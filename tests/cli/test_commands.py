@@ -1,14 +1,25 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from conftest import read_jsonl, rows, write_jsonl
 from hatchling.builders.wheel import WheelBuilder
 
+from conftuner_trl.bundled import bundled
 from conftuner_trl.cli import main
+
+JOBS = {
+    "Train a model": ["run", "recipes", "configs", "evaluate"],
+    "Use and ship it": ["ask", "predict", "calibrate", "export", "push"],
+    "Check a file of replies": ["grade", "score", "report"],
+    "Rate live traffic": ["prepare", "serve", "sample", "threshold", "monitor"],
+    "Reproduce the paper": ["self-correct", "cascade", "tables"],
+}
 
 
 def test_grade_then_score(tmp_path, capsys):
@@ -16,7 +27,13 @@ def test_grade_then_score(tmp_path, capsys):
     graded = str(tmp_path / "graded.jsonl")
     assert main(["grade", write_jsonl(tmp_path / "log.jsonl", log), "--grader", "number", "--output", graded]) == 0
     assert [record["correct"] for record in read_jsonl(graded)] == [True, False, True, False, None]
-    assert read_jsonl(graded)[0] == log[0] | {"id": 0, "answer": "1", "confidence": 0.9, "correct": True}
+    assert read_jsonl(graded)[0] == log[0] | {
+        "id": 0,
+        "answer": "1",
+        "graded_answer": "1",
+        "confidence": 0.9,
+        "correct": True,
+    }
     again = str(tmp_path / "again.jsonl")
     assert main(["grade", graded, "--grader", "number", "--output", again]) == 0
     assert read_jsonl(again) == read_jsonl(graded)
@@ -48,5 +65,37 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
         done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "site", capture_output=True, text=True)
         assert done.stdout.startswith(str(tmp_path)) and expected in done.stdout
     assert all(
-        (tmp_path / "site/conftuner_trl/artifacts/templates" / name).exists() for name in ("card.md", "report.html")
+        (tmp_path / "site/conftuner_trl" / name).exists()
+        for name in ("hub/templates/card.md", "evaluation/templates/report.html", "recipes/run.py")
     )
+
+
+def printed_by(words, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(words)
+    assert stop.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_version(capsys):
+    assert printed_by(["--version"], capsys) == f"conftuner-trl {version('conftuner-trl')}\n"
+
+
+def test_help_groups_the_commands_by_job(capsys):
+    sections = dict(re.findall(r"(?m)^([A-Z].*):\n((?:  .*\n)+)", printed_by(["--help"], capsys)))
+    assert {job: re.findall(r"(?m)^  (\S+) +\S", lines) for job, lines in sections.items()} == JOBS
+
+
+@pytest.mark.parametrize("command", [command for commands in JOBS.values() for command in commands])
+def test_every_command_has_its_own_help(command, capsys):
+    assert printed_by([command, "--help"], capsys).startswith(f"usage: conftuner {command} ")
+
+
+@pytest.mark.parametrize(("command", "folder"), [("recipes", "recipes"), ("configs", "accelerate_configs")])
+def test_each_bundled_file_is_listed_with_its_purpose(command, folder, capsys):
+    assert main([command]) == 0
+    purposes = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert list(purposes) == list(bundled(folder)) and len(set(purposes.values())) == len(purposes)
+    for name, path in bundled(folder).items():
+        assert path.read_text().startswith(f"# {purposes[name]}\n")
+        assert not purposes[name].startswith(("accelerate launch", "Hardware", "Licence"))

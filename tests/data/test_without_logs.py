@@ -71,4 +71,4 @@ def test_plain_data_needs_no_reader_of_logs(tmp_path):
     shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("traffic", "__pycache__"))
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "sharegpt.jsonl" in done.stdout and "traffic/, which reads logs, is missing" in done.stdout
+    assert "sharegpt.jsonl" in done.stdout and "needs conftuner_trl/traffic/, which is missing" in done.stdout

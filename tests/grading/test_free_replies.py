@@ -101,6 +101,11 @@ def test_a_name_with_digits_is_no_maths(name):
     assert graded(f"I believe that would be {name}, of course.", name, "another name")["correct"] is True
 
 
+def test_a_range_is_stated_together_and_in_order():
+    replies = ("From 2 to 4 of them.", "It ended 4-2.", "1. red apples\n2. ripe pears\n3. sour plums\n4. figs")
+    assert [graded(reply, "2-4")["correct"] for reply in replies] == [True, False, False]
+
+
 UNCLEAR = [
     ({"response": "Whales breathe air, as all mammals do.", "references": ["yes"]}, " Yes", " No"),
     ({"response": "The 6 crates hold 48 jars.", "references": ["48"]}, " 48.", " 6."),

@@ -21,6 +21,7 @@ from conftuner_trl.grading.judge import Judge
 from conftuner_trl.models.chat import Completion, Role, Sampling
 from conftuner_trl.models.endpoint import Endpoint
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.paper import implicit
 from conftuner_trl.run.recipe import parse_recipe
 
 KEY = "sk-test-0123456789"
@@ -132,7 +133,7 @@ def test_an_endpoint_that_stays_down_is_not_asked_everything():
     ],
 )
 def test_what_a_judge_is_taken_to_say(text, verdict, rating):
-    assert [judge._read(Completion(text), pattern)[0] for pattern in (judge._VERDICT, judge._RATING)] == [
+    assert [judge._read(Completion(text), pattern)[0] for pattern in (judge._VERDICT, implicit._RATING)] == [
         verdict,
         rating,
     ]

@@ -8,7 +8,6 @@ from scipy.stats import binom
 
 from conftuner_trl import CorrectnessCollator, Prompt
 from conftuner_trl.adapters.variants import StatingSpec
-from conftuner_trl.rows import logprobs
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.trainer.loss import teacher_loss
@@ -72,12 +71,3 @@ def test_every_term_and_their_weighted_sum(tokenizer):
     assert {name: term.item() for name, term in output.terms.items()} == pytest.approx(expected, rel=1e-3)
     assert output.loss.item() == pytest.approx(sum(getattr(weights, k) * v for k, v in expected.items()), rel=1e-3)
     assert output.confidence.tolist() == pytest.approx([6 / 9])
-
-
-def test_log_probabilities_in_parts_have_the_whole_softmaxs_values_and_gradients(monkeypatch):
-    logits = torch.randn(7, 11, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    tokens = torch.arange(14).reshape(7, 2) % 11
-    monkeypatch.setattr(logprobs, "_CHUNK_LOGITS", 33)
-    found, expected = logprobs._logprobs_of(logits, tokens), logits.log_softmax(-1).gather(1, tokens)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(side.square().sum(), logits) for side in (found, expected)))

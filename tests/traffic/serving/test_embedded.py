@@ -18,13 +18,15 @@ from servers import free_port
 
 from conftuner_trl import ConfidentModel, ConfTunerError
 from conftuner_trl.cli import main
-from conftuner_trl.engine import budgets, decoding
+from conftuner_trl.engine import budgets
 from conftuner_trl.engine.packing import Packed
 from conftuner_trl.engine.slots import SlotCache
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.traffic.serving import worker
 from conftuner_trl.traffic.serving.reply_log import ReplyLog
 from conftuner_trl.traffic.serving.tool_calls import split_tool_calls
+
+LITTLE_ROOM = 150_000
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +52,8 @@ def test_concurrent_clients_get_what_predict_gives(run, path, monkeypatch):
     monkeypatch.setattr(SlotCache, "step", lambda self, m, tokens: sizes.append(len(tokens)) or step(self, m, tokens))
     if path == "little room":
         monkeypatch.setattr(budgets, "CACHED_TOKENS", 200)
-        monkeypatch.setattr(decoding, "_GROWTH", 2)
-        model.local.reuse.store.budget = 150_000
+        monkeypatch.setattr(worker, "_GROWTH", 2)
+        model.local.reuse.store.budget = LITTLE_ROOM
     if path == "padded":
         monkeypatch.setattr(worker, "enable_layouts", lambda _: False)
 
@@ -59,7 +61,9 @@ def test_concurrent_clients_get_what_predict_gives(run, path, monkeypatch):
         for (text, rating), row in zip(pool.map(partial(text_and_rating, client), range(24)), expected, strict=True):
             assert_same(text, rating, row)
     assert path == "padded" or max(sizes) > 1
-    assert 0 <= model.local.reuse.store.used <= model.local.reuse.store.budget
+    if path != "padded":  # these requests need more than the little room, so there the store has dropped some
+        used = model.local.reuse.store.used
+        assert used > 0 and (used <= LITTLE_ROOM) == (path == "little room")
 
 
 def test_the_rating_reads_only_the_cue(client, run, monkeypatch):

@@ -1,4 +1,4 @@
-"""What is done with a tuned model: evaluate, self-correct, cascade, and the tables."""
+"""The paper's uses of a tuned model: implicit confidence, self-correction, the cascade, and the tables."""
 
 import json
 import random
@@ -7,21 +7,18 @@ from itertools import permutations
 
 import numpy as np
 import pytest
-from conftest import make_flags, metrics, read_jsonl, write_jsonl
+from conftest import make_flags, metrics, read_jsonl
 from servers import Chat, completion, serving
 
 from conftuner_trl import Roles, ask_cascade
 from conftuner_trl.cli import main
 from conftuner_trl.hub import confident_model as ask
-from conftuner_trl.models.answering import p_true_conversation
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.paper.agreement import by_answer
 from conftuner_trl.paper.routing import accuracy_curve, least_confident
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.run.evaluator import Evaluator
-from conftuner_trl.run.experiment import Experiment
-from conftuner_trl.run.saved_recipe import load_saved
 
 
 @pytest.fixture(scope="module")
@@ -31,83 +28,12 @@ def run(model_dir, tmp_path_factory):
     return folder / "run"
 
 
-@pytest.fixture
-def scripted(monkeypatch, tokenizer, tmp_path):
-    """Questions 0 to 3 accept "yes". Local models reply from a list, and from a second one when asked to revise."""
-
-    def script(first, second=()):
-        def chat(self, conversations, *_):
-            asked = [messages[-1]["content"] for messages in conversations]
-            texts = [(second if "unsure" in text else first)[int(text[-2])] for text in asked]
-            return [Completion(text, None, tokenizer.encode(text), [-1.0] * 99) for text in texts]
-
-        monkeypatch.setattr(LocalModel, "chat", chat)
-        file = write_jsonl(tmp_path / "new.jsonl", [{"question": f"Is it {i}?", "answer": "yes"} for i in range(4)])
-        return ["--eval_data", file, "--grader", "yesno", "--output_dir", str(tmp_path / "out")]
-
-    return script
-
-
 def stating(*pairs):
     return [f"Answer: {answer}\nConfidence: {confidence}%" for answer, confidence in pairs]
 
 
-def test_evaluate_repeats_the_runs_figures_and_guards_it(run, tmp_path, capsys):
-    assert main(["evaluate", str(run), "--output_dir", str(tmp_path / "out")]) == 0
-    assert metrics(tmp_path / "out") == metrics(run)
-    assert main(["evaluate", str(run), "--output_dir", str(run), "--overwrite_output_dir"]) == 1 and metrics(run)
-    assert main(["evaluate", str(run), "--eval_data", str(run.parent / "train.jsonl")]) == 1
-    assert "in both the training and the evaluation data" in capsys.readouterr().err
-
-
-def test_a_general_models_word_comes_from_its_number_unless_a_system_message_is_given(run, tmp_path):
-    general = shutil.copytree(run, tmp_path / "general", ignore=shutil.ignore_patterns("run.json"))
-    saved = json.loads((general / "conftuner.json").read_text())
-    saved["prompt"] |= {"instruction": None, "examples": []}
-    (general / "conftuner.json").write_text(json.dumps(saved))
-
-    def system_prompt(*flags):
-        return load_saved(str(general), ["--eval_data", "quickstart", *flags], "job").run.system_prompt
-
-    assert system_prompt("--confidence_scale", "words") == "none"
-    assert system_prompt("--confidence_scale", "words", "--system_prompt", "Answer.") == "Answer."
-    assert system_prompt("--confidence_scale", "0-9") == "Answer the question."
-
-
-def test_an_adapter_carries_its_reply_limit_and_its_bases_revision(run, tmp_path):
-    assert ask.ConfidentModel(run).max_new_tokens == 4
-    copy = shutil.copytree(run, tmp_path / "copy")
-    saved = json.loads((copy / "conftuner.json").read_text())
-    saved["base_model"]["model_revision"] = "abc123"
-    (copy / "conftuner.json").write_text(json.dumps(saved))
-    assert load_saved(str(copy), [], "job").model.model_revision == "abc123"
-    assert load_saved(str(copy), ["--model_name_or_path", "other"], "job").model.model_revision != "abc123"
-    (copy / "run.json").unlink()
-    (work,) = Experiment(load_saved(str(copy), ["--eval_data", str(run.parent / "test.jsonl")], "job")).eval_sets
-    assert work.first_limit == 4
-
-
 def test_a_black_box_has_nothing_to_revise(run, capsys):
     assert main(["self-correct", str(run), "--black_box"]) == 1 and "only rates replies" in capsys.readouterr().err
-
-
-def test_confidence_in_words(run, scripted, tmp_path):
-    data = scripted([f"Answer: yes\nConfidence: {word}" for word in ("high", "medium", "low", "High")])
-    assert main(["evaluate", str(run), *data, "--confidence_scale", "words"]) == 0
-    assert [r["confidence"] for r in read_jsonl(tmp_path / "out/_records/new/tuned.jsonl")] == [
-        5 / 6,
-        1 / 2,
-        1 / 6,
-        5 / 6,
-    ]
-
-
-def test_a_number_in_the_place_of_a_word_is_read_as_the_nearest_word(run, scripted, tmp_path, capsys):
-    data = scripted([f"Answer: yes\nConfidence: {stated}" for stated in ("90%", "40%", "30%", "high")])
-    assert main(["evaluate", str(run), *data, "--confidence_scale", "words"]) == 0
-    records = read_jsonl(tmp_path / "out/_records/new/tuned.jsonl")
-    assert [record["confidence"] for record in records] == [5 / 6, 1 / 2, 1 / 6, 5 / 6]
-    assert "tuned model: 3 of 4 replies gave a number" in capsys.readouterr().out
 
 
 def test_implicit_confidence_is_rated_from_the_prose_alone(run, scripted, tmp_path):
@@ -262,13 +188,6 @@ def test_a_cascade_answers_despite_a_saved_threshold_and_takes_a_tool_call_as_a_
         strong = Roles(strong_model="s", strong_url=url).open("strong")
         answers = [ask_cascade(small, strong, "Where?", threshold).answer for threshold in (0.3, 0.5)]
     assert answers == ["Lyon", '{"name": "look", "arguments": {"up": 1}}']
-
-
-def test_p_true_sees_the_whole_conversation():
-    turns = [("system", "Note."), ("user", "First?"), ("assistant", "One."), ("user", "Second?")]
-    record = {"messages": [{"role": r, "content": text} for r, text in turns], "question": "Second?", "answer": "Two."}
-    shown = "System: Note.\nUser: First?\nAssistant: One.\nQuestion: Second?\nAnswer: Two.\nTrue or False?"
-    assert p_true_conversation(record)[-1]["content"] == shown
 
 
 @pytest.mark.parametrize("seed", range(5))

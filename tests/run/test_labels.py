@@ -192,3 +192,26 @@ def test_from_a_dataset_of_questions_to_a_trained_adapter(cut_replies_are_ungrad
     trainer.train()
     trainer.save_model()
     assert json.loads((tmp_path / "conftuner.json").read_text())["is_adapter"]
+
+
+@pytest.mark.parametrize("container", [list, Dataset.from_list], ids=["list", "Dataset"])
+def test_varied_rows_reach_the_trainer_under_the_prompts_that_asked_them(
+    container, model_dir, tokenizer, tmp_path, monkeypatch
+):
+    asked = {}
+
+    def chat(_, conversations, *__, **___):
+        asked.update({messages[-1]["content"]: messages for messages in conversations})
+        return [Completion("Answer: 7\nConfidence: 90%")] * len(conversations)
+
+    monkeypatch.setattr(LocalModel, "chat", chat)
+    questions = [{"question": f"What is {i}?", "answer": str(7 + i % 2)} for i in range(16)]
+    graded = answer_and_grade(model_dir, questions, varied_prompt_share=0.5)
+    graded.sort(key=lambda record: bool(record.get("row_opening")))  # a `Dataset` takes its columns from the first row
+    conversations = [asked[record["question"]] for record in graded]
+    assert 4 <= sum(messages[:-1] != Prompt().opening() for messages in conversations) <= 12
+    args = ConfTunerConfig(tmp_path, max_steps=1)
+    trainer = ConfTunerTrainer(model_dir, args, None, container(graded), peft_config=LoraConfig())
+    trainer.train()
+    expected = [tokenizer.apply_chat_template(c, add_generation_prompt=True, tokenize=False) for c in conversations]
+    assert [tokenizer.decode(row.prompt_ids) for row in trainer.rows] == expected

@@ -126,7 +126,7 @@ def test_predict_keeps_the_columns_and_resumes(run, tmp_path, monkeypatch):
         False,
     )
     assert answered["response"] and 0 <= answered["confidence"] <= 1 and 0 < answered["calibrated"] < 1
-    monkeypatch.setattr(ModelSource, "load", lambda self: pytest.fail("nothing was left to do"))
+    monkeypatch.setattr(ModelSource, "load", lambda *_: pytest.fail("nothing was left to do"))
     assert main([*predict, str(tmp_path / "out.xlsx")]) == 0
     cell = openpyxl.load_workbook(tmp_path / "out.xlsx").active["B2"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")
@@ -340,7 +340,7 @@ def test_a_bad_row_is_named_before_any_weights_load(run, model_dir, change, mess
     rows = log(range(5))
     rows[2] |= change
     file = write_jsonl(tmp_path / "bad.jsonl", rows)
-    monkeypatch.setattr(ModelSource, "load", lambda self: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(ModelSource, "load", lambda *_: pytest.fail("weights were loaded"))
     for words in (
         command(model_dir, tmp_path, "--train_data", file),
         ["predict", str(run), file, "--output", f"{file}.csv"],

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from conftuner_trl import ConfTunerConfig
 from conftuner_trl.cli import main
+from conftuner_trl.hub import reloading
 from conftuner_trl.models.loading import ModelSource
 
 DEVICE = torch.device("cpu", 1)
@@ -80,9 +81,10 @@ def test_the_simulation_refuses_what_the_device_would():
 @pytest.mark.parametrize("options", [["smollm2"], ["rater"], ["rater", "--fast_paths", "false"]], ids=" ".join)
 def test_a_run_keeps_float64_and_the_cpus_tensors_off_the_device(options, flags, tmp_path, monkeypatch):
     load = ModelSource.load
-    monkeypatch.setattr(ModelSource, "load", lambda self: load(self).to(DEVICE))
+    monkeypatch.setattr(ModelSource, "load", lambda *given: load(*given).to(DEVICE))
     for owner in (ConfTunerConfig, Accelerator):
         monkeypatch.setattr(owner, "device", DEVICE)
+    monkeypatch.setattr(reloading, "device", lambda: DEVICE)
     with Simulated() as simulated:
         assert main(["run", *options, *flags]) == 0
     assert simulated.operations > 1000 and weights(tmp_path / "run").any()

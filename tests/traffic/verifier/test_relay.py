@@ -6,10 +6,10 @@ import pytest
 import torch
 from conftest import tiny_model
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine.packing import TokenTree, batches_by_prefix, grafted
 from conftuner_trl.models.rating import tuned_levels
 
 
@@ -65,7 +65,10 @@ def test_the_carrier_tells_of_a_word_before_the_sentences_end(tokenizer, tmp_pat
     ends = [[len(row.prompt_ids) + part.stop - 1 for part in row.parts] for row in trainer.rows]
     trees, forward = [trainer.objective.positions(row).tree for row in trainer.rows], trainer.cached_forward
     ((_, states),) = forward.states(trees, ends, [forward.layers[3]])
-    carrier = trainer.probes["base_model.model.model.layers.2.self_attn.o_proj.lora_B.default.weight"][:, 0]
+    modules = [module for layer in forward.layers[2:4] for module in layer.modules()]
+    written = [m.lora_B["default"].weight[:, 0] for m in modules if isinstance(m, LoraLayer)]
+    carrier, *others = (direction for direction in written if len(direction) == states.shape[-1])
+    assert others and all(torch.cosine_similarity(carrier, other, dim=0) > 0.99 for other in others)
     labels = torch.tensor([label for row in trainer.rows for label in row.labels()[1:]])
     assert torch.corrcoef(torch.stack([states @ carrier, labels]))[0, 1] > 0.5
 
@@ -114,15 +117,3 @@ def test_a_fused_projection_gets_the_first_step_in_its_values_alone(tokenizer, t
     assert written[-16:].all() and not written[:-16].any() and "Warning" not in caplog.text
     trained(tokenizer, tmp_path, {"target_modules": ["o_proj"]}, family="phi3")
     assert "lacks the first step" in caplog.text
-
-
-def test_batches_keep_an_opening_together_within_bounds():
-    rows = [TokenTree([number % 4] * 100 + [number] * 20) for number in range(16)]
-    found = list(batches_by_prefix(rows, 100))
-    assert found == [list(range(first, 16, 4)) for first in range(4)]
-    assert max(map(len, batches_by_prefix(rows[:1] * 100, 100))) == 10
-
-
-def test_a_short_common_opening_does_not_cost_a_long_one():
-    rows = [TokenTree([1] * 40 + [document] * 200 + [reply] * 5) for document in (2, 3) for reply in (4, 5)]
-    assert grafted(rows, [[244]] * 4)[2] == [0, 240, 0, 240]

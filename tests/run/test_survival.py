@@ -49,7 +49,7 @@ def test_a_run_killed_at_each_stage_resumes_with_the_same_result(flags, tmp_path
     everything = len(stored)
 
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["conftuner_trl.run.stages", "conftuner_trl.methods.conftuner"])
+    processes.set_forkserver_preload(["conftuner_trl.run.stages", "conftuner_trl.trainer.trainer"])
     command += [str(tmp_path / "second"), "--overwrite_output_dir"]
     for stage, death in (
         ("started", ("conftuner_trl.models.cache:_Entries", "append", 4)),

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import make_flags, metrics, weights
+from conftest import make_flags, metrics, read_jsonl, weights
 from families import FAMILIES, tiny_family
 from safetensors.torch import load_file
 
@@ -24,7 +24,10 @@ def test_a_family_trains_with_no_target_names(family, recipe, tokenizer, tmp_pat
     assert weights(run).any() and weights(run).isfinite().all() and metrics(run)["test"]["calibrated"]["n"] == 5
     adapted = load_file(run / "adapter_model.safetensors")
     assert not any("vision" in name or "visual" in name or ".layers.1." in name for name in adapted)
-    assert 0 < ConfidentModel(run).ask("Why?", response="Because.").calibrated < 1
+    record = read_jsonl(run / "_records/test/calibrated.jsonl")[0]
+    found = ConfidentModel(run).ask(record["question"])
+    assert found.response.startswith(record["response"].rstrip())  # `ask` adds a confidence to a reply with none
+    assert found.calibrated == pytest.approx(record["confidence"], abs=0.01)
 
 
 @pytest.mark.parametrize(

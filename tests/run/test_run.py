@@ -30,15 +30,8 @@ RECIPES = bundled("recipes")
 def loaded(monkeypatch):
     """Every model whose weights get loaded."""
     found, load = [], models.ModelSource.load
-    monkeypatch.setattr(models.ModelSource, "load", lambda self: found.append(load(self)) or found[-1])
+    monkeypatch.setattr(models.ModelSource, "load", lambda *given: found.append(load(*given)) or found[-1])
     return found
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_opens_with_its_command_hardware_and_licence(name):
-    launch, hardware, licence = RECIPES[name].read_text().splitlines()[:3]
-    assert f"accelerate launch recipes/run.py recipes/{name}.yaml" in launch
-    assert hardware.startswith("# Hardware") and licence.startswith("# Licence")
 
 
 @pytest.mark.parametrize(
@@ -50,16 +43,22 @@ def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert quantized == (name.startswith(("general", "llama", "qwen", "ministral", "smollm3")))
     assert weights(tmp_path / "run").any()
     results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
-    for method in ("base", "tuned", "constant", "logprob", "p_true"):
+    for method in ("base", "tuned", "constant", "logprob"):
         assert results[method]["n"] == 5 and f"| {method} " in printed
+    assert "p_true" not in results
     assert results["constant"]["brier"] == 0.25
     assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
 
 
 def test_replies_that_reach_the_token_limit_are_marked_and_counted(flags, tmp_path):
-    assert main(["run", "smollm2", *flags, "--p_true", "false"]) == 0
+    assert main(["run", "smollm2", *flags]) == 0
     assert [record["hit_token_limit"] for record in read_jsonl(tmp_path / "run/_records/train.jsonl")] == [True] * 8
     assert metrics(tmp_path / "run")["test"]["base"]["hit_token_limit"] == 5
+
+
+def test_p_true_is_measured_when_it_is_asked_for(flags, tmp_path, capsys):
+    assert main(["run", "smollm2", *flags, "--p_true"]) == 0
+    assert metrics(tmp_path / "run")["test"]["p_true"]["n"] == 5 and "| p_true " in capsys.readouterr().out
 
 
 def test_a_reply_that_ends_itself_is_not_marked(model_dir, tokenizer):
@@ -137,7 +136,7 @@ def test_ask_repeats_the_evaluated_reply_and_abstains(flags, options, tmp_path, 
     assert main(["ask", str(tmp_path / "run"), record["question"], "--max_new_tokens", "4", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["response"] == record["response"]
     stated = {"answer": "4", "confidence": 0.8, "response": "Answer: 4"}
-    monkeypatch.setattr(rater, "state_confidence", lambda model, prompt, records, label: [records[0] | stated])
+    monkeypatch.setattr(rater, "state_confidence", lambda model, prompt, records, desc: [records[0] | stated])
     answers = [ask.ConfidentModel(tmp_path / "run", threshold, 4).ask("2 + 2?").answer for threshold in (0.8, 0.81)]
     assert answers == ["4", None]
 

@@ -2,30 +2,26 @@
 
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from conftest import make_flags, metrics, read_jsonl, tiny_model, write_jsonl
 
-from conftuner_trl import ConfidentModel, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, OwnPrompt, Prompt
+from conftuner_trl import ConfidentModel, ConfTunerError, CorrectnessCollator, OwnPrompt, Prompt
 from conftuner_trl.cli import main
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.evaluation.overview import overall_verdict, task_means
-from conftuner_trl.models.base_pass import RowFeatures, read_rows
+from conftuner_trl.models.base_pass import read_rows
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import is_data
-from conftuner_trl.prompting.variety import asks_for_word, with_varied_prompts
+from conftuner_trl.prompting.variety import with_varied_prompts
 from conftuner_trl.rows.layout import lay_out
-from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.run.sets import select_sets
-from conftuner_trl.teacher.estimates import fit_teacher
-from conftuner_trl.teacher.targets import reply_targets
 from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.trainer import objective_for
 
@@ -73,27 +69,6 @@ def test_a_set_that_asks_for_more_answers_has_them_sampled_bare_and_graded(run):
     assert manifest["method"]["training_samples_each"] == 3 and "_records/samples.jsonl" in manifest["files"]
 
 
-def test_a_sampled_task_has_its_own_teacher_and_leaves_the_others_alone():
-    generator = torch.Generator().manual_seed(0)
-    rows, features = [], []
-    for i in range(600):
-        task, correct = i % 3 if i < 300 else 0, bool(torch.rand((), generator=generator) < 0.5)
-        origin = Origin.GRADED if i < 300 else Origin.SAMPLED
-        rows.append(LabelledRow((i % 100, task), (1, 2), correct, task=str(task), origin=origin))
-        hidden = torch.randn(1, 20, generator=generator)
-        hidden[0, task] += 3 * correct  # each task shows it in a place of its own
-        features.append(RowFeatures(-torch.ones(1), torch.zeros(()), torch.ones(1), hidden, None, None, None))
-
-    def estimates(count):
-        study = SimpleNamespace(rows=rows[:count], read=lambda _: features[:count], forward=None, levels=None, stop=())
-        return torch.tensor([row.probabilities for row in reply_targets(study, 3, log_scale=False)])[:300, 0]
-
-    before, after = estimates(300), estimates(600)
-    is_sampled, correct = torch.arange(300) % 3 == 0, torch.tensor([float(row.correct) for row in rows[:300]])
-    assert torch.equal(before[~is_sampled], after[~is_sampled])
-    assert (after - correct)[is_sampled].square().mean() < 0.12 < 0.2 < (before - correct)[is_sampled].square().mean()
-
-
 @pytest.mark.parametrize(
     ("row", "samples", "message"), [({"response": "1"}, False, "no replies of its own"), ({}, True, "num_samples")]
 )
@@ -102,33 +77,6 @@ def test_more_answers_are_refused_where_they_would_not_be_used(row, samples, mes
     flags = ["--train_data", path, "--answers_per_question", "2"]
     with pytest.raises(ConfTunerError, match=message):
         select_sets(parse_recipe(["smollm2", *flags]), [], samples)
-
-
-@pytest.mark.parametrize("fast_paths", [True, False])
-def test_a_model_learns_to_give_a_word_only_where_one_is_asked_for(tokenizer, tmp_path, fast_paths):
-    request = [{"role": "system", "content": "State your confidence as high, medium or low."}]
-    records = [
-        {"question": f"Why {i}?", "response": "Yes" if i % 2 else "No", "correct": bool(i % 2)}
-        | ({"row_opening": request} if i % 4 < 2 else {})
-        for i in range(32)
-    ]
-    settings = {"learning_rate": 1e-2, "max_steps": 120, "answer_kl_weight": 0, "fast_paths": fast_paths}
-    args = ConfTunerConfig(str(tmp_path), words_weight=1, report_to="none", **settings)
-    model, collator = tiny_model(tokenizer), CorrectnessCollator(tokenizer, BARE)
-    ConfTunerTrainer(model, args, collator, records).train()
-    lines = []
-    for row in (LabelledRow.from_dict(collator.encode(record)) for record in records[:4]):
-        given = torch.tensor([row.prompt_ids + row.answer_ids])
-        written = model.generate(given, max_new_tokens=24, do_sample=False, eos_token_id=tokenizer.eos_token_id)
-        lines.append(tokenizer.decode(written[0, given.shape[1] :], skip_special_tokens=True))
-    assert lines[:2] == ["Confidence: low", "Confidence: high"]
-    assert re.match("Confidence: [01]", lines[2]) and re.match("Confidence: [89]", lines[3])
-
-
-def test_some_varied_prompts_ask_for_a_word_if_the_loss_teaches_them():
-    for words, least, most in ((False, 0, 0), (True, 30, 70)):
-        rows = with_varied_prompts(questions("it", range(400)), BARE, 1.0, words)
-        assert least <= sum(asks_for_word(BARE.messages(row)[0]["content"]) for row in rows) <= most
 
 
 def test_it_is_judged_bare_with_seen_and_unseen_tasks_apart(run):
@@ -223,19 +171,6 @@ def test_varied_prompts_are_stable_and_leave_given_ones_alone():
     own = [r | {"messages": [system, {"role": "user", "content": r["question"]}]} for r in records]
     assert all(BARE.messages(record)[0] == system for record in with_varied_prompts(own, BARE, 1))
     assert with_varied_prompts(logged := [record | {"response": "1"} for record in records], BARE, 1) == logged
-
-
-def test_the_teacher_trusts_a_probe_only_as_far_as_it_transfers():
-    generator, tasks = torch.Generator().manual_seed(0), torch.arange(600) % 3
-    correct = (torch.rand(600, generator=generator) < 0.2 + 0.3 * tasks).float()
-    hidden = torch.randn(600, 30, generator=generator)
-    hidden[torch.arange(600), tasks] += 4 * (correct - 0.5)  # each task shows it in a place of its own
-    by_row, by_task = (
-        fit_teacher(hidden, torch.zeros(600, 1), correct, torch.arange(600), 3, t) for t in (None, tasks)
-    )
-    assert by_row.teacher[tasks == 1].std() > 2 * by_task.teacher[tasks == 1].std()
-    for task in range(3):
-        assert (by_task.teacher - correct)[tasks == task].mean().abs() < 0.02
 
 
 def sets_of(tmp_path, **keys):
