@@ -20,7 +20,7 @@ def find(name: str, needed_by: str = "This") -> Any:
     except ModuleNotFoundError as error:
         if not f"conftuner_trl.{name}".startswith(str(error.name)):
             raise
-        raise MissingWingError(f"{needed_by} needs conftuner_trl/{wing}/, which is missing. Restore it.") from error
+        raise MissingWingError(f"{needed_by} needs conftuner_trl/{wing}/, which is missing") from error
 
 
 def log_reader(name: str) -> Any:

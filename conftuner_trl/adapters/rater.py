@@ -18,7 +18,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
-from conftuner_trl.prompting.replies import is_data
+from conftuner_trl.prompting.replies import is_data, without_stated_confidence
 from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
@@ -203,7 +203,7 @@ class Rater:
     def is_blank(self, record: Record) -> bool:
         """Whether the reply says nothing, apart from any thinking, label or confidence."""
         body = after_thinking(self.spec.prompt.read(record["response"] or "").body)
-        return body.strip() in ("", self.spec.prompt.answer_label.strip())
+        return without_stated_confidence(body) in ("", self.spec.prompt.answer_label.strip())
 
     def _missing_ending(self, record: Record, row: LabelledRow, ending: float | None) -> float | None:
         """The log-probability of ending where a short reply was cut off. Its few tokens would look likely."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading.candidates import Clarifier
@@ -84,11 +85,20 @@ def grader_identity(grader: str | Callable[..., bool | None], roles: Roles) -> s
     if grader == "judge":
         return str(roles.role("judge").identity())
     if not isinstance(grader, str):  # the rest of its file may be the script that calls the run
-        code = getattr(grader, "__code__", None)
-        values = [value for value in code.co_consts if not isinstance(value, CodeType | frozenset)] if code else ()
-        return str([code.co_code, code.co_names, values]) if code else type(grader).__name__
+        cells = [cell.cell_contents for cell in getattr(grader, "__closure__", None) or ()]
+        return _described([getattr(grader, "__code__", grader), getattr(grader, "__defaults__", None), cells])
     code = None if grader in RULE_NAMES else getattr(_import(grader), "__code__", None)
     return grader + (Path(code.co_filename).read_text(encoding="utf-8") if code else "")
+
+
+def _described(value: Any) -> str:
+    """Code or plain data, as text that is the same in every process. Any other object counts only by its class."""
+    if isinstance(value, CodeType):
+        return _described([value.co_code, value.co_names, value.co_consts])
+    if isinstance(value, tuple | list | set | frozenset):
+        parts = list(map(_described, value))
+        return str(parts if isinstance(value, Sequence) else sorted(parts))
+    return repr(value) if isinstance(value, str | bytes | int | float | None) else type(value).__name__
 
 
 def grade(
