@@ -7,8 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, is_blank
-from conftuner_trl.data.workbooks import Unreadable
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, Unreadable, is_blank
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import datasets
+
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.files import Table, from_arrow
 from conftuner_trl.data.hidden_answers import HiddenAnswersError
@@ -44,16 +46,12 @@ def read_hub(task: Task, entry: Entry, training: bool, read: Callable[[Table], R
 
 def _splits(task: Task, entry: Entry) -> list[str]:
     """The dataset's splits, those best for evaluation first."""
-    import datasets
-
     with _explained(task):
         names = datasets.get_dataset_split_names(task.dataset, task.config, **_location(entry))
     return sorted(names, key=lambda name: ([not name.startswith(start) for start in _HELD_OUT], len(name)))
 
 
 def _table(task: Task, entry: Entry, split: str) -> Table:
-    import datasets
-
     with _explained(task):
         rows = datasets.load_dataset(task.dataset, task.config, split=split, **_location(entry))
     if task.closed_book and "context" in rows.column_names:

@@ -11,9 +11,7 @@ from typing import Any
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.files import BadRow, Table, column_key, read_table
-from conftuner_trl.data.hub import read_hub
 from conftuner_trl.data.log_signs import sign_of_a_log
-from conftuner_trl.data.quickstart import quickstart_rows
 from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
 from conftuner_trl.errors import ConfTunerError
@@ -106,8 +104,12 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
     if entry.file:
         name, reading = Path(entry.file).stem, read(read_table(Path(entry.file), columns.file_format()))
     elif task_name == "quickstart":
+        from conftuner_trl.data.quickstart import quickstart_rows
+
         name, reading = task_name, read([(source, row) for row in quickstart_rows(training)])
     else:
+        from conftuner_trl.data.hub import read_hub
+
         if location and Path(location).is_dir():  # a dataset in a folder, which `datasets` finds the splits of
             task = replace(task, dataset=location, config=None, train_split="train", eval_split=None)
         elif location:

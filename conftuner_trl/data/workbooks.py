@@ -4,31 +4,31 @@ import datetime
 import re
 import zipfile
 from bisect import bisect
+from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
+import openpyxl
+from openpyxl.utils import range_boundaries
+from openpyxl.utils.datetime import from_excel
+from openpyxl.utils.escape import unescape
+
+from conftuner_trl.data.delimited import find_header, under_header
+from conftuner_trl.data.files import FileFormat, Table, Unreadable, is_blank
 from conftuner_trl.errors import ConfTunerError
 
 # The cells of each row that has any, by the row's number.
 Sheet = dict[int, list[Any]]
 # A spreadsheet stores a date as its count of days. These are 1906 and 2099; a smaller number may be a year.
 _SERIALS, _FIVE_DIGITS = (2200, 73050), 10_000
+# A sheet with at most this many rows is an example, beside one that has ten times as many.
+_EXAMPLE_ROWS = 3
+_CONTINUED = re.compile(r"(.*) \(continued \d+\)", re.S)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?: [\d:]+)?|\d\d?[./]\d\d?[./]\d{4}")
 _OF_A_DATE = re.compile(r"\bdate\b|^when (?:is|was|were|did|does|will)\b", re.I)
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """A cell whose value can't be known. That matters only if its column is used."""
-
-    shown: str
-    problem: str
-
-    def __str__(self) -> str:
-        return self.shown
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,45 @@ class _Serial:
     coordinate: str
 
 
+def read_xlsx(path: Path, form: FileFormat) -> Table:
+    """The rows of the sheet that the user named, or else of the one that looks like the data."""
+    sheets = read_sheets(path)
+    name = form.sheet or _data_sheet(path, sheets, form.headings)
+    if name not in sheets:
+        raise ConfTunerError(f"{path} has no sheet {name!r}. Its sheets are: {', '.join(sheets)}.")
+    rows = sheets[name]
+    # Cells beside the table, under no heading, are notes.
+    header = list(rows.values())[find_header(rows.values(), form.headings)[1]] if rows else []
+    width = max((i for i, cell in enumerate(header, 1) if not is_blank(cell)), default=0)
+    table = under_header(path, ((n, (cells + [None] * width)[:width]) for n, cells in rows.items()), form.headings)
+    _restore_dates([row for _, row in table])
+    for _, row in table:  # text that is too long for a cell goes on in the next columns
+        for column in list(row):
+            if (found := _CONTINUED.fullmatch(column)) and found[1] in row and (rest := row.pop(column)):
+                row[found[1]] = f"{row[found[1]]}{rest}"
+    return [(f"sheet {name!r}, {place}", row) for place, row in table] if form.sheet else table
+
+
+def _data_sheet(path: Path, sheets: dict[str, Sheet], headings: Collection[str]) -> str:
+    """The sheet with the most known headings, unless that one is only an example."""
+    scores = {name: find_header(rows.values(), headings)[0] for name, rows in sheets.items()}
+    sizes = {name: sum(not all(map(is_blank, cells)) for cells in rows.values()) - 1 for name, rows in sheets.items()}
+    tables = [name for name in sheets if scores[name] >= min(2, max(scores.values()))]
+    largest = max(sizes[name] for name in tables)
+    tables = [name for name in tables if sizes[name] > _EXAMPLE_ROWS or largest < 10 * sizes[name]] or tables
+    best = max(tables, key=scores.__getitem__)
+    rivals = [name for name in tables if scores[name] == scores[best] or sizes[name] > sizes[best]]
+    if len(rivals) > 1 and scores[best]:
+        names = " and ".join(map(repr, rivals))
+        raise ConfTunerError(f"{path}: sheets {names} could each be the data. Name one with --sheet.")
+    return best
+
+
 def read_sheets(path: Path) -> dict[str, Sheet]:
     """Each visible sheet, by its name. Cells merged down a column all have the value.
 
-    Pass the rows under its header through `restore_dates`.
+    Pass the rows under its header through `_restore_dates`.
     """
-    import openpyxl
-
     try:
         with path.open("rb") as file:
             values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
@@ -58,8 +90,6 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
 
 def _filled_rows(sheet: Any, formulas: Any) -> Sheet:
     """Only the cells that the file stores are visited: one stray cell can make a sheet a million rows long."""
-    from openpyxl.utils import range_boundaries
-
     sheet.reset_dimensions()
     formulas.reset_dimensions()
     rows: dict[int, dict[int, Any]] = {}
@@ -76,7 +106,7 @@ def _filled_rows(sheet: Any, formulas: Any) -> Sheet:
     return {number: [row.get(column) for column in range(1, max(row) + 1)] for number, row in rows.items()}
 
 
-def restore_dates(rows: list[dict[str, Any]]) -> None:
+def _restore_dates(rows: list[dict[str, Any]]) -> None:
     """Settle, in place, whether each number with no format is a number or a date, such as 25404 for 1969-07-20.
 
     It is a date in a column that otherwise holds dates. It is `Unreadable` if there is only some sign of that.
@@ -101,9 +131,6 @@ def restore_dates(rows: list[dict[str, Any]]) -> None:
 
 
 def _shown(cell: Any, as_written: Any) -> Any:
-    from openpyxl.utils.datetime import from_excel
-    from openpyxl.utils.escape import unescape
-
     value, style = cell.value, re.sub(r'\[[^]]*\]|"[^"]*"|\\.', "", cell.number_format.casefold())
     if cell.data_type == "e":
         return Unreadable(value, f"cell {cell.coordinate} holds the spreadsheet error {value}. Correct it")

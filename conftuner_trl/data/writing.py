@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conftuner_trl.data.columns import Columns
-from conftuner_trl.data.files import FORMULA
+from conftuner_trl.data.delimited import FORMULA
 from conftuner_trl.data.reading import Reading
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import writing

@@ -5,7 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.files import BadRow, Table, parse_line
+from conftuner_trl.data.files import BadRow, Table
+from conftuner_trl.data.json_files import parse_line
 
 logger = logging.getLogger(__name__)
 _NAMING = ("id", "reply_id", "choice")
