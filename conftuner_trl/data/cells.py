@@ -60,11 +60,21 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def opened(value: Any) -> Any:
+    """The list or object that a cell holds as text, or else the cell."""
+    with suppress(ConfTunerError):
+        return unpacked(value)
+    return value
+
+
+def as_json(value: Any) -> str:
+    """The value as JSON for a model to read, with no letter escaped."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def read_object(value: Any) -> dict[str, Any] | None:
     """The JSON object in a cell, or None if it holds anything else."""
-    with suppress(ConfTunerError):
-        value = unpacked(value)
-    return value if isinstance(value, dict) else None
+    return value if isinstance(value := opened(value), dict) else None
 
 
 def read_expected(value: Any) -> dict[str, Any] | list[Any] | None:
@@ -78,10 +88,8 @@ def read_expected(value: Any) -> dict[str, Any] | list[Any] | None:
 
 def read_objects(value: Any) -> dict[str, Any] | list[Any] | None:
     """The JSON object in a cell, or its list of them. None if it holds anything else."""
-    with suppress(ConfTunerError):
-        value = unpacked(value)
-    is_list = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
-    return value if is_list else read_object(value)
+    is_list = isinstance(value := opened(value), list) and value and all(isinstance(item, dict) for item in value)
+    return value if is_list or isinstance(value, dict) else None
 
 
 def read_verbatim(value: Any) -> str | None:
@@ -129,10 +137,12 @@ def read_passages(value: Any) -> list[str]:
             for name, item in inside.items()
             if name != key and item not in (None, "", [], {}) and (name, item) not in _DOCUMENT_MARKS
         }
-        return [
-            "\n".join([read_text(inside[key]), *([json.dumps(others, ensure_ascii=False, default=str)] * bool(others))])
-        ]
-    return [read_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))]
+        return [read_text(inside[key]) + (f"\n{as_json(others)}" if others else "")]
+    return [read_text(value if isinstance(value, str) else as_json(value))]
+
+
+class OptionsError(ConfTunerError):
+    """A cell does hold options, but they can't each be given a label of their own."""
 
 
 class ScaleError(ConfTunerError):

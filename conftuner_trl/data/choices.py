@@ -5,14 +5,11 @@ from itertools import count, product
 from string import ascii_uppercase
 from typing import Any
 
-from conftuner_trl.data.cells import read_text, unpacked
+from conftuner_trl.data.cells import OptionsError, read_text, unpacked
+from conftuner_trl.data.files import is_blank
 from conftuner_trl.errors import ConfTunerError
 
 Options = dict[str, str]
-
-
-class OptionsError(ConfTunerError):
-    """A cell does hold options, but they can't each be given a label of their own."""
 
 
 def read_choices(value: Any) -> Options:
@@ -20,6 +17,8 @@ def read_choices(value: Any) -> Options:
 
     A list is labelled A to Z, then AA, AB and so on. A blank option keeps its place, since an index counts it.
     """
+    if is_blank(value):
+        return {}
     value = unpacked(value)
     if not isinstance(value, list | dict) or not value:
         raise ConfTunerError("expected a list of options")

@@ -6,55 +6,40 @@ from contextlib import suppress
 from string import ascii_lowercase
 from typing import Any
 
-from conftuner_trl.data.cells import ScaleError, read_grade, read_objects
-from conftuner_trl.data.choices import OptionsError, read_choices
-from conftuner_trl.data.columns import FLAG_OF, USUAL_NAMES, Columns, Found, has_our_replies, has_path, is_our_log
+from conftuner_trl.data import on_demand
+from conftuner_trl.data.cells import OptionsError, ScaleError, opened, read_grade, read_objects
+from conftuner_trl.data.columns import FLAG_OF, OUTPUT_KEYS, USUAL_NAMES, Columns, Found, has_our_replies, is_our_log
 from conftuner_trl.data.conversations import read_messages
-from conftuner_trl.data.files import Table, column_key, is_blank
-from conftuner_trl.data.messages import is_chat, read_tools
-from conftuner_trl.data.paths import MISSING, at_path, opened
+from conftuner_trl.data.files import Table, column_key, filled_cells
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.replies import parse_reply
 from conftuner_trl.wings import MissingWingError, log_reader
 
+_is_chat = on_demand("messages:is_chat")
+_OPTIONS = USUAL_NAMES["choices"].split()
 # These names often mean other things, so such a column is taken only if its cells can be read that way.
 _IF_READABLE: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(USUAL_NAMES["tools"].split(), read_tools),
-    "choices": read_choices,
-    "options": read_choices,
+    **dict.fromkeys(USUAL_NAMES["tools"].split(), on_demand("messages:read_tools")),
+    **dict.fromkeys(_OPTIONS, on_demand("choices:read_choices")),
     **dict.fromkeys(("contents", "chat_history", "history"), read_messages),
     **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating", "audit"), read_grade),
 }
 # A tracing tool puts a call's arguments in one of these columns. Unless they are messages, their keys count as columns.
 _ENVELOPES = ("inputs", "input", "request", "body", "outputs", "attributes")
-# Words that can be grades, and that a `label` column more likely has as classes.
-_CLASSES = {"yes", "no", "positive", "negative"}
 # The only columns that have a meaning in our own log and audit sheets, unless a flag names another.
 _OWN_COLUMNS = {*USUAL_NAMES, "expected"} - {"system", "history", "context", "choices"}
-# What a chain calls the one text that it returns.
-OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
-# An API or a chain puts these beside a reply.
-_OF_A_RESPONSE = {"stop_reason", "finish_reason", "usage", "source_documents", "inputTextTokenCount"}
 
 
 def with_nested_columns(table: Table, columns: Columns) -> Table:
     """The table with a column for each path that a flag names, and for each key of a tracing tool's envelope."""
     if any(re.search(r"llm|message\.", str(name)) for name in {name for _, row in table for name in row}):
-        table = [(place, log_reader("flattened:unflattened")(row)) for place, row in table]
+        table = [(place, log_reader("message_parts:unflattened")(row)) for place, row in table]
     names, named = {name for _, row in table for name in row}, set(columns.named().values())
     spelled = set(map(column_key, names))
     groups = [f"metadata.{kind}_id" for kind in ("conversation", "session", "thread") if "metadata" in spelled]
-    paths = [path for path in (*named, *groups) if column_key(path) not in spelled and has_path(table, path)]
+    paths = [path for path in (*named, *groups) if column_key(path) not in spelled]
     envelopes = [name for name in names if column_key(name) in _ENVELOPES and name not in named]
-    widened = []
-    for place, row in table:
-        added = {path: found for path in paths if (found := at_path(row, path)) is not MISSING}
-        for name in envelopes:
-            inside = opened(row.get(name))
-            if isinstance(inside, dict) and (own := log_reader("envelopes:columns_in")(name, inside)) is not None:
-                added, row = added | own, {key: item for key, item in row.items() if key != name}
-        widened.append((place, row | added if added else row))
-    return widened
+    return on_demand("paths:widened")(table, paths, envelopes) if paths or envelopes else table
 
 
 def find_columns(table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False) -> Found:
@@ -87,7 +72,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
         free = {name: spellings for name, spellings in free.items() if name in _OWN_COLUMNS}
     # What holds a named path is a wrapper, and no column of answers.
     wrappers = {column_key(re.split(r"[.\[]", name)[0]) for name in columns.named().values() if name not in free}
-    barred = {*(wrappers & set(USUAL_NAMES["references"].split())), *map(column_key, ignored(columns))}
+    barred = {*(wrappers & set(USUAL_NAMES["references"].split())), *map(column_key, columns.ignored())}
     barred |= set(USUAL_NAMES["correct"].split()) if columns.correct_column == "none" else set()
     free = {name: spellings for name, spellings in free.items() if name not in barred}
 
@@ -98,7 +83,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
     if columns.user_template and "messages" not in found:  # the template and system_prompt make the conversation
         found.pop("system", None)
     if "response" in found and "response" not in columns.named() and not has_our_replies(table):
-        _check_replies_are_plain(table, source, found["response"])
+        on_demand("answered:check_replies_are_plain")(table, source, found["response"])
     if "references" in found and _holds_objects(table, found["references"]):
         found["expected"] = found.pop("references")
     if column_key(found.get("question", [""])[0]) == "input" and "instruction" in free:
@@ -114,11 +99,6 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
         if not {key, *stand_ins.get(key, ())}.intersection(found):
             raise ConfTunerError(f"{source} has no {key} column. {listing} Name it with --{FLAG_OF[key]}.")
     return found
-
-
-def ignored(columns: Columns) -> list[str]:
-    """The columns that the user has said mean nothing here."""
-    return [name.strip() for name in (columns.ignore_columns or "").split(",") if name.strip()]
 
 
 def _option_columns(free: Found) -> Found:
@@ -140,7 +120,9 @@ def _take_usual(
     if _is_taken_from_replies(table, free):
         del free["answer"]
     ends_with_replies = _ends_with_replies(table, found, free)
-    if "correct" not in found and offered("correct") == {"label"} and _is_verdict(table, free, ends_with_replies):
+    has_replies = ends_with_replies or {"completion", "response", "output"}.intersection(free)
+    may_be_verdict = has_replies and "correct" not in found and offered("correct") == {"label"}
+    if may_be_verdict and on_demand("answered:is_verdict")(table, free, ends_with_replies):
         found["correct"] = free.pop("label")
     scales: list[str] = [name for name in ("label", "grade", "stars", "score") if name in free]
     if correct_from is not None and scales and offered("correct") <= {"label", "grade"}:  # the cut is for one of them
@@ -150,7 +132,8 @@ def _take_usual(
     graded = offered("correct") - doubtful
     is_graded = "response" in required or any(_fits(name, free, table, correct_from) for name in graded)
     if not offered("response") and not ends_with_replies:
-        is_output = is_graded or (is_log and "instruction" not in free) or _holds_chats(table, free.get("output", []))
+        outputs = map(opened, filled_cells(table, free.get("output", [])))
+        is_output = is_graded or (is_log and "instruction" not in free) or any(map(_is_chat, outputs))
         is_answer = is_graded or (is_log and {"ground_truth", "contexts"} <= set(free))
         if said := [name for name, fits in (("output", is_output), ("answer", is_answer)) if fits and name in free]:
             found["response"] = free.pop(said[0])
@@ -160,7 +143,9 @@ def _take_usual(
         if "references" in found and "correct" not in required:
             unlikely["correct"] += ["rating", "user_rating"]
         # A column that is empty throughout gives way to one that isn't.
-        for name in sorted(usual.split(), key=lambda name: not _cells(table, free[name]) if name in free else False):
+        for name in sorted(
+            usual.split(), key=lambda name: not filled_cells(table, free[name]) if name in free else False
+        ):
             is_open = key not in found and name in free and name not in unlikely.get(key, ())
             if is_open and _fits(name, free, table, correct_from):
                 found[key] = free.pop(name)
@@ -170,55 +155,19 @@ def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> b
     """Whether the column holds what its name says. A stray cell among grades or options is then a bad row."""
     if name not in _IF_READABLE:
         return True
-    cells, readable, is_grade = _cells(table, free[name]), 0, _IF_READABLE[name] is read_grade
+    cells, readable, is_grade = filled_cells(table, free[name]), 0, _IF_READABLE[name] is read_grade
     for cell in cells:
         try:
             readable += (read_grade(cell, correct_from) if is_grade else _IF_READABLE[name](cell)) is not None
         except ConfTunerError as error:
             readable += isinstance(error, ScaleError | OptionsError | MissingWingError)
-    has_options = _IF_READABLE[name] is read_choices and 2 * readable >= len(cells)
+    has_options = name in _OPTIONS and 2 * readable >= len(cells)
     return readable > 0 and (readable == len(cells) or is_grade or has_options)
-
-
-def _is_verdict(table: Table, free: Found, ends_with_replies: bool) -> bool:
-    """Whether `label` says if each reply is right, as in TRL's unpaired preferences, and is no class to predict."""
-    if not ends_with_replies and not {"completion", "response", "output"}.intersection(free):
-        return False
-    replies = _cells(table, free.get("completion") or free.get("response") or free.get("output") or [])
-    labels = _cells(table, free["label"])
-    if "completion" in free and all(isinstance(label, bool) for label in labels):
-        return True
-    # Where the replies are themselves yes or no, the label may be the answer.
-    is_answer = ends_with_replies is False and 2 * sum(_is_grade(str(r).strip(" .")) for r in replies) > len(replies)
-    return not is_answer and all(_is_grade(label) and str(label).lower() not in _CLASSES for label in labels)
-
-
-def _is_grade(cell: Any) -> bool:
-    with suppress(ConfTunerError):
-        return read_grade(cell) is not None
-    return False
-
-
-def _holds_chats(table: Table, spellings: list[str]) -> bool:
-    return any(is_chat(opened(cell)) for cell in _cells(table, spellings))
-
-
-def _check_replies_are_plain(table: Table, source: str, spellings: list[str]) -> None:
-    """Refuse to guess whether an object is the reply's own JSON, or an envelope around its text."""
-    name = spellings[0]
-    for inside in map(opened, _cells(table, spellings)):
-        if isinstance(inside, dict) and not is_chat(inside):
-            keys = [key for key in (*OUTPUT_KEYS, "completion") if isinstance(inside.get(key), str)]
-            if _OF_A_RESPONSE.intersection(inside) or (keys and column_key(name) in ("output", "outputs")):
-                raise ConfTunerError(
-                    f"{source}: the column {name!r} holds objects. Add --response_column {name}.{[*keys, 'KEY'][0]} if "
-                    f"that is the reply, or --response_column {name} if the whole object is."
-                )
 
 
 def _ends_with_replies(table: Table, found: Found, free: Found) -> bool:
     spellings = found.get("messages") or [n for name in USUAL_NAMES["messages"].split() for n in free.get(name, [])]
-    for cell in _cells(table, spellings):
+    for cell in filled_cells(table, spellings):
         with suppress(ConfTunerError):  # reading the rows says what is wrong with them
             if (turns := read_messages(cell)) and turns[-1]["role"] == "assistant":
                 return True
@@ -237,20 +186,5 @@ def _holds_objects(table: Table, spellings: list[str]) -> bool:
     is_expected = column_key(spellings[0]).startswith("expected")
     # TriviaQA and SQuAD keep their accepted answers in an object too.
     answer_keys = {"aliases", "answer_start"} if is_expected else {"aliases", "text", "value"}
-    objects = [found for cell in _cells(table, spellings) if (found := read_objects(cell)) is not None]
+    objects = [found for cell in filled_cells(table, spellings) if (found := read_objects(cell)) is not None]
     return any(not answer_keys.intersection(found[0] if isinstance(found, list) else found) for found in objects)
-
-
-def _cells(table: Table, spellings: list[str]) -> list[Any]:
-    return [row[name] for _, row in table for name in spellings if not is_blank(row.get(name))]
-
-
-def is_scale(table: Table, spellings: list[str], columns: Columns) -> bool:
-    """Whether a column of grades has numbers that take a cut, and none was given."""
-    for cell in _cells(table, spellings):
-        try:
-            read_grade(cell, columns.correct_from)
-        except ConfTunerError as error:
-            if isinstance(error, ScaleError):
-                return True
-    return False

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from conftuner_trl.data.files import BadRow, FileFormat, Table, column_key
-from conftuner_trl.data.paths import MISSING, at_path
-from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.data.files import FileFormat, Table, column_key
 from conftuner_trl.options import option
 
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
@@ -36,6 +34,8 @@ USUAL_NAMES = {
     "volunteered": "volunteered",
     "confidence": "confidence conf probability",
 }
+# What a chain calls the one text that it returns.
+OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
 FLAG_OF = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column", "row_group": "group_column"}
 # For each key of a record, the spellings of its column. Options in columns of their own are `A`, `B` and so on.
 Found = dict[str, list[str]]
@@ -74,20 +74,12 @@ class Columns:
 
     def remembered(self) -> dict[str, Any]:
         """The flags that a run saves, since they hold for any later file of the same shape."""
-        names = [key.name for key in fields(Columns) if key.name.endswith("_column")]
-        kept = (
-            *names,
-            "answer_separator",
-            "answer_format",
-            "correct_from",
-            "only_rows",
-            "label_means",
-            "ignore_columns",
-        )
+        kept = [name for name in FLAGS if name.endswith("_column")] + _ALSO_REMEMBERED.split()
         return {name: value for name in kept if (value := getattr(self, name)) is not None}
 
     def with_remembered(self, remembered: Mapping[str, Any], table: Table) -> "Columns":
         """These flags, with the unset ones taken from a run's `remembered`, unless the table lacks their column."""
+        from conftuner_trl.data.paths import has_path, meets
 
         def applies(name: str, value: Any) -> bool:
             path, is_path = str(value), name.endswith("_column")
@@ -99,7 +91,7 @@ class Columns:
             path = path.partition(",")[0] if name == "context_column" else path
             return not is_path or bool(self.labels and name == "correct_column") or has_path(table, path)
 
-        known = {name: value for name, value in remembered.items() if name in _FLAGS and getattr(self, name) is None}
+        known = {name: value for name, value in remembered.items() if name in FLAGS and getattr(self, name) is None}
         return replace(self, **{name: value for name, value in known.items() if applies(name, value)})
 
     def named(self) -> dict[str, str]:
@@ -110,37 +102,18 @@ class Columns:
             named |= {"context": first} | {f"context:{name}": name for name in others}
         return {key: name for key, name in named.items() if (key, name) != ("correct", "none")}
 
-    def headings(self) -> set[str]:
-        """Every name by which a header row can be recognised."""
-        return {*" ".join(USUAL_NAMES.values()).split(), *map(column_key, self.named().values())}
+    def ignored(self) -> list[str]:
+        """The columns that the user has said mean nothing here."""
+        return [name.strip() for name in (self.ignore_columns or "").split(",") if name.strip()]
 
     def file_format(self) -> FileFormat:
         """What the file's reader needs to know."""
-        return FileFormat(self.headings(), self.encoding, self.sheet, self.skip_bad_rows)
+        headings = {*" ".join(USUAL_NAMES.values()).split(), *map(column_key, self.named().values())}
+        return FileFormat(headings, self.encoding, self.sheet, self.skip_bad_rows)
 
 
-_FLAGS = {key.name for key in fields(Columns)}
-
-
-def has_path(table: Table, path: str) -> bool:
-    """Whether any row has that column, or something at that path."""
-    return any(at_path(row, path) is not MISSING for _, row in table)
-
-
-def meets(row: Mapping[str, Any], condition: str) -> bool:
-    """Whether the row meets the condition `COLUMN=VALUE`, where the value `*` is any."""
-    path, _, wanted = condition.partition("=")
-    return wanted == "*" or str(at_path(row, path)).strip().casefold() == wanted.casefold()
-
-
-def selected(table: Table, condition: str | None, source: str) -> list[bool]:
-    """For each row, whether it meets the condition `COLUMN=VALUE`. A row that could not be parsed might."""
-    if not condition:
-        return [True] * len(table)
-    kept = [isinstance(row, BadRow) or meets(row, condition) for _, row in table]
-    if "=" not in condition or not any(kept):
-        raise ConfTunerError(f"No row of {source} has {condition}. Write the condition as COLUMN=VALUE.")
-    return kept
+FLAGS = [key.name for key in fields(Columns)]
+_ALSO_REMEMBERED = "answer_separator answer_format correct_from only_rows label_means ignore_columns"
 
 
 def is_our_log(table: Table) -> bool:

@@ -9,13 +9,12 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.columns import FLAGS, Columns
 from conftuner_trl.data.files import READERS
 from conftuner_trl.data.tasks import TASKS
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.options import nested
 
-_FLAGS = {key.name for key in fields(Columns)}
 _COUNTS = ("max_samples", "max_new_tokens", "answers_per_question")
 _SPLIT_WORD = re.compile(
     r"(?<![^\W_])(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval|held.?out)(?![^\W_])", re.I
@@ -69,14 +68,14 @@ class Entry:
         if isinstance(keys.get("columns"), dict):  # such as {question: prompt}
             keys |= {f"{key}_column": column for key, column in keys.pop("columns").items()}
         own = {key.name for key in fields(cls)} - {"flags"}
-        if unknown := [key for key in keys if key not in own | _FLAGS]:
-            close = get_close_matches(str(unknown[0]), own | _FLAGS, 1)
+        if unknown := [key for key in keys if key not in {*own, *FLAGS}]:
+            close = get_close_matches(str(unknown[0]), {*own, *FLAGS}, 1)
             fix = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(sorted(own))} and the column flags."
             raise ConfTunerError(f"An entry of the data has the unknown key {unknown[0]!r}. {fix}")
         if not isinstance(keys.get("path"), str):
             raise ConfTunerError(f"The entry {keys} has no `path`. Give a file, a task name or a Hub dataset.")
         given_keys = {key: _typed(key, value) for key, value in keys.items() if value is not None}
-        flags = {key: value for key, value in given_keys.items() if key in _FLAGS}
+        flags = {key: value for key, value in given_keys.items() if key in FLAGS}
         return cls(**{key: value for key, value in given_keys.items() if key in own}, flags=flags)
 
     def __post_init__(self) -> None:
@@ -139,9 +138,8 @@ class Entry:
 def _typed(key: str, value: Any) -> Any:
     """The value as its key takes it. YAML reads `1e3` as text, and the name of a sheet such as `2024` as a number."""
     if key not in ("weight", "fraction", "correct_from", *_COUNTS):
-        return (
-            str(value) if type(value) in (int, float) and key not in ("skip_bad_rows", "replies_are_answers") else value
-        )
+        is_text = type(value) in (int, float) and key not in ("skip_bad_rows", "replies_are_answers")
+        return str(value) if is_text else value
     with suppress(ValueError):
         value = float(value) if isinstance(value, str) else value
     return int(value) if key in _COUNTS and isinstance(value, float) and value.is_integer() else value

@@ -72,6 +72,11 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def filled_cells(table: Table, names: Collection[str]) -> list[Any]:
+    """The cells of those columns that aren't blank."""
+    return [row[name] for _, row in table for name in names if not is_blank(row.get(name))]
+
+
 def read_table(path: Path, form: FileFormat) -> Table:
     """The rows of a file. In a spreadsheet, the header is the first row that holds the most headings."""
     if not path.is_file():

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from conftuner_trl.data.cells import read_context, read_verbatim, unpacked
+from conftuner_trl.data.cells import opened, read_context, read_text, read_verbatim, unpacked
 from conftuner_trl.data.files import is_blank
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import json_object
@@ -137,3 +137,27 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
         for tool in tools
         for definition in ([tool] if _is_typed(tool, "function", dict) else log_reader("message_parts:read_tool")(tool))
     ]
+
+
+def read_conversation(value: Any) -> Chat:
+    """A cell that must hold messages, or nothing."""
+    value = unpacked(value)
+    is_listed = isinstance(value, list) and all(isinstance(turn, dict | list) for turn in value)
+    if value and not (is_listed or isinstance(value, dict)):
+        if isinstance(value, str | float) and not read_text(value):
+            return Chat()
+        raise ConfTunerError("expected a list of messages, each with a role and a content")
+    if is_blank(value):
+        return Chat()
+    return Chat(turns) if (turns := openai_turns(value)) else log_reader("chat_forms:to_chat")(value)
+
+
+def chat_in(cell: Any, role: str) -> Chat | None:
+    """The conversation in a cell of questions or replies. None if it holds text, or JSON that is not messages.
+
+    Content that names no speaker is given to `role`.
+    """
+    if turns := openai_turns(inside := opened(cell)):
+        return Chat(turns)
+    is_unclear = may_be_chat(inside) or (role == "user" and isinstance(inside, list))
+    return log_reader("chat_forms:chat_in")(cell, role) if is_unclear else None

@@ -4,63 +4,37 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from conftuner_trl.data import cells
+from conftuner_trl.data import cells, files, on_demand
 from conftuner_trl.data.cells import ScaleError
-from conftuner_trl.data.choices import read_choices, resolve_answers
-from conftuner_trl.data.column_finding import find_columns, ignored, is_scale, with_nested_columns
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, has_our_replies, is_our_log, selected
-from conftuner_trl.data.conversations import (
-    join_conversation,
-    read_conversation,
-    read_prompt,
-    read_reply,
-    take_reply,
-)
-from conftuner_trl.data.files import (
-    MAX_DEPTH,
-    SKIP_HINT,
-    BadRow,
-    Table,
-    column_key,
-    is_blank,
-    read_table,
-    with_strings_decoded,
-)
-from conftuner_trl.data.hidden_answers import HiddenAnswersError, placeholders
-from conftuner_trl.data.log_signs import are_grades, has_plain_grades, may_have_other_text
-from conftuner_trl.data.messages import read_system, read_tools
-from conftuner_trl.data.paths import opened
+from conftuner_trl.data.column_finding import find_columns, with_nested_columns
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, Found, has_our_replies, is_our_log
+from conftuner_trl.data.files import MAX_DEPTH, SKIP_HINT, BadRow, Table, column_key, is_blank, read_table
+from conftuner_trl.data.hidden_answers import answer_reader
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.prompts import PLACEHOLDER
 from conftuner_trl.prompting.replies import parse_reply
-from conftuner_trl.records import Record, failures, is_gradable
+from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, well_formed
 from conftuner_trl.wings import log_reader
 
 # Other columns pass through, renamed if they would be taken for a key that the stages use.
-_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"} - {
-    "system",
-    "history",
-    "audit",
-    "volunteered",
-}
-# Where fewer of a log's replies than this have a label, someone has chosen which.
-_WHOLLY_LABELLED = 0.9
+_RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"}
+_RESERVED -= {"system", "history", "audit", "volunteered"}
+_START_OF_JSON = re.compile(r'\s*[\[{]|"[\[{]')
 _READERS: dict[str, Callable[[Any], Any]] = {
     "id": lambda value: value,
-    "question": read_prompt,
-    "messages": read_conversation,
-    "history": read_conversation,
-    "system": read_system,
-    "tools": read_tools,
-    "choices": lambda value: {} if is_blank(value) else read_choices(value),
+    "question": lambda value: _chat_in(value, "user") or cells.read_text(value),
+    "messages": on_demand("messages:read_conversation"),
+    "history": on_demand("messages:read_conversation"),
+    "system": on_demand("messages:read_system"),
+    "tools": on_demand("messages:read_tools"),
+    "choices": on_demand("choices:read_choices"),
     "expected": cells.read_expected,
     "context": cells.read_passages,
-    "response": read_reply,
+    "response": lambda value: _chat_in(value, "assistant") or cells.read_response(value),
     "wrong_spans": lambda value: value,  # they are read once the reply is known
     "audit": cells.read_grade,
     "volunteered": cells.read_grade,
@@ -173,15 +147,14 @@ def read_rows(
     """
     reading, rows, is_strict = Reading(source, table, columns), {}, is_our_log(table)
     is_ours = has_our_replies(table)
-    decoded = with_strings_decoded(table) if Path(source).suffix and not is_ours else table
-    for index, ((place, row), is_wanted) in enumerate(
-        zip(decoded, selected(decoded, columns.only_rows, source), strict=True)
-    ):
-        if isinstance(row, BadRow) or depth(row) > MAX_DEPTH:
-            reading.reject(
-                index, f"{place}: {getattr(row, 'reason', f'nested more than {MAX_DEPTH} deep. Flatten it')}."
-            )
-        elif is_wanted:
+    decoded = files.with_strings_decoded(table) if Path(source).suffix and not is_ours else table
+    is_wanted = on_demand("paths:selected")(decoded, columns.only_rows, source) if columns.only_rows else None
+    for index, (place, row) in enumerate(decoded):
+        if isinstance(row, BadRow):
+            reading.reject(index, f"{place}: {row.reason}.")
+        elif depth(row) > MAX_DEPTH:
+            reading.reject(index, f"{place}: nested more than {MAX_DEPTH} deep. Flatten it.")
+        elif is_wanted is None or is_wanted[index]:
             rows[index] = place, well_formed(row)
     if others := len(table) - len(rows) - len(reading.bad):
         reading.notes.append(f"{others} rows don't have {columns.only_rows}, and are not read.")
@@ -195,29 +168,23 @@ def read_rows(
     widened = with_nested_columns(list(rows.values()), columns)
     wanted = [*required, "response"] if reading.columns.labels else required
     found = reading.found = find_columns(widened, source, wanted, columns, is_log) if widened else {}
-    may_ignore_scale = reading.columns.labels or not (needs_labels or columns.correct_column)
-    if may_ignore_scale and is_scale(widened, found.get("correct", []), columns):
-        reading.notes.append(f"{found.pop('correct')[0]!r} is on a scale. To read it as labels, add --correct_from.")
-    graded = found.get("correct", [])
-    grades = [row.get(name) for _, row in widened for name in graded]
-    read_grade, are_thumbs = partial(cells.read_grade, correct_from=columns.correct_from), False
-    if columns.label_means or not has_plain_grades(widened, graded, grades):
-        read_grade, are_thumbs, said = log_reader("label_meaning:meaning_of")(widened, graded, grades, columns)
+    readers, are_thumbs = dict(_READERS), False
+    if "correct" in found or columns.label_means:
+        from conftuner_trl.data.answered import grade_reader, is_scale
+
+        may_ignore_scale = reading.columns.labels or not (needs_labels or columns.correct_column)
+        if may_ignore_scale and is_scale(widened, found.get("correct", []), columns):
+            name = found.pop("correct")[0]
+            reading.notes.append(f"{name!r} is on a scale. To read it as labels, add --correct_from.")
+        readers["correct"], are_thumbs, said = grade_reader(widened, found.get("correct", []), columns)
         reading.notes += said
-    readers: dict[str, Callable[[Any], Any]] = _READERS | {
-        "references": _answer_reader(widened, found, source, required, columns),
-        "correct": read_grade,
-    }
+    readers["references"] = answer_reader(widened, found, source, required, columns)
     readers |= {"response": cells.read_response} if is_ours and found.get("response") == ["response"] else {}
     readers |= {"question": cells.read_text} if is_strict else {}
     # A sheet has only one way to leave a cell empty. Elsewhere a log's "" is a reply, and null is the lack of one.
     has_nulls = is_log and Path(source).suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx")
-    is_log = (
-        is_log
-        or is_strict
-        or "response" in required
-        or bool({"references", "expected", "correct", "wrong_spans"} & set(found))
-    )
+    has_labels = bool({"references", "expected", "correct", "wrong_spans"} & set(found))
+    is_log = is_log or is_strict or "response" in required or has_labels
     # A column of classes keeps its name too, which tells `auto` what they are.
     used = {name for key, names in found.items() if key not in ("id", "row_group") for name in names}
     used -= {name for name in found.get("references", ()) if column_key(name) == "label"}
@@ -230,7 +197,8 @@ def read_rows(
                 name = next((name for name in spellings if name in row), spellings[0])
                 where = f"{place}, column {name!r}"
                 cell = row.get(name)
-                if key == "messages" and _have_ids(opened(cell)):
+                turns = cells.opened(cell) if key == "messages" else None
+                if isinstance(turns, list) and any(isinstance(turn, dict) and "id" in turn for turn in turns):
                     cell = log_reader("labels:up_to_rated_message")(cell, label | row)
                 record[key] = readers.get(key.partition(":")[0], cells.read_text)(cell)
             where, record = place, {"id": index} | record
@@ -252,68 +220,26 @@ def read_rows(
         raise ConfTunerError(f"No row of {source} can be read. The first: {next(iter(reading.bad.values()))}")
     records: list[Any] = list(reading.records.values())
     places = [table[index][0] for index in reading.records]
-    _mark_volunteered(records, are_thumbs)
-    if "question" in required and not is_ours:
-        pairs = [(row, reading.records[i]) for i, (_, row) in zip(rows, widened, strict=True) if i in reading.records]
-        has_labels = columns.labels or columns.correct_column or {"correct", "references", "expected"} & set(found)
-        lacks_labels = needs_labels and is_log and not has_labels and "wrong_spans" not in found
-        _check_other_columns(pairs, [name for names in found.values() for name in names], source, columns, lacks_labels)
-    resolve_answers(records, places, columns.answer_format)
+    lacks_labels = needs_labels and is_log and not (has_labels or columns.labels or columns.correct_column)
+    if lacks_labels or any({"response", "correct", "volunteered"}.intersection(record) for record in records):
+        from conftuner_trl.data.answered import check_other_columns, mark_volunteered
+
+        mark_volunteered(records, are_thumbs)
+        if "question" in required and not is_ours:
+            by_index = dict(zip(rows, widened, strict=True))
+            pairs = [(by_index[index][1], record) for index, record in reading.records.items()]
+            check_other_columns(pairs, [n for names in found.values() for n in names], source, columns, lacks_labels)
+    if columns.answer_format is not None or any(record.get("choices") for record in records):
+        on_demand("choices:resolve_answers")(records, places, columns.answer_format)
     if "confidence" in found:
-        _to_probabilities(records, places)
+        on_demand("answered:to_probabilities")(records, places)
     return reading
 
 
-def _have_ids(turns: Any) -> bool:
-    return isinstance(turns, list) and any(isinstance(turn, dict) and "id" in turn for turn in turns)
-
-
-def _check_other_columns(
-    rows: list[tuple[dict[str, Any], Record]], taken: list[str], source: str, columns: Columns, lacks_labels: bool
-) -> None:
-    """Where a column that wasn't `taken` may hold a reply's source or its label, have the reader of logs judge it."""
-    dismissed = ignored(columns)
-    others = {name for row, _ in rows for name in row} - {*taken, *dismissed}
-    if any(record.get("response") is not None and may_have_other_text(row, taken, dismissed) for row, record in rows):
-        log_reader("leftovers:check_no_text_is_left")(rows, taken, source, columns)
-    if any(record.get("volunteered") and {"trace_id", "traceId"}.intersection(row) for row, record in rows):
-        log_reader("leftovers:check_no_thumb_is_copied")(rows, source)
-    if lacks_labels and any(are_grades([row.get(name) for row, _ in rows]) for name in others):
-        log_reader("leftovers:check_no_label_is_left")(rows, taken, source, columns)
-
-
-def _answer_reader(
-    table: Table, found: Found, source: str, required: Collection[str], columns: Columns
-) -> Callable[[Any], list[str]]:
-    """How to read a cell of accepted answers, leaving out placeholders. Required answers can't all be hidden."""
-    names = found.get("references", [])
-    given = [row[name] for _, row in table for name in names if name in row]
-    hidden = placeholders(names[0], given) if names else set()
-
-    def read(cell: Any) -> list[str]:
-        return [answer for answer in cells.read_references(cell, columns.answer_separator) if answer not in hidden]
-
-    try:
-        is_hidden = names and "references" in required and not any(map(read, given))
-    except ConfTunerError:  # reading the rows names the cell
-        return read
-    if is_hidden:
-        raise HiddenAnswersError(
-            f"{source} has no accepted answers: its column {names[0]!r} is {min(hidden, default='empty')} in every "
-            "row, as in a test split with hidden answers. Use a labelled split, or name another with --answer_column."
-        )
-    return read
-
-
-def _mark_volunteered(records: list[Record], are_from_users: bool) -> None:
-    """Set `volunteered` on thumbs, and on the labels of a partly labelled log. Neither is a random sample."""
-    open_rows = [r for r in records if r.get("response") is not None and not is_gradable(r) and not failures([r])]
-    given = [record for record in open_rows if record.get("correct") is not None]
-    is_partial = len(given) < _WHOLLY_LABELLED * len(open_rows)
-    for record in records:
-        is_marked = record.pop("volunteered", None) or are_from_users or (is_partial and not is_gradable(record))
-        if is_marked and record.get("correct") is not None and not record.get("audit"):
-            record["volunteered"] = True
+def _chat_in(cell: Any, role: str) -> Any:
+    """The `Chat` in a cell that may hold messages in place of text, or None."""
+    may_be_json = _START_OF_JSON.match(cell) if isinstance(cell, str) else isinstance(cell, list | dict)
+    return on_demand("messages:chat_in")(cell, role) if may_be_json else None
 
 
 def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Counter[str]) -> None:
@@ -328,7 +254,9 @@ def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Co
         del record["row_group"]
     if record.get("expected", {}) is None:
         del record["expected"]
-    join_conversation(record, left_out)
+    is_text = all(isinstance(record.get(key), str | None) for key in ("question", "response"))
+    if not is_text or {"system", "history", "messages"}.intersection(record):
+        on_demand("chat_rows:join_conversation")(record, left_out)
     if "context" in record:  # a log may have the passages both in the prompt and beside it
         shown = "\n".join(turn["content"] for turn in record.get("messages") or () if turn["role"] != "assistant")
         passages = [text for key in list(record) if key.partition(":")[0] == "context" for text in record.pop(key)]
@@ -338,7 +266,7 @@ def _combine(record: dict[str, Any], is_log: bool, has_nulls: bool, left_out: Co
         is_reply = record.get("correct") is not None or (has_nulls and isinstance(record["response"], str))
         record["response"] = (record["response"] or "") if is_reply else None
     if record.get("messages"):
-        take_reply(record, is_log, left_out)
+        on_demand("chat_rows:take_reply")(record, is_log, left_out)
     if record.get("wrong_spans") is not None:
         log_reader("spans:add_spans")(record)
 
@@ -365,29 +293,14 @@ def _passed_through(row: dict[str, Any], record: dict[str, Any]) -> dict[str, An
     # `answer` will be taken from the reply. A file that we wrote has that already; a user's own column is kept.
     is_users = "answer" in others and str(others["answer"] or "") != parse_reply(record.get("response") or "").answer
     reserved = _RESERVED | {"answer"} if is_users else set(_RESERVED)
+    # These keep their names only in the form that we write. A spreadsheet, for one, has made text of them.
     if not (isinstance(fields := others.get("fields"), dict) and all(isinstance(f, dict) for f in fields.values())):
         reserved.add("fields")
-    if not (
-        isinstance(parts := others.get("sentences"), list) and all(isinstance(p, dict) and "end" in p for p in parts)
-    ):
+    parts = others.get("sentences")
+    if not (isinstance(parts, list) and all(isinstance(part, dict) and "end" in part for part in parts)):
         reserved.add("sentences")
-    for name in ("response_ids", "token_logprobs"):  # a spreadsheet has made text of them
-        if not (isinstance(values := others.get(name), list) and all(type(v) in (int, float) for v in values)):
-            reserved |= {name} if values is not None else set()
+    for name in ("response_ids", "token_logprobs"):
+        values = others.get(name)
+        if values is not None and not (isinstance(values, list) and all(type(v) in (int, float) for v in values)):
+            reserved.add(name)
     return {f"input_{name}" if name in reserved else name: value for name, value in others.items()}
-
-
-def _to_probabilities(records: list[dict[str, Any]], places: list[str]) -> None:
-    """Bare numbers are all probabilities or all percentages. A column that leaves it open is refused."""
-    stated = [(record["confidence"], place) for record, place in zip(records, places, strict=True)]
-    bare = [(value[0], place) for value, place in stated if value and not value[1]]
-    top, place = max(bare, default=(0, ""))
-    if 1 < top <= 10 or (top > 1 and any(0 < number < 1 for number, _ in bare)):
-        raise ConfTunerError(
-            f"{place}: the confidence {top:g} leaves the column's scale unclear. "
-            "Write every confidence from 0 to 1, or with a % sign."
-        )
-    for record in records:
-        if record["confidence"]:
-            number, percent = record["confidence"]
-            record["confidence"] = round(number / 100, 12) if percent or top > 1 else number

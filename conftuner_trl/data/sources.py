@@ -3,19 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.columns import FLAGS, Columns
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.files import BadRow, Table, column_key, read_table
-from conftuner_trl.data.log_signs import sign_of_a_log
 from conftuner_trl.data.reading import Reading, read_rows
 from conftuner_trl.data.tasks import TASKS, Task
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.records import Record, has_label, is_gradable, without
+
+# Only a log has such columns. Those of the second pattern may also be in a file of quiz questions.
+_OF_A_LOG = re.compile(
+    r"^(?:served_at|(?:trace|span|request|observation)_?id|latency.*|usage|.*_tokens|finish_reason)$"
+)
+_OF_A_LOG_OR_QUIZ = re.compile(r"^(?:model|timestamp|created.*|start_time|session_id|user_id|feedback|correct)$")
 
 
 @dataclass
@@ -48,11 +53,8 @@ class QuestionSet:
                 kept.append(record)
             except ConfTunerError as error:
                 # A record's place in the file is found again only for the few that are bad.
-                index = next(
-                    i
-                    for i, read in self.reading.records.items()
-                    if read["id"] == record["id"] and read.get("question") == record.get("question")
-                )
+                name = record["id"], record.get("question")
+                index = next(i for i, r in self.reading.records.items() if (r["id"], r.get("question")) == name)
                 self.reading.reject(index, f"{self.reading.table[index][0]}: {error}")
         if not kept:
             raise ConfTunerError(f"No row of {self.source} is left. The first: {next(iter(self.reading.bad.values()))}")
@@ -87,15 +89,9 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
     task_name, _, location = entry.path.partition(":")
     if task_name in TASKS:
         task = TASKS[task_name]
-        separator = ";" if task.answer_column else None
-        columns = Columns(
-            None,
-            task.answer_column,
-            separator,
-            encoding=columns.encoding,
-            sheet=columns.sheet,
-            skip_bad_rows=columns.skip_bad_rows,
-        )
+        columns = Columns(encoding=columns.encoding, sheet=columns.sheet, skip_bad_rows=columns.skip_bad_rows)
+        if task.answer_column:
+            columns.answer_column, columns.answer_separator = task.answer_column, ";"
     else:
         task, location = Task(closed_book=False), entry.path
     columns = entry.read_with(columns)
@@ -140,18 +136,15 @@ def _read_questions(entry: Entry, task: Task, columns: Columns, labelled: bool, 
         ]
 
     if not labelled:
-        columns = Columns(**{key.name: getattr(columns, key.name) for key in fields(Columns)})
+        columns = Columns(**{name: getattr(columns, name) for name in FLAGS})
         flags = {name: value for name, value in columns.remembered().items() if name.endswith("_column")}
         unset: dict[str, Any] = dict.fromkeys([*flags, "labels", "join"])  # it may lack the labelled set's columns
         columns = replace(columns, **unset).with_remembered(flags, table)
     reading = read_rows(table, source, ["question"], columns, is_log=not labelled, needs_labels=labelled)
     is_graded_log = {"correct", "wrong_spans"}.intersection(reading.found) or columns.labels
     if labelled and not (is_graded_log and any("response" in record for record in reading.records.values())):
-        if (
-            any(record.get("response") for record in reading.records.values())
-            and "references" not in reading.found
-            and "expected" not in reading.found
-        ):
+        has_answers = {"references", "expected"}.intersection(reading.found)
+        if not has_answers and any(record.get("response") for record in reading.records.values()):
             raise ConfTunerError(
                 f"{source} has replies, and no labels or accepted answers. Name a column with --correct_column or "
                 "--answer_column, or a second file with --labels."
@@ -185,17 +178,19 @@ def _check_answers_are_not_replies(reading: Reading) -> None:
     place = _place_of_replies(reading)
     names = {name for _, row in reading.table for name in row}
     is_named_answer = column_key((reading.found.get("references") or [""])[0]) == "answer"
-    if (place or is_named_answer) and (sign := sign_of_a_log(names, is_named_answer)):
-        raise unlabelled_log(reading, f"It has a column {sign!r}, as a log does")
+    # A file with a column named `answer` is likely a quiz, so there a `model` or a `timestamp` is not sign enough.
+    patterns = [_OF_A_LOG] if is_named_answer else [_OF_A_LOG, _OF_A_LOG_OR_QUIZ]
+    signs = [name for name in names if any(pattern.match(column_key(name)) for pattern in patterns)]
+    if (place or is_named_answer) and signs:
+        raise unlabelled_log(reading, f"It has a column {signs[0]!r}, as a log does")
 
 
 def _place_of_replies(reading: Reading) -> str | None:
     """Where the accepted answers were taken from, if a log would have its replies there."""
     if not (column := next(iter(reading.found.get("references") or reading.found.get("expected") or ()), None)):
         return "last turn" if all(map(is_gradable, reading.records.values())) else None
-    return (
-        column if column_key(column) == "output" and "instruction" not in map(column_key, reading.table[0][1]) else None
-    )
+    is_reply = column_key(column) == "output" and "instruction" not in map(column_key, reading.table[0][1])
+    return column if is_reply else None
 
 
 def unlabelled_log(reading: Reading, cause: str) -> ConfTunerError:

@@ -27,11 +27,8 @@ def summarise(reading: Reading) -> str:
         for name in names
     }
     outer = {str(name).partition(".")[0].partition("[")[0] for name in taken}
-    left = [
-        name
-        for name in {name: 0 for i in reading.records for name in reading.table[i][1]}
-        if name not in {*taken, *outer}
-    ]
+    names = dict.fromkeys(name for index in reading.records for name in reading.table[index][1])
+    left = [name for name in names if name not in taken and name not in outer]
     lines = [f"Read {len(records)} rows of {reading.source}: {_counts(records)}."]
     lines.append(f"  Columns taken: {', '.join(f'{name} ({meaning})' for name, meaning in taken.items())}.")
     lines += [f"  Columns left as they are: {', '.join(map(str, left))}."] if left else []

@@ -1,13 +1,13 @@
 """Write rows in the format that a file's suffix names. Text stays text in a spreadsheet."""
 
 import csv
-import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from conftuner_trl.data.cells import as_json
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.delimited import FORMULA
 from conftuner_trl.data.reading import Reading
@@ -68,7 +68,7 @@ def _escaped(text: str) -> str:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return as_json(value)
     is_exact = isinstance(value, float) or (isinstance(value, int) and abs(value) < _LARGEST_EXACT_NUMBER)
     return value if value is None or is_exact else str(value)
 

@@ -10,47 +10,19 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from conftuner_trl.data.cells import read_context, read_object, unpacked
-from conftuner_trl.data.columns import SYSTEM_KEYS
-from conftuner_trl.data.files import is_blank
+from conftuner_trl.data.cells import opened, read_context, read_object, unpacked
+from conftuner_trl.data.columns import OUTPUT_KEYS, SYSTEM_KEYS
+from conftuner_trl.data.files import column_key, is_blank
 from conftuner_trl.data.messages import ROLES, Chat, read_tools
-from conftuner_trl.data.paths import opened
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.records import Message
-from conftuner_trl.traffic.logs.flattened import unflattened
-from conftuner_trl.traffic.logs.message_parts import (
-    TEXTS,
-    THOUGHTS,
-    has_results,
-    read_call,
-    read_part,
-    result_text,
-    under,
-)
+from conftuner_trl.traffic.logs import message_parts
+from conftuner_trl.traffic.logs.message_parts import TEXTS, THOUGHTS, read_call, read_part, under, unflattened
 
-_CONTENT_KEYS = (
-    "content",
-    "value",
-    "parts",
-    "text",
-    "tool_calls",
-    "toolCalls",
-    "function_call",
-    "function_call_name",
-    "refusal",
-    "contents",
-)
-_WRAPPED_KEYS = (
-    "messages",
-    "contents",
-    "message",
-    "output",
-    "input",
-    "content",
-    "body",
-    "inputBodyJson",
-    "outputBodyJson",
-)
+_TEXT_KEYS = ("parts", "content", "contents", "value", "text", "refusal")
+_CONTENT_KEYS = (*_TEXT_KEYS, "tool_calls", "toolCalls", "function_call", "function_call_name")
+# A request or a response has its messages under one of these keys.
+_WRAPPED_KEYS = "messages contents message output input content body inputBodyJson outputBodyJson".split()
 _START_OF_MESSAGES = re.compile(
     r'\s*(?:\{\s*"messages":\s*)?\[*\s*\{\s*"role":\s*"(?:system|developer|user|assistant)",\s*"content"'
 )
@@ -155,12 +127,9 @@ def _inside(envelope: dict[str, Any]) -> Any:
     for key in ("choices", "candidates", "generations"):
         found = envelope.get(key)
         found = found[0] if isinstance(found, list) and len(found) == 1 and isinstance(found[0], list) else found
-        if (
-            isinstance(found, list)
-            and found
-            and all(isinstance(one, dict) and _inside(one) is not None for one in found)
-        ):
-            return found
+        replies = found if isinstance(found, list) else []
+        if replies and all(isinstance(one, dict) and _inside(one) is not None for one in replies):
+            return replies
     for key in _WRAPPED_KEYS:
         if is_chat(envelope.get(key)):
             return envelope[key]
@@ -232,25 +201,21 @@ def _add_message(chat: Chat, speaker: str, message: dict[str, Any]) -> None:
     role, extra = ROLES.get(speaker, speaker), read_object(message.get("additional_kwargs")) or {}
     if media := [key for key in ("audio", "images", "experimental_attachments") if message.get(key) or extra.get(key)]:
         raise ConfTunerError(f"a message has {media[0]}, and only text can be read. Remove it")
-    keys = ("parts", "content", "contents", "value", "text", "refusal")
-    content: Any = next(
-        (item for item in [*map(message.get, keys), extra.get("refusal")] if item not in (None, "", [])), ""
-    )
+    texts = [*map(message.get, _TEXT_KEYS), extra.get("refusal")]
+    content: Any = next((item for item in texts if item not in (None, "", [])), "")
     if (invoked := _listed(message.get("toolInvocations"))) and not message.get("parts"):  # as Vercel's UI keeps them
         content = [*({"type": "tool-invocation", "toolInvocation": call} for call in invoked), *_listed(content)]
-    calls = [
-        *_listed(unpacked(message.get("tool_calls") or message.get("toolCalls"))),
-        *_listed(message.get("invalid_tool_calls")),
-    ]
+    calls = _listed(unpacked(message.get("tool_calls") or message.get("toolCalls")))
+    calls = calls + _listed(message.get("invalid_tool_calls"))
     calls = calls or _listed(message.get("function_call") or extra.get("tool_calls") or extra.get("function_call"))
     if name := message.get("function_call_name"):
         calls = [{"name": name, "arguments": message.get("function_call_arguments_json")}]
     if speaker == "function_call":  # ShareGPT writes the call as the turn's text
         calls, content = _listed(unpacked(content)), ""
     chat.left_out["hidden reasoning"] += bool(message.get("reasoning_content"))
-    if role == "tool" and not has_results(content):
+    if role == "tool" and not message_parts.has_results(content):
         identity = {key: message[key] for key in ("tool_call_id", "name") if message.get(key)}
-        chat.turns.append({"role": "tool", "content": result_text(content)} | identity)
+        chat.turns.append({"role": "tool", "content": message_parts.result_text(content)} | identity)
         return
     before = len(chat.turns)
     _add_content(chat, role, content)
@@ -293,10 +258,20 @@ def read_system(value: Any) -> str:
     """The text of a system prompt that is given as a vendor's blocks or as messages."""
     blocks = unpacked(value)
     blocks = blocks.get("parts") if isinstance(blocks, dict) else blocks
-    if isinstance(blocks, list) and any(
-        isinstance(b, dict) and ("text" in b or b.get("type") == "text") for b in blocks
-    ):
-        return "\n".join(piece for block in blocks for kind, piece in read_part(block) if kind == "text")
+    listed = blocks if isinstance(blocks, list) else []
+    if any(isinstance(block, dict) and ("text" in block or block.get("type") == "text") for block in listed):
+        return "\n".join(piece for block in listed for kind, piece in read_part(block) if kind == "text")
     if is_chat(blocks):
         return "\n\n".join(turn["content"] for turn in to_chat(blocks, "system").turns)
     return value if isinstance(value, str) else read_context(value)
+
+
+def columns_in(name: str, inside: dict[str, Any]) -> dict[str, Any] | None:
+    """The keys of the object in the column `name`, as `name.key`. None if it is no envelope, but a message or data."""
+    if column_key(name) == "outputs":
+        is_envelope = not is_chat(inside) and bool(set(OUTPUT_KEYS).intersection(inside))
+    elif column_key(name) == "attributes":  # a span's
+        is_envelope = any(str(key).startswith(("llm", "gen_ai")) for key in inside)
+    else:
+        is_envelope = not is_chat(inside) or "messages" in inside or "input" in inside
+    return {f"{name}.{key}": item for key, item in unflattened(inside).items()} if is_envelope else None

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from conftuner_trl.data.cells import read_grade, without_comment
+from conftuner_trl.data.answered import METRIC_KEYS, THUMB
+from conftuner_trl.data.cells import opened, read_grade, without_comment
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, column_key
-from conftuner_trl.data.log_signs import METRIC_KEYS, THUMB
-from conftuner_trl.data.paths import at_path, opened
+from conftuner_trl.data.paths import at_path
 from conftuner_trl.errors import ConfTunerError
 
 # Words in the name of a label. The first kind is high for a wrong reply, or may be: tools differ.

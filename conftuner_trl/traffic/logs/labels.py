@@ -7,19 +7,11 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.cells import ScaleError, read_grade, read_text
-from conftuner_trl.data.columns import USUAL_NAMES, Columns, has_path, is_our_log, selected
-from conftuner_trl.data.files import (
-    SKIP_HINT,
-    BadRow,
-    FileFormat,
-    Table,
-    column_key,
-    is_blank,
-    read_table,
-    with_strings_decoded,
-)
-from conftuner_trl.data.paths import MISSING, at_path, opened
+from conftuner_trl.data import files
+from conftuner_trl.data.cells import ScaleError, opened, read_grade, read_text
+from conftuner_trl.data.columns import USUAL_NAMES, Columns, is_our_log
+from conftuner_trl.data.files import SKIP_HINT, BadRow, Table, column_key, is_blank
+from conftuner_trl.data.paths import MISSING, at_path, has_path, selected
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.traffic.logs.label_meaning import meaning_of
 
@@ -52,13 +44,14 @@ def join_labels(
     ours, _, theirs = columns.join.partition("=")
     theirs = theirs or ours
     headings = {column_key(name) for name in (*_LABEL_NAMES, theirs, columns.correct_column or "correct")}
-    labels = read_table(Path(columns.labels), FileFormat(headings, columns.encoding, None, columns.skip_bad_rows))
-    labels = labels if is_our_log(labels) else with_strings_decoded(labels)
-    labels = list(compress(labels, selected(labels, columns.only_labels, columns.labels)))
+    form = files.FileFormat(headings, columns.encoding, None, columns.skip_bad_rows)
+    labels = files.read_table(Path(columns.labels), form)
+    labels = labels if is_our_log(labels) else files.with_strings_decoded(labels)
+    if columns.only_labels:
+        labels = list(compress(labels, selected(labels, columns.only_labels, columns.labels)))
     table = list(rows.values())
-    if (
-        is_our_log(labels) and ours == "id" and (columns.id_column or not has_path(table, "id"))
-    ):  # as `sample` names them
+    # In an audit sheet, `id` is the row's --id_column, or its index if it has no id.
+    if is_our_log(labels) and ours == "id" and (columns.id_column or not has_path(table, "id")):
         ids = (_cell(row, columns.id_column) if columns.id_column else number for number, (_, row) in rows.items())
         table = [(place, row | {"id": name}) for (place, row), name in zip(table, ids, strict=True)]
     names = _label_columns(labels, columns)

@@ -2,21 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
-from conftuner_trl.data.column_finding import ignored
+from conftuner_trl.data.answered import PROSE_WORDS, Rows, is_prose, texts_in
+from conftuner_trl.data.cells import opened
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.conversations import whole_conversation
-from conftuner_trl.data.files import column_key, is_blank
-from conftuner_trl.data.log_signs import PROSE_CHARACTERS, PROSE_WORDS, are_grades
-from conftuner_trl.data.paths import opened
+from conftuner_trl.data.files import column_key
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.records import Record
 from conftuner_trl.traffic.logs.chat_forms import is_chat
 from conftuner_trl.traffic.logs.label_meaning import sounds_like_label
 
-Rows = list[tuple[dict[str, Any], Record]]
 _ROWS_SEARCHED = 200
 # Text under such a name is about the exchange, or is another answer. The writer didn't see it.
 _COMMENTARY = re.compile(
@@ -37,22 +33,21 @@ def check_no_text_is_left(rows: Rows, taken: Collection[str], source: str, colum
 
     `rows` pairs each row with its record, and `taken` names the columns that were understood.
     """
-    skipped = [column_key(name) for name in (*ignored(columns), *(columns.context_column or "").split(",")) if name]
+    skipped = [column_key(name) for name in (*columns.ignored(), *(columns.context_column or "").split(",")) if name]
     for row, record in rows[:: 1 + len(rows) // _ROWS_SEARCHED]:
         if record.get("response") is None or not record.get("question"):
             continue
         turns = whole_conversation(record)
-        inside = _texts_in([*turns, record.get("tools"), record.get("columns"), record.get("row_opening")], "")
+        inside = texts_in([*turns, record.get("tools"), record.get("columns"), record.get("row_opening")], "")
         seen = " ".join(" ".join([*(turn["content"] for turn in turns), *(text for _, text in inside)]).split())
         for name, cell in row.items():
             if name in taken and not is_chat(opened(cell)):
                 continue
             is_wrapper = any(f"{path}.".startswith((f"{name}.", f"{name}[")) for path in taken)
-            for path, text in _texts_in(cell, str(name)):
+            for path, text in texts_in(cell, str(name)):
                 key, words = column_key(path), text.split()
                 is_source = _OF_A_SOURCE.search(key) and not _OF_A_CITATION.search(key)
                 fewest = PROSE_WORDS // 2 if is_source and not key.endswith("source") else PROSE_WORDS
-                is_prose = len(words) >= fewest or (len(text) > PROSE_CHARACTERS and not text.isascii())
                 is_record = is_wrapper or _RECORDS.search(column_key(name))
                 is_suspect = is_source or not (is_record or _COMMENTARY.search(key))
                 is_skipped = any(f"{key}_".startswith(f"{other}_") for other in skipped)
@@ -61,22 +56,20 @@ def check_no_text_is_left(rows: Rows, taken: Collection[str], source: str, colum
                         f"{source} has {path}, so the writer saw earlier turns that the row lacks. Export them too, or "
                         f"go on without them with --ignore_columns {path}."
                     )
-                if is_prose and is_suspect and not is_skipped and " ".join(words) not in seen:
+                if is_prose(text, fewest) and is_suspect and not is_skipped and " ".join(words) not in seen:
                     raise ConfTunerError(
                         f"{source} has text in {path}, which is in no conversation. If the writer saw it, add "
                         f"--context_column {path} or --system_column {path}. If not, add --ignore_columns {path}."
                     )
 
 
-def check_no_label_is_left(rows: Rows, taken: Collection[str], source: str, columns: Columns) -> None:
-    """In a log that was read with no labels, refuse a column whose name and values look like labels."""
-    for name in dict.fromkeys(name for row, _ in rows for name in row if name not in (*taken, *ignored(columns))):
-        cells = [row[name] for row, _ in rows if not is_blank(row.get(name))] if sounds_like_label(name) else []
-        if are_grades(cells):
-            raise ConfTunerError(
-                f"{source} has no column with a usual name for labels, and {name!r} may hold them. Add "
-                f"--correct_column {name} if it does, or --correct_column none."
-            )
+def check_no_label_is_left(names: list[str], source: str) -> None:
+    """Refuse a log that was read with no labels if one of these columns, which hold grades, is named like labels."""
+    if name := next(filter(sounds_like_label, names), None):
+        raise ConfTunerError(
+            f"{source} has no column with a usual name for labels, and {name!r} may hold them. Add "
+            f"--correct_column {name} if it does, or --correct_column none."
+        )
 
 
 def check_no_thumb_is_copied(rows: Rows, source: str) -> None:
@@ -90,14 +83,3 @@ def check_no_thumb_is_copied(rows: Rows, source: str) -> None:
             f"{source} has one thumb on several calls of a trace: {', '.join(names):.100}. Keep the calls that users "
             f"saw, as in --only_rows name={names[0]}."
         )
-
-
-def _texts_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    """Each text inside the value, with its path. A list's items share the list's."""
-    value = opened(value)
-    if isinstance(value, str):
-        yield path, value
-    for key, item in value.items() if isinstance(value, dict) else ():
-        yield from _texts_in(item, f"{path}.{key}")
-    for item in value if isinstance(value, list) else ():
-        yield from _texts_in(item, path)

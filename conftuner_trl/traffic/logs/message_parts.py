@@ -3,11 +3,12 @@
 The forms are those of OpenAI, Anthropic, Gemini, Bedrock's Converse, OpenInference, OpenTelemetry and Vercel's AI SDK.
 """
 
-import json
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from conftuner_trl.data.cells import read_verbatim
+from conftuner_trl.data.cells import as_json, read_verbatim
+from conftuner_trl.data.files import is_blank
 from conftuner_trl.data.messages import read_tools, tool_call
 from conftuner_trl.errors import ConfTunerError
 
@@ -19,18 +20,13 @@ _DOCUMENTS = ("document", "search_result", "searchResult", "guardContent", "cita
 # These mark a place for a cache or a user interface, and the model is shown nothing of them.
 _MARKERS = ("cachePoint", "step-start", "source", "source-url", "source-document")
 _CALLS = ("_call", "Call", "tool_use", "toolUse", "tool-call")
-_RESULTS = (
-    "_output",
-    "_call_response",
-    "tool_result",
-    "toolResult",
-    "tool-result",
-    "functionResponse",
-    "function_response",
-)
+_RESULTS = tuple("_output _call_response tool_result toolResult tool-result functionResponse function_response".split())
 _CALL_IDS = ("tool_use_id", "call_id", "toolUseId", "toolCallId")
 # Gemini and Bedrock give a part no `type`, and put its fields under the type's name.
 _MEDIA = ("image", "video", "audio", "inlineData", "inline_data", "fileData", "file_data")
+_FLATTENED = re.compile(
+    r"((?:.*?\.)??(?:llm\.(?:(?:in|out)put_messages|tools)|message\.(?:contents|tool_calls)))\.(\d+)\.(.+)"
+)
 _NOTES_ON_TEXT = {"text", "thought", "thoughtSignature", "thought_signature", "cache_control", "annotations", "index"}
 
 
@@ -77,12 +73,24 @@ def under(value: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {str(key).removeprefix(f"{prefix}."): item for key, item in value.items()}
 
 
+def unflattened(row: dict[str, Any]) -> dict[str, Any]:
+    """The row with a span's lists put together: `llm.input_messages.0.message.role` is in `llm.input_messages`."""
+    lists: dict[str, dict[int, dict[str, Any]]] = {}
+    others = {}
+    for key, value in row.items():
+        if not (found := _FLATTENED.fullmatch(str(key))):
+            others[key] = value
+        elif not is_blank(value):
+            lists.setdefault(found[1], {}).setdefault(int(found[2]), {})[found[3]] = value
+    if isinstance(nested := others.get("llm"), dict):  # as Phoenix exports a span
+        others |= {f"llm.{key}": nested[key] for key in ("input_messages", "output_messages", "tools") if key in nested}
+    if len(others) == len(row) and not lists:
+        return row
+    return others | {name: [unflattened(items[i]) for i in sorted(items)] for name, items in lists.items()}
+
+
 def _first(value: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next(filter(None, map(value.get, keys)), None)
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def part_text(part: Any) -> str:
@@ -91,7 +99,7 @@ def part_text(part: Any) -> str:
         return read_verbatim(part) or ""
     kind, block = _kind(part)
     if kind == "text" and "type" not in block and not set(block) <= _NOTES_ON_TEXT:
-        return _as_json(block)  # an application's own object, all of which the writer was given
+        return as_json(block)  # an application's own object, all of which the writer was given
     texts = [block[key] for key in ("text", "refusal", "content") if isinstance(block.get(key), str)]
     if texts and kind not in _DOCUMENTS and (kind in TEXTS or "text" in block):
         return read_verbatim(texts[0]) or ""
@@ -125,8 +133,8 @@ def result_text(content: Any) -> str:
         return is_bare or kind in (*_DOCUMENTS, *_MEDIA) or (kind in TEXTS and "type" in block)
 
     if isinstance(content, list) and all(map(is_block, content)):
-        return "\n".join(_as_json(part["json"]) if "json" in part else part_text(part) for part in content)
-    return _as_json(content) if isinstance(content, dict | list) else part_text(content)
+        return "\n".join(as_json(part["json"]) if "json" in part else part_text(part) for part in content)
+    return as_json(content) if isinstance(content, dict | list) else part_text(content)
 
 
 def read_call(call: Any) -> dict[str, Any]:
@@ -144,9 +152,8 @@ def read_call(call: Any) -> dict[str, Any]:
 
 def read_tool(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """The definitions in one item of a vendor's list of tools, in the form of OpenAI's chat completions."""
-    if inside := _first(
-        under(tool, "tool"), ("json_schema", "toolSpec", "functionDeclarations", "function_declarations")
-    ):
+    wrappers = ("json_schema", "toolSpec", "functionDeclarations", "function_declarations")
+    if inside := _first(under(tool, "tool"), wrappers):
         return read_tools(inside if isinstance(inside, list) else [inside])
     if "name" not in tool or tool.get("type") not in (None, "function", "custom"):
         return [] if "cachePoint" in tool else [tool]
