@@ -11,12 +11,10 @@ from conftuner_trl.data.files import MAX_CELL_CHARACTERS, MAX_DEPTH, Unreadable,
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 
-_RIGHT = {*"true t yes y correct right pass passed good up thumbs_up positive like upvote 👍".split()} | {
-    *"wahr vrai verdadero vero verdadeiro waar ja oui".split()
-}
-_WRONG = {*"false f no n incorrect wrong fail failed bad down thumbs_down negative dislike downvote 👎".split()} | {
-    *"falsch faux falso onwaar nein non".split()
-}
+_RIGHT = set("true t yes y correct right pass passed good up thumbs_up positive like upvote 👍".split())
+_WRONG = set("false f no n incorrect wrong fail failed bad down thumbs_down negative dislike downvote 👎".split())
+_RIGHT |= set("wahr vrai verdadero vero verdadeiro waar ja oui".split())
+_WRONG |= set("falsch faux falso onwaar nein non".split())
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _MISSING = {"null", "none", "na", "n/a", "nan"}
 _ROUNDING = 1e-5  # float32 arithmetic can leave a probability this far above 1
@@ -100,9 +98,8 @@ def read_verbatim(value: Any) -> str | None:
 
 def read_response(value: Any) -> str | None:
     """A reply. One that a log keeps as a JSON object is written out again."""
-    return read_verbatim(
-        json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) and value != [] else value
-    )
+    is_parsed = isinstance(value, dict | list) and value != []
+    return read_verbatim(json.dumps(value, ensure_ascii=False) if is_parsed else value)
 
 
 def read_references(value: Any, separator: str | None = None) -> list[str]:

@@ -69,12 +69,10 @@ def take_reply(record: dict[str, Any], is_log: bool, left_out: Counter[str]) -> 
     if messages[-1]["role"] == "assistant":
         last = messages.pop()
         calls = [call["function"] for call in last.get("tool_calls", ())]
-        if not is_log:
-            record |= (
-                {"expected": calls if calls[1:] else calls[0]}
-                if calls
-                else {"references": read_references(last["content"])}
-            )
+        if not is_log and calls:
+            record["expected"] = calls if calls[1:] else calls[0]
+        elif not is_log:
+            record["references"] = read_references(last["content"])
         elif (record.get("response") or "").strip():  # the row's own column of replies wins
             if last["content"].strip() not in record["response"]:
                 left_out["a last assistant turn that differs from the column of replies"] += 1

@@ -52,9 +52,8 @@ def plain(value: Any, level: int = 0) -> Any:
     if level > MAX_DEPTH:
         raise ConfTunerError(f"A row is nested more than {MAX_DEPTH} deep. Flatten it.")
     if hasattr(value, "model_dump"):
-        value = value.model_dump(exclude_none=True) | (
-            {"content": None} if getattr(value, "content", "") is None else {}
-        )
+        null_content = {"content": None} if getattr(value, "content", "") is None else {}
+        value = value.model_dump(exclude_none=True) | null_content
     elif hasattr(value, "tolist"):  # NumPy's, which is how pandas holds the lists of a Parquet file
         return from_arrow({"cell": plain(value.tolist(), level)})["cell"]
     if isinstance(value, Mapping):

@@ -130,10 +130,7 @@ def _read_questions(entry: Entry, task: Task, columns: Columns, labelled: bool, 
     if entry.columns:
         table = _with_only(entry.columns, table, source)
     if task.closed_book:
-        table = [
-            (place, row if isinstance(row, BadRow) else {k: v for k, v in row.items() if k != "context"})
-            for place, row in table
-        ]
+        table = _with_columns(table, lambda row: [name for name in row if name != "context"])
 
     if not labelled:
         columns = Columns(**{name: getattr(columns, name) for name in FLAGS})
@@ -210,10 +207,11 @@ def _without_blank_replies(records: list[Record]) -> list[Record]:
 def _with_only(columns: Sequence[str], table: Table, source: str) -> Table:
     if missing := [name for name in columns if not any(name in row for _, row in table)]:
         raise ConfTunerError(f"`columns` has {missing[0]!r}, which {source} lacks.")
-    return [
-        (place, row if isinstance(row, BadRow) else {name: row[name] for name in columns if name in row})
-        for place, row in table
-    ]
+    return _with_columns(table, lambda row: [name for name in columns if name in row])
+
+
+def _with_columns(table: Table, kept: Callable[[dict[str, Any]], list[str]]) -> Table:
+    return [(place, row if isinstance(row, BadRow) else {n: row[n] for n in kept(row)}) for place, row in table]
 
 
 def name_apart(sets: Sequence[QuestionSet]) -> None:
