@@ -22,14 +22,14 @@ Rows = list[tuple[dict[str, Any], Record]]
 THUMB = re.compile(r"thumb|vote|like|^up$|^down$|👍|👎")
 # Columns that say what the label beside them scores.
 METRIC_KEYS = ("metric", "metric_name", "score_name", "evaluator")
-# Text is prose from this many words, or in a script without spaces, characters. A source needs half the words.
+# Text counts as prose from this many words, or characters if it isn't ASCII. A likely document needs half the words.
 PROSE_WORDS, PROSE_CHARACTERS = 6, 40
 _PLAIN_GRADES = {"correct", "is_correct", "correctness", "label", "grade"}
 # Words that can be grades, and that a `label` column more likely has as classes.
 _CLASSES = {"yes", "no", "positive", "negative"}
 # An API or a chain puts these beside a reply.
 _OF_A_RESPONSE = {"stop_reason", "finish_reason", "usage", "source_documents", "inputTextTokenCount"}
-# Where fewer of a log's replies than this have a label, someone has chosen which.
+# If less than this share of a log's replies have a label, the labelled ones are taken not to be a random sample.
 _WHOLLY_LABELLED = 0.9
 # What a run or a grader adds to a row.
 _OUR_KEYS = set(Record.__annotations__) - set(USUAL_NAMES)
@@ -54,7 +54,7 @@ def is_verdict(table: Table, free: Found, ends_with_replies: bool) -> bool:
 
 
 def check_replies_are_plain(table: Table, source: str, spellings: list[str]) -> None:
-    """Refuse to guess whether an object is the reply's own JSON, or an envelope around its text."""
+    """Refuse a column of objects that could be either JSON replies or wrappers around a reply's text."""
     name = spellings[0]
     for inside in map(opened, filled_cells(table, spellings)):
         if isinstance(inside, dict) and not is_chat(inside):
@@ -67,7 +67,7 @@ def check_replies_are_plain(table: Table, source: str, spellings: list[str]) -> 
 
 
 def is_scale(table: Table, spellings: list[str], columns: Columns) -> bool:
-    """Whether a column of grades has numbers that take a cut, and none was given."""
+    """Whether a column of grades holds scores, such as stars, that can't be read without `correct_from`."""
     for cell in filled_cells(table, spellings):
         try:
             read_grade(cell, columns.correct_from)
@@ -144,7 +144,7 @@ def mark_volunteered(records: list[Record], are_from_users: bool) -> None:
 
 
 def to_probabilities(records: list[dict[str, Any]], places: list[str]) -> None:
-    """Bare numbers are all probabilities or all percentages. A column that leaves it open is refused."""
+    """Put each `confidence` between 0 and 1. Numbers with no % sign must be all probabilities or all percentages."""
     stated = [(record["confidence"], place) for record, place in zip(records, places, strict=True)]
     bare = [(value[0], place) for value, place in stated if value and not value[1]]
     top, place = max(bare, default=(0, ""))

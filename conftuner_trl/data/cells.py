@@ -42,7 +42,7 @@ def read_text(value: Any) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """A list or an object that was written into a text cell: as JSON, by pandas, or by NumPy without commas."""
+    """The list or object that a text cell holds as JSON, or as Python or NumPy print it. Otherwise the cell itself."""
     text = value.strip() if isinstance(value, str) else ""
     if len(text) > MAX_CELL_CHARACTERS or not re.fullmatch(r"""\[\s*(?:\[\s*)?["'{].*\]|\{.*\}""", text, re.S):
         return value
@@ -59,7 +59,7 @@ def unpacked(value: Any) -> Any:
 
 
 def opened(value: Any) -> Any:
-    """The list or object that a cell holds as text, or else the cell."""
+    """`unpacked`, but a cell that can't be parsed is returned as it is, with no error."""
     with suppress(ConfTunerError):
         return unpacked(value)
     return value
@@ -97,7 +97,7 @@ def read_verbatim(value: Any) -> str | None:
 
 
 def read_response(value: Any) -> str | None:
-    """A reply. One that a log keeps as a JSON object is written out again."""
+    """A reply's text. A reply that was stored as a parsed object or list is turned back into JSON."""
     is_parsed = isinstance(value, dict | list) and value != []
     return read_verbatim(json.dumps(value, ensure_ascii=False) if is_parsed else value)
 
@@ -121,7 +121,7 @@ def read_context(value: Any) -> str:
 
 
 def read_passages(value: Any) -> list[str]:
-    """Each passage of a cell. A retriever's document gives its text and its other fields. Other data is JSON."""
+    """Each passage in a cell. A retrieved document gives its text, then its metadata. Other objects give JSON."""
     inside = [] if value == "[]" else unpacked(value)
     if isinstance(inside, list):
         return [passage for item in inside for passage in read_passages(item)]
@@ -143,7 +143,7 @@ class OptionsError(ConfTunerError):
 
 
 class ScaleError(ConfTunerError):
-    """A grade is a number on some scale. That is a fault of the whole column, where a 1 may then not mean right."""
+    """A grade is a number such as 4 of 5. This fails the whole column, since its 1s may then not mean right."""
 
 
 def read_grade(value: Any, correct_from: float | None = None) -> bool | None:

@@ -13,7 +13,7 @@ from conftuner_trl.records import Message, shown_question
 def join_conversation(record: dict[str, Any], left_out: Counter[str]) -> None:
     """Merge the record's system prompt, history, question and any reply given as messages into its `messages`.
 
-    A question that has none of the others stays as it is. `left_out` counts what could not be kept, by its kind.
+    A plain question stays as it is. `left_out` counts what had to be dropped, under a description for the user.
     """
     system, history = record.pop("system", None), record.pop("history", None)
     asked = record.pop("question") if isinstance(record.get("question"), Chat) else None

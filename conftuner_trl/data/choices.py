@@ -56,7 +56,7 @@ _FORMATS: dict[str, Callable[[str, Options], list[str]]] = {
 
 
 def _right_labels(record: dict[str, Any], answer_format: str) -> list[str] | None:
-    """The labels of every copy of the accepted options. None unless each answer names one text, which isn't blank."""
+    """The labels of the accepted options and their duplicates. None if an answer names no single, filled option."""
     options, labels = record["choices"], []
     for answer in record["references"]:
         texts = {options[label] for label in _FORMATS[answer_format](answer, options)}

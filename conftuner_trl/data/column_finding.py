@@ -1,4 +1,4 @@
-"""Find what each column of a table means."""
+"""Find what each column of a table means, from the user's flags or else from its name."""
 
 import re
 from collections.abc import Callable, Collection
@@ -24,9 +24,9 @@ _IF_READABLE: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("contents", "chat_history", "history"), read_messages),
     **dict.fromkeys(("feedback", "user_feedback", "thumbs", "vote", "rating", "user_rating", "audit"), read_grade),
 }
-# A tracing tool puts a call's arguments in one of these columns. Unless they are messages, their keys count as columns.
+# Envelopes: columns in which a tracing tool such as LangSmith stores an object, whose keys are then read as columns.
 _ENVELOPES = ("inputs", "input", "request", "body", "outputs", "attributes")
-# The only columns that have a meaning in our own log and audit sheets, unless a flag names another.
+# The only columns that are read from the output of `conftuner serve` or `sample`, unless a flag names another.
 _OWN_COLUMNS = {*USUAL_NAMES, "expected"} - {"system", "history", "context", "choices"}
 
 
@@ -43,9 +43,9 @@ def with_nested_columns(table: Table, columns: Columns) -> Table:
 
 
 def find_columns(table: Table, source: str, required: Collection[str], columns: Columns, is_log: bool = False) -> Found:
-    """The columns that have a meaning here. `source` names the table in errors.
+    """For each key of a record, the table's columns that hold it. `source` names the table in errors.
 
-    `is_log` says that the rows may have replies, even with nothing to grade them by.
+    The keys in `required` must be found. With `is_log`, an `output` column is a reply even if there are no labels.
     """
     names = list(dict.fromkeys(name for _, row in table for name in row))
     free: Found = {}
@@ -70,7 +70,7 @@ def find_columns(table: Table, source: str, required: Collection[str], columns: 
 
     if is_our_log(table):
         free = {name: spellings for name, spellings in free.items() if name in _OWN_COLUMNS}
-    # What holds a named path is a wrapper, and no column of answers.
+    # If a flag names a path such as `output.text`, then `output` itself is not taken for the accepted answers.
     wrappers = {column_key(re.split(r"[.\[]", name)[0]) for name in columns.named().values() if name not in free}
     barred = {*(wrappers & set(USUAL_NAMES["references"].split())), *map(column_key, columns.ignored())}
     barred |= set(USUAL_NAMES["correct"].split()) if columns.correct_column == "none" else set()
@@ -112,7 +112,7 @@ def _option_columns(free: Found) -> Found:
 def _take_usual(
     found: Found, free: Found, table: Table, required: Collection[str], is_log: bool, correct_from: float | None
 ) -> None:
-    """Move the columns that have a usual name from `free` to `found`."""
+    """Move each column that has one of the `USUAL_NAMES` from `free`, those not yet assigned, to `found`."""
 
     def offered(key: str) -> set[str]:
         return set(USUAL_NAMES[key].split()).intersection(free) | set(found).intersection([key])
@@ -125,7 +125,7 @@ def _take_usual(
     if may_be_verdict and on_demand("answered:is_verdict")(table, free, ends_with_replies):
         found["correct"] = free.pop("label")
     scales: list[str] = [name for name in ("label", "grade", "stars", "score") if name in free]
-    if correct_from is not None and scales and offered("correct") <= {"label", "grade"}:  # the cut is for one of them
+    if correct_from is not None and scales and offered("correct") <= {"label", "grade"}:  # its scale is in one of these
         found["correct"] = free.pop(scales[0])
     # In a log with no column of replies, "output" or "answer" is what the model said.
     doubtful = {"label", "grade", *(["rating", "user_rating"] if "answer" in free and not is_log else [])}
@@ -152,7 +152,7 @@ def _take_usual(
 
 
 def _fits(name: str, free: Found, table: Table, correct_from: float | None) -> bool:
-    """Whether the column holds what its name says. A stray cell among grades or options is then a bad row."""
+    """Whether the cells can be read as the column's name suggests. Grades and options may have some bad cells."""
     if name not in _IF_READABLE:
         return True
     cells, readable, is_grade = filled_cells(table, free[name]), 0, _IF_READABLE[name] is read_grade
@@ -175,7 +175,7 @@ def _ends_with_replies(table: Table, found: Found, free: Found) -> bool:
 
 
 def _is_taken_from_replies(table: Table, free: Found) -> bool:
-    """Whether `answer` is the one that we write into graded records, and so not what is accepted."""
+    """Whether `answer` was parsed from each reply, as in a run's graded records, and so is no accepted answer."""
     return {"answer", "response", "correct"} <= set(free) and all(
         str(row.get("answer") or "") == parse_reply(str(row.get("response") or "")).answer for _, row in table
     )

@@ -1,4 +1,4 @@
-"""The columns that have a meaning, and the flags that say how to read a file."""
+"""The usual names of a dataset's columns, and the flags that say how to read a file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -34,7 +34,7 @@ USUAL_NAMES = {
     "volunteered": "volunteered",
     "confidence": "confidence conf probability",
 }
-# What a chain calls the one text that it returns.
+# The keys under which a LangChain chain or a similar pipeline returns its reply.
 OUTPUT_KEYS = ("output", "answer", "result", "response", "text", "content", "output_text", "generation")
 FLAG_OF = {key: f"{key}_column" for key in USUAL_NAMES} | {"references": "answer_column", "row_group": "group_column"}
 # For each key of a record, the spellings of its column. Options in columns of their own are `A`, `B` and so on.
@@ -117,11 +117,11 @@ _ALSO_REMEMBERED = "answer_separator answer_format correct_from only_rows label_
 
 
 def is_our_log(table: Table) -> bool:
-    """Whether the table is our server's log or an audit sheet, whose columns are known."""
+    """Whether the table is a log from `conftuner serve`, or a sheet from `conftuner sample` for people to label."""
     marks = ({"id", "served_at", "messages", "correct"}, {"audit", "messages", "response", "correct"})
     return bool(table) and any(mark <= set(table[0][1]) for mark in marks)
 
 
 def has_our_replies(table: Table) -> bool:
-    """Whether we wrote the table. Its replies are then text, whatever they look like."""
+    """Whether this package wrote the table. Its replies are then text, even where they look like JSON messages."""
     return is_our_log(table) or any("scored_by" in row or "rated_by" in row for _, row in table[:1])

@@ -17,7 +17,7 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def trimmed(record: Record) -> Record:
-    """The record with the white space around each turn removed, as it is for a question in a cell."""
+    """The record with the white space around each turn's text removed, as it is around a plain question."""
     if not record.get("messages"):
         return record
     return record | {"messages": [turn | {"content": read_text(turn["content"])} for turn in record["messages"]]}

@@ -13,7 +13,7 @@ from conftuner_trl.data.files import MAX_CELL_CHARACTERS, BadRow, FileFormat, Ta
 from conftuner_trl.errors import ConfTunerError
 
 _TITLE_ROWS = 30
-# Text that a spreadsheet would run, apart from a signed number. Apostrophes that guard such text count too.
+# Text that a spreadsheet would run as a formula, with any apostrophes before it. A signed number is no formula.
 FORMULA = re.compile(r"'*(?![-+][\d.,]+%?$)[\t\r ]*[=+@-]")
 
 

@@ -61,7 +61,7 @@ class Entry:
 
     @classmethod
     def of(cls, given: Any) -> "Entry":
-        """From a source, or from a mapping or its JSON."""
+        """The entry for a recipe's value: a `path` alone, or a mapping of keys, which may be JSON text."""
         if not isinstance(given, dict) and not str(given).startswith("{"):
             return cls(str(given))
         keys = dict(given if isinstance(given, dict) else nested("An entry of the data", given, dict))
@@ -93,7 +93,7 @@ class Entry:
 
     @property
     def known_task(self) -> str | None:
-        """The one of `TASKS` that it names, if any."""
+        """The built-in task that `path` names, if any."""
         name = self.path.partition(":")[0]
         return name if name in TASKS else None
 
@@ -115,14 +115,14 @@ class Entry:
 
     @property
     def source(self) -> str:
-        """What messages call it."""
+        """Its name in errors and in the log."""
         if files := not self.file and self.files():
             return files[0]
         return self.path + (f":{self.name}" if self.name else "") + (f"@{self.split}" if self.split else "")
 
     @property
     def task_name(self) -> str:
-        """Its `task`. By default, its name without any word for a split, or if that leaves nothing, its folder's."""
+        """Its `task`, or else its name less any split: `facts` for both facts_train.jsonl and facts/train.jsonl."""
         if name := self.task or self.known_task:
             return str(name)
         if not self.files():

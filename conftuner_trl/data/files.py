@@ -96,7 +96,7 @@ def read_table(path: Path, form: FileFormat) -> Table:
 
 
 def with_strings_decoded(table: Table) -> Table:
-    """The table with each column decoded whose every cell is a JSON string, with its quotes and escapes."""
+    """The table with JSON's quotes and escapes removed from each column whose texts all have them."""
 
     def decoded(cell: Any) -> str | None:
         with suppress(ValueError):

@@ -18,7 +18,7 @@ _HELD_OUT = ("test", "val", "dev")
 
 
 def read_hub(task: Task, entry: Entry, training: bool, read: Callable[[Table], Reading]) -> Reading:
-    """What `read` makes of the task's split. Where it names none, that is the first held-out split with answers."""
+    """Load the task's split and pass it to `read`. If none is named, use the first held-out one that has answers."""
     if training and not task.train_split:
         raise ConfTunerError(f"{task.dataset} has no training split. Use it in eval_data.")
     named = task.train_split if training else task.eval_split

@@ -1,4 +1,4 @@
-"""Read messages and tools in OpenAI's chat form. Any other form is passed to the reader of logs."""
+"""Read messages and tools in OpenAI's chat form. Any other form is passed to `traffic/logs/`."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from conftuner_trl.prompting.json_replies import json_object
 from conftuner_trl.records import Message
 from conftuner_trl.wings import log_reader
 
-# What a speaker may be called. The roles in `_OPENAI_ROLES` are read here.
+# Each vendor's name for a speaker, with the role that chat templates use. Only `_OPENAI_ROLES` are read here.
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),  # chat templates know OpenAI's `developer` by its older name
     **dict.fromkeys(("user", "human"), "user"),
@@ -38,7 +38,7 @@ class Chat:
         tools: the definitions of the tools that a request offers.
         instructions: the system prompts that a response repeats from its request.
         is_cut_off: whether a response says that the token limit ended it.
-        left_out: how many of each kind of thing were there, and are not in `turns`.
+        left_out: counts of what was dropped from `turns`, such as hidden reasoning.
     """
 
     turns: list[Message] = field(default_factory=list)
@@ -101,7 +101,7 @@ def tool_call(call_id: Any, name: str, arguments: Any) -> dict[str, Any]:
 
 
 def may_be_chat(value: Any) -> bool:
-    """False for a value that is surely text or a reply's own JSON. Of any other, only the reader of logs can tell."""
+    """False if the value is surely text or ordinary JSON, so that `traffic/logs/` need not be imported to tell."""
     if isinstance(value, str):  # messages that were encoded twice, or cut short
         return value.startswith(('"[{', '"{')) or bool(re.match(r'[\s\[{]+(?:"messages":[\s\[{]+)?"role"', value))
     if isinstance(value, list):
@@ -119,7 +119,7 @@ def is_chat(value: Any) -> bool:
 
 
 def read_system(value: Any) -> str:
-    """A system prompt that stands beside the messages."""
+    """The system prompt in a column of its own."""
     if isinstance(unpacked(value), list | dict):
         return log_reader("chat_forms:read_system")(value)
     return value if isinstance(value, str) else read_context(value)

@@ -25,7 +25,7 @@ def as_table(rows: Any) -> Table:
 
 
 def as_replies(rows: Any) -> list[Record]:
-    """Rows that each have a reply, as records, with their other columns. Those that are records stay as they are."""
+    """The rows as records, with their other columns kept. Each must have a reply. A finished record is not changed."""
     table: list[Any] = as_table(rows)
     found = [row for _, row in table]
     if unread := [i for i, row in enumerate(found) if not _is_record(row)]:

@@ -20,7 +20,7 @@ from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, well_formed
 from conftuner_trl.wings import log_reader
 
-# Other columns pass through, renamed if they would be taken for a key that the stages use.
+# Unused columns are copied to the record. One with such a name becomes `input_NAME`, so that it isn't misread later.
 _RESERVED = {*USUAL_NAMES, "expected", "tool_calls", "prompt_ids", "answer_ids"}
 _RESERVED -= {"system", "history", "audit", "volunteered"}
 _START_OF_JSON = re.compile(r'\s*[\[{]|"[\[{]')
@@ -82,13 +82,13 @@ class Reading:
                 self.reject(index, f"{self.table[index][0]}: {error}")
 
     def without_unratable(self) -> None:
-        """Set aside the replies that our server logged but could not read or fit, which no model can rate."""
+        """Skip the replies that `conftuner serve` logged as `unratable`: unreadable, or too long for the model."""
         for index, record in list(self.records.items()):
             if cells.read_grade(record.get("unratable")):
                 self.bad[index] = f"{self.table[index][0]}: {self.records.pop(index).get('rating_failure')}"
 
     def skips_evidence(self) -> bool:
-        """Whether a skipped row or label would have counted towards a threshold's guarantee, and so may bias it."""
+        """Whether a skipped row or label would have counted towards a confidence threshold's error bound."""
         has_audit = any(record.get("audit") for record in self.records.values())
         rows = (self.table[index][1] for index in self.bad)
         return bool(self.bad_labels) or any(not has_audit or not is_blank(row.get("audit")) for row in rows)
@@ -111,7 +111,7 @@ class BadRowError(ConfTunerError):
 
 
 def read_file(path: str | Path, required: Collection[str], columns: Columns, is_log: bool = False) -> Reading:
-    """`read_rows`, for the table in a file."""
+    """Read a file's table and make a record of each row. The other arguments are those of `read_rows`."""
     return read_rows(read_table(Path(path), columns.file_format()), str(path), required, columns, is_log)
 
 
@@ -135,7 +135,7 @@ def read_rows(
     is_log: bool = False,
     needs_labels: bool = True,
 ) -> Reading:
-    """Make a record of each row. Columns without a meaning here pass through.
+    """Make a record of each row. Columns that aren't recognised are copied to it.
 
     Args:
         table: the rows, each with its place in the file.
@@ -143,7 +143,7 @@ def read_rows(
         required: the keys of a record that the table must have a column for.
         columns: the user's flags for reading it.
         is_log: a last assistant turn is the model's reply, even if the table has nothing to grade it by.
-        needs_labels: if not, a column of scores that the user didn't name as the grades is no error, and is left.
+        needs_labels: if False, scores such as 1 to 5 stars are no error unless named as the labels, and aren't read.
     """
     reading, rows, is_strict = Reading(source, table, columns), {}, is_our_log(table)
     is_ours = has_our_replies(table)
@@ -185,7 +185,7 @@ def read_rows(
     has_nulls = is_log and Path(source).suffix.lower() not in (".csv", ".tsv", ".txt", ".xlsx")
     has_labels = bool({"references", "expected", "correct", "wrong_spans"} & set(found))
     is_log = is_log or is_strict or "response" in required or has_labels
-    # A column of classes keeps its name too, which tells `auto` what they are.
+    # A `label` column of accepted answers is copied too. The `auto` grader sees from it that they are classes.
     used = {name for key, names in found.items() if key not in ("id", "row_group") for name in names}
     used -= {name for name in found.get("references", ()) if column_key(name) == "label"}
     left_out: Counter[str] = Counter()

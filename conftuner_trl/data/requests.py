@@ -1,4 +1,4 @@
-"""Built-in requests for JSON and for tool calls, on which a model learns to add no line to such a reply."""
+"""Built-in requests for JSON and for tool calls, which teach a model to add no confidence line to those."""
 
 import random
 from typing import Any

@@ -84,7 +84,7 @@ def _cut_to_fractions(train: Sequence[QuestionSet], seed: int) -> None:
 
 
 def _training_sample(questions: QuestionSet, data: DataConfig, seed: int) -> list[Record]:
-    """At most `max_train_samples` labelled rows, and the share of a log's other rows that goes with those."""
+    """At most `max_train_samples` labelled rows, plus up to `unlabelled_per_label` unlabelled rows for each."""
     others = [record for record in questions.records if not has_label(record)]
     most = questions.entry.max_samples or data.max_train_samples
     if len(others) == len(questions.records):
@@ -106,7 +106,7 @@ def _training_sample(questions: QuestionSet, data: DataConfig, seed: int) -> lis
 
 
 def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[QuestionSet]:
-    """The sets that nobody graded, without any question that is `evaluated`."""
+    """The sets of `unlabelled_data`, with their labels and any question that is `evaluated` removed."""
     sets = [load_questions(source, True, data, labelled=False) for source in data.unlabelled_data or ()]
     for questions in sets:
         _keep_apart(questions, evaluated, drop_overlap=True)

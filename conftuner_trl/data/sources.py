@@ -35,7 +35,7 @@ class QuestionSet:
 
     @property
     def source(self) -> str:
-        """What messages call the set: its file, its task or its Hub dataset."""
+        """The set's name in errors: its file, its task or its Hub dataset."""
         return self.entry.source
 
     @property
@@ -62,7 +62,7 @@ class QuestionSet:
 
     @property
     def takes_replies_for_answers(self) -> bool:
-        """Whether the accepted answers stood where a log has its replies, and the user hasn't said that they are."""
+        """Whether the accepted answers came from `output` or a last turn, and so may be a model's unchecked replies."""
         if not self.reading or self.task_name or self.answered:
             return False
         is_said = self.reading.columns.answer_column or self.reading.columns.replies_are_answers
@@ -154,7 +154,7 @@ def _read_questions(entry: Entry, task: Task, columns: Columns, labelled: bool, 
 
 
 def load_log(given: Any, columns: Columns) -> QuestionSet:
-    """A verifier's training set, which needs no labels if it has replies."""
+    """`load_questions` for training a verifier, which also accepts a file that has replies and no labels."""
     entry = Entry.of(given)
     own = entry.read_with(columns)
     if entry.file and not (entry.known_task or own.labels or own.answer_column or own.replies_are_answers):
@@ -183,7 +183,7 @@ def _check_answers_are_not_replies(reading: Reading) -> None:
 
 
 def _place_of_replies(reading: Reading) -> str | None:
-    """Where the accepted answers were taken from, if a log would have its replies there."""
+    """The column or the "last turn" that gave the accepted answers, if a log would have its replies there."""
     if not (column := next(iter(reading.found.get("references") or reading.found.get("expected") or ()), None)):
         return "last turn" if all(map(is_gradable, reading.records.values())) else None
     is_reply = column_key(column) == "output" and "instruction" not in map(column_key, reading.table[0][1])
@@ -215,7 +215,7 @@ def _with_columns(table: Table, kept: Callable[[dict[str, Any]], list[str]]) -> 
 
 
 def name_apart(sets: Sequence[QuestionSet]) -> None:
-    """Where names clash, a workbook's gets its sheet, a file's its folder, and a Hub dataset's its whole address."""
+    """Make the sets' names unique, by adding a workbook's sheet, a file's folder or a Hub dataset's full address."""
     uses = Counter(questions.entry.file for questions in sets)
     for questions in sets:
         if (file := questions.entry.file) and uses[file] > 1 and questions.reading and questions.reading.columns.sheet:

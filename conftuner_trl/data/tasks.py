@@ -7,7 +7,7 @@ from conftuner_trl.prompting.prompts import Example, Prompt
 
 @dataclass(frozen=True)
 class Task:
-    """A kind of question, with its place on the Hub if it has one."""
+    """A benchmark: its dataset and splits on the Hub, if any, its prompt and its grader."""
 
     dataset: str | None = None
     config: str | None = None

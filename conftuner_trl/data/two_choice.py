@@ -1,4 +1,4 @@
-"""TruthfulQA's two-choice form, which a rule grades exactly: its best answer beside a false one."""
+"""Ask TruthfulQA as a choice between its best answer and a false one, which needs no judge model to grade."""
 
 import random
 import re

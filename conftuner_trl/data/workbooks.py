@@ -75,10 +75,7 @@ def _data_sheet(path: Path, sheets: dict[str, Sheet], headings: Collection[str])
 
 
 def read_sheets(path: Path) -> dict[str, Sheet]:
-    """Each visible sheet, by its name. Cells merged down a column all have the value.
-
-    Pass the rows under its header through `_restore_dates`.
-    """
+    """Each visible sheet, by its name. Cells merged down a column all have the value."""
     try:
         with path.open("rb") as file:
             values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))

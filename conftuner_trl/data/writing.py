@@ -31,7 +31,7 @@ def check_suffix(path: str | Path) -> None:
 
 
 def write_table(path: str | Path, rows: Rows) -> None:
-    """In a spreadsheet, a list or a mapping is written as JSON, and each of a reply's `fields` gets its own columns."""
+    """Write the rows. In a spreadsheet, nested values become JSON, and a reply's `fields` get columns of their own."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".xlsx"):
         return write_json(path, rows) if suffix == ".json" else write_records(path, rows)
@@ -96,12 +96,12 @@ def _write_xlsx(path: Path, grid: list[list[Any]]) -> None:
 
 
 def inputs_of(file: str, columns: Columns) -> list[str]:
-    """The files that reading that one involves."""
+    """The file, and the file of `--labels` if there is one."""
     return [file, *filter(None, [columns.labels])]
 
 
 def outputs_of(output: str, columns: Columns) -> list[Path]:
-    """The output, and where any skipped rows go."""
+    """The output file, and with `--skip_bad_rows` the file for the skipped rows."""
     return [Path(output), *([Path(f"{output}.skipped.jsonl")] * columns.skip_bad_rows)]
 
 

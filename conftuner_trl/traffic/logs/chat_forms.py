@@ -267,7 +267,7 @@ def read_system(value: Any) -> str:
 
 
 def columns_in(name: str, inside: dict[str, Any]) -> dict[str, Any] | None:
-    """The keys of the object in the column `name`, as `name.key`. None if it is no envelope, but a message or data."""
+    """The keys of a tracing tool's object in the column `name`, as `name.key`. None if it is a message or data."""
     if column_key(name) == "outputs":
         is_envelope = not is_chat(inside) and bool(set(OUTPUT_KEYS).intersection(inside))
     elif column_key(name) == "attributes":  # a span's

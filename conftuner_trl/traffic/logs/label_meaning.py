@@ -1,4 +1,4 @@
-"""What a column of labels means: which way round it is, and whether users chose to give it."""
+"""What a column of labels means: whether high means right or wrong, and whether it is users' feedback."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ from conftuner_trl.data.files import Table, column_key
 from conftuner_trl.data.paths import at_path
 from conftuner_trl.errors import ConfTunerError
 
-# Words in the name of a label. The first kind is high for a wrong reply, or may be: tools differ.
+# Words in a label's name. A fault may score high for a wrong reply, though tools differ. A merit does for a right one.
 _OF_A_FAULT = re.compile(
     r"hallucin|error|wrong|incorrect|inaccura|invalid|toxic|harm|fail|fabricat|contradict|mistake|flag|reject|dislike|"
     r"down|false|risk|defect|issue|problem|made_up|mislead|violat|complain|negativ|disapprov|nonfactual|"
@@ -70,7 +70,7 @@ def _grade_reader(
 ) -> Callable[[Any], bool | None]:
     """How to read the `cells` of the columns with those `names`, which score those `kinds` of thing.
 
-    A direction that the names leave in doubt is asked for. Beside -1, a 0 is no vote.
+    If the names suggest that high means wrong, `label_means` must be given. In a column with -1, a 0 is no vote.
     """
     if columns.label_means not in (None, "right", "wrong"):
         raise ConfTunerError(f"label_means is {columns.label_means!r}. Give right or wrong.")
@@ -108,7 +108,7 @@ def _spelled(cell: Any) -> str:
 
 
 def _are_thumbs(names: Iterable[str], cells: Iterable[Any]) -> bool:
-    """Whether labels with those names or values are the kind that users give when they feel like it."""
+    """Whether the labels' names or values mark them as users' feedback, which is no random sample of the replies."""
     return any(_OF_USERS.search(_words(name)) for name in names) or any(
         isinstance(cell, str) and THUMB.search(cell.casefold()) for cell in cells
     )

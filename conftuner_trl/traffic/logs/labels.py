@@ -18,7 +18,7 @@ from conftuner_trl.traffic.logs.label_meaning import meaning_of
 # A category's `value` is any number that its owner chose, so its name comes first.
 _BY_TYPE = ("string_value", "stringvalue", "value", "score")
 _LABEL_NAMES = (*USUAL_NAMES["correct"].split(), *_BY_TYPE)
-# A label may name one of the rows that share its key, in one of these columns of its own, by this column of the row.
+# Where several rows share a label's join key, each of these columns of the label is matched to that column of the row.
 _NARROWING = {
     "reply_id": "reply_id",
     "observation_id": "id",
@@ -77,7 +77,7 @@ def join_labels(
     rows_of.pop("", None)
     given: list[list[dict[str, Any]]] = [[] for _ in table]
     bad, orphans = [], 0
-    # An audit may have stopped at its last label. One that numbers its draws says so itself, in any order.
+    # Rows after the last label may not have been looked at yet, and are ignored, unless `draw` numbers the sample.
     reached = max(i for i, cell in enumerate(cells) if cell is not None or _cell(labels[i][1], "draw"))
     for (place, label), cell in zip(labels[: reached + 1], cells, strict=False):
         try:
@@ -149,7 +149,7 @@ def _label_columns(labels: Table, columns: Columns) -> list[str]:
 
 
 def _rows_meant(label: dict[str, Any], indices: list[int], table: Table, key: str) -> list[int]:
-    """Of the rows that have the label's key, the one that it is for, and any copies of that."""
+    """Among the rows at `indices`, which share the label's join key, the one that it is for, and any duplicates."""
     if any("served_at" in table[i][1] for i in indices):
         indices = [i for i in indices if (_key(table[i][1], "choice") or "0") == (_key(label, "choice") or "0")]
     for theirs, ours in _NARROWING.items():

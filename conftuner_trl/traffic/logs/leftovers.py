@@ -14,7 +14,7 @@ from conftuner_trl.traffic.logs.chat_forms import is_chat
 from conftuner_trl.traffic.logs.label_meaning import sounds_like_label
 
 _ROWS_SEARCHED = 200
-# Text under such a name is about the exchange, or is another answer. The writer didn't see it.
+# Text under such a name is about the exchange, or is another answer. The answering model didn't see it.
 _COMMENTARY = re.compile(
     r"comment|note|remark|reason|explanation|rational|critique|feedback|error|failure|title|categor|topic|tag|user_?agent|"
     r"url|answer|solution|expected|reference|span|sentences|fields|^input_(?:response|correct)|^earlier_|^name$|^why$"

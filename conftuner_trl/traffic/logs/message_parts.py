@@ -99,7 +99,7 @@ def part_text(part: Any) -> str:
         return read_verbatim(part) or ""
     kind, block = _kind(part)
     if kind == "text" and "type" not in block and not set(block) <= _NOTES_ON_TEXT:
-        return as_json(block)  # an application's own object, all of which the writer was given
+        return as_json(block)  # an application's own object, all of which the answering model was given
     texts = [block[key] for key in ("text", "refusal", "content") if isinstance(block.get(key), str)]
     if texts and kind not in _DOCUMENTS and (kind in TEXTS or "text" in block):
         return read_verbatim(texts[0]) or ""

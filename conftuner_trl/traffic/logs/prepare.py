@@ -14,7 +14,7 @@ _FOLDED = ("question", "messages", "context", "response", "tool_calls")
 
 
 def prepare_file(file: str, output: str, columns: Columns) -> Reading:
-    """Returns how the file was read."""
+    """Write the log `file` to `output` as rows of OpenAI messages and labels. Returns how it was read."""
     check_suffix(output)
     check_outputs("prepare", outputs_of(output, columns), inputs_of(file, columns))
     reading = read_file(file, ["question"], columns, is_log=True)

@@ -1,4 +1,4 @@
-"""Our server's log, read strictly: each label goes to the one reply that it names, and does nothing but label it."""
+"""Read the log of `conftuner serve`, where a label is a later line that names its reply by id."""
 
 import logging
 from collections import defaultdict
@@ -36,7 +36,7 @@ def read_served_log(path: Path, lines: list[tuple[int, str]]) -> Table | None:
 
 
 def _replies_with_labels(lines: Table) -> Table:
-    """The log's replies. A reply's last label wins, except that a thumb never replaces an audit's."""
+    """The log's replies. A reply's last label wins, but a user's feedback never replaces a reviewer's `audit`."""
     replies: Table = []
     by_name = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
     unplaced = []
