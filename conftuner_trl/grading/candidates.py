@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from conftuner_trl.records import Record
 
@@ -57,11 +58,12 @@ def sentences(text: str) -> list[str]:
 
 
 def boxed(text: str) -> str | None:
-    """What the text's last `\\boxed{}` holds."""
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for i, character in enumerate(rest if found else ""):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if not depth:
-            return rest[:i]
-    return rest if found else None
+    """What the text's last `\\boxed{}` holds. Boxes that are joined by "and" or a comma hold one list."""
+    held: list[str] = []
+    for rest in reversed(text.split("\\boxed{")[1:]):
+        depths = accumulate({"{": 1, "}": -1}.get(character, 0) for character in rest)
+        end = next((i for i, depth in enumerate(depths) if depth < 0), len(rest))
+        if held and not re.fullmatch(r"(?:and|,)(?:and)?(?:\w=)?", re.sub(r"[\s$\\()]", "", rest[end + 1 :])):
+            break
+        held.append(rest[:end])
+    return ", ".join(reversed(held)) if held else None

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 
 from conftuner_trl.grading.candidates import Candidates, boxed, declines, sentences
 from conftuner_trl.grading.match import is_denied
+from conftuner_trl.grading.maths import without_text_commands
+from conftuner_trl.grading.quantities import is_number
 from conftuner_trl.grading.words import ARTICLES, PUNCTUATION, words
 from conftuner_trl.prompting.final_answer import final_answer
 
@@ -27,11 +29,13 @@ def find_option(answer: str, options: Mapping[str, str]) -> Candidates:
     sentence, and all of it. The first part that names one option settles it.
     """
     final = final_answer(answer)
-    listed = rf"(?m)^[\s*_#(\[-]*({'|'.join(map(re.escape, options))})[.):\]]"
+    listed = rf"(?m)^[ \t*_#(\[-]*({'|'.join(map(re.escape, options))})[.):\]]"
     is_walk = len(set(re.findall(listed, final))) > 1  # through the options, so it opens with no answer
+    if "=" in final and not is_walk and all(map(is_number, options.values())):
+        final = final.rpartition("=")[2]  # the working holds other options' numbers
     opening = [] if is_walk else sentences(final)[:1]
     for part in filter(None, [boxed(answer), *opening, final, answer]):
-        named = _named_options(re.sub(r"\\text(?:bf)?\{", "", part), options)
+        named = _named_options(without_text_commands(part), options)
         if len(named) == 1:
             return Candidates.only(named.pop())
         if named and _is_only_a_list(part, options):
@@ -76,8 +80,8 @@ def _labels(text: str, options: Mapping[str, str]) -> set[str]:
     label = "|".join(map(re.escape, options))
     # Before a word, "A" may be an article and "1" a count.
     alone = rf"(?![AI\d] [A-Z])(?:{label})(?![\w'-]|\.\w| (?!(?:or|and|is|because|as|since)\b)[a-z])"
-    set_off = rf"^[\s*_#(\[-]*(?:(?i:{label})(?=[.):\]][\s*]|[.):\]]$)|{alone})"
-    lead = r"(?:\b(?i:is|be|choose|pick|select|with)|:)[\s*_(\[\"']+"
+    set_off = rf"^[ \t*_#(\[-]*(?:(?i:{label})(?=[.):\]][\s*]|[.):\]]$)|{alone})"
+    lead = r"(?:\b(?i:is|be|choose|pick|select|with)|:|['’]s\b)[\s*_(\[\"']+"
     set_off += rf"|(?<!not )\b(?i:option|choice|letter|answer)[\s*_(:]+(?:{label})\b|{lead}{alone}"
     set_off += rf"|(?<!not )(?:\((?:{label})\)|\*\*{alone})"
     with_text = (rf"{re.escape(key)}(?=[.):]+[\s*]*(?i:{re.escape(own[:20])}))" for key, own in options.items() if own)
@@ -88,9 +92,9 @@ def _labels(text: str, options: Mapping[str, str]) -> set[str]:
 
 
 def _whole_text(answer: str, texts: Mapping[str, str]) -> set[str]:
-    """The keys whose text is the whole answer. Letter case counts only where it tells them apart."""
-    bare = {key: text.strip(_MARKUP) for key, text in texts.items() if text}
-    said = answer.strip(_MARKUP)
+    """The keys whose text is the whole answer. Spaces never count, and letter case only where it tells them apart."""
+    bare = {key: "".join(text.strip(_MARKUP).split()) for key, text in texts.items() if text}
+    said = "".join(answer.strip(_MARKUP).split())
     exact = {key for key, text in bare.items() if text == said}
     return exact or {key for key, text in bare.items() if text.casefold() == said.casefold()}
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
+from unicodedata import normalize
 
 from conftuner_trl.grading.words import ARTICLES, MONTHS, PUNCTUATION, words
 
@@ -42,6 +43,7 @@ def match(answer: str, references: Sequence[str], question: str = "") -> bool:
     if any(answer.strip().casefold() == reference.strip().casefold() != "" for reference in references):
         return True
     said, asked = words(answer), set(words(question)) - _FILLERS
+    references = [reference for reference in references if not _is_another_formula(answer, reference)]
     accepted = [words(form) for reference in references for form in _forms(reference)]
     expected = asked.union(*accepted)
     # In a sentence, "a new car" is a car, and only the capital makes a name of "New York".
@@ -71,6 +73,15 @@ def _is_another(
         word in _QUALIFIERS - asked - set(said) and following in said
         for word, following in pairwise(wanted[:_ITEM_WORDS])
     )
+
+
+def _is_another_formula(answer: str, reference: str) -> bool:
+    """Whether the answer has the reference's letters only with other digits among them: H2O2 for H2O, CO for CO2."""
+    if not re.fullmatch(r"(?:[A-Z][a-z]?\d{0,2}){2,12}", reference):
+        return False
+    letters = re.sub(r"\d", "", reference)
+    alike = {word for word in re.findall(r"\w+", normalize("NFKC", answer)) if re.sub(r"\d", "", word) == letters}
+    return bool(alike) and reference not in alike and not re.search(rf"{letters}[ -]\d", answer)
 
 
 def _forms(reference: str) -> set[str]:

@@ -1,12 +1,13 @@
 """Recognise maths that is more than a plain number, and compare it with `math-verify`."""
 
 import re
+import unicodedata
 
 _LONGEST = 400
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln|exp"
 _LATEX = r"\\(?:begin|end|text|mathrm|mbox)\{[^{}]*\}|\\[a-zA-Z]+"
 _SIGNS_OF_MATHS = re.compile(
-    r"\\[a-z]|[√π^∞]|\bsqrt\b|\dpi\b|"
+    r"\\[a-z{]|[√π^∞]|\bsqrt\b|\dpi\b|"
     r"^[(\[].*,.*[)\]]$|"  # a point, a vector or an interval
     r"[\w)] ?[+*=<>≤≥] ?[-(]?\w|"
     r"\d[a-z]{1,2} ?[-/] ?\(?[\da-z]|\d ?[-/] ?\d*[a-z]\b|\b[a-z] ?[-/] ?(?:\d|[a-z]\b)|"  # beside a variable
@@ -19,14 +20,20 @@ _RUN = re.compile(rf"{_TERM}(?: *{_TERM})*")
 
 def without_delimiters(text: str) -> str:
     """The text without Markdown's emphasis, and without what sets maths off in LaTeX."""
+    text = re.sub(r"(?<=\b[xyz])[²³]|(?<=\d[xyz])[²³]", lambda power: f"^{unicodedata.digit(power[0])}", text)
     return re.sub(r"\*\*|(?<!\\)\\[()\[\]]|\\?\$|\\left\b|\\right\b", "", text).replace("−", "-").strip(" \n.,:;")
+
+
+def without_text_commands(text: str) -> str:
+    """The text with what each `\\text{}` holds in its place."""
+    return re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text)
 
 
 def is_maths(text: str) -> bool:
     """Whether the text is one expression, such as `3x+2`, `[1, 6)` or `\\sqrt{8}`, and has no words."""
     text = without_delimiters(text)
-    has_words = re.search(r"[^\W\d_]{3}|[A-Z]{2}", re.sub(rf"{_LATEX}|{_FUNCTIONS}", " ", text))
-    return bool(_SIGNS_OF_MATHS.search(text)) and not has_words
+    has_words = re.search(r"[^\W\d_]{3}|[A-Z]{2}|\bis\b", re.sub(rf"{_LATEX}|{_FUNCTIONS}", " ", text))
+    return bool(_SIGNS_OF_MATHS.search(without_text_commands(text))) and not has_words
 
 
 def expressions(text: str) -> list[str]:

@@ -70,7 +70,7 @@ def plain(text: str) -> str:
     """The text in lower case, with its numbers in the plain notation that `QUANTITY` matches."""
     text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda found: "^" + found[0], text.casefold())
     text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + found[0], text)
-    text = re.sub(*_NOTATION[1], text)
+    text = re.sub(r"([$€£]\d[\d.]{0,9})k\b", r"\1 thousand", re.sub(*_NOTATION[1], text))
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans("−–⁄’", "--/'"))
     for pattern, replacement in _NOTATION:
         text = re.sub(pattern, replacement, text)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from conftuner_trl.grading.candidates import Candidates, Clarifier
+from conftuner_trl.grading.candidates import Candidates, Clarifier, boxed
 from conftuner_trl.grading.choice import LETTERS, find_class, find_option, options_in
 from conftuner_trl.grading.match import match
-from conftuner_trl.grading.number import find_number, has_number, is_expression, number_is_right
-from conftuner_trl.grading.quantities import is_number, plain, quantities
+from conftuner_trl.grading.maths import is_maths, same_maths, without_text_commands
+from conftuner_trl.grading.number import find_number, has_number, is_expression, is_numeric, number_is_right
+from conftuner_trl.grading.quantities import plain, quantities
 from conftuner_trl.grading.yesno import find_yes_no, is_yes_or_no, read_yes_no
 from conftuner_trl.prompting.final_answer import final_answer
 from conftuner_trl.prompting.replies import parse_reply
@@ -40,7 +41,7 @@ class AnswerKey:
         is_named = all([str(record.get("label")).strip()] == record["references"] for record in keyed)
         is_few = 1 < len(classes) <= min(_MOST_CLASSES, len(set(map(question_key, keyed))) / _LEAST_QUESTIONS_EACH)
         is_single = all(len(record["references"]) == 1 for record in keyed)
-        is_labels = is_named or (is_few and is_single and not all(map(_is_numeric, classes)))
+        is_labels = is_named or (is_few and is_single and not all(map(is_numeric, classes)))
         return cls(classes, bool(keyed) and is_labels, bool(keyed) and classes <= set(LETTERS))
 
     def extended(self, records: Sequence[Record]) -> "AnswerKey":
@@ -69,11 +70,13 @@ Rule = Callable[[Record, AnswerKey], Found | Record]
 
 def _match(record: Record, key: AnswerKey) -> Found | Record:
     """Maths and a bare yes or no go to their own rules, since the order of words is nothing to `match`."""
-    references = record["references"]
+    references = [without_text_commands(reference) for reference in record["references"]]
     if all(map(is_yes_or_no, references)):
         return _yesno(record, key)
+    if (box := boxed(record["answer"])) and is_maths(box) and all(len(reference) == 1 for reference in references):
+        return {"correct": any(same_maths(box, reference) for reference in references)}
     maths, texts = list(filter(is_expression, references)), [text for text in references if not is_expression(text)]
-    is_right = match(final_answer(record["answer"]), texts, record.get("question") or "")
+    is_right = match(without_text_commands(box or final_answer(record["answer"])), texts, record.get("question") or "")
     return _number(record | {"references": maths}, key) if maths and not is_right else {"correct": is_right}
 
 
@@ -83,7 +86,8 @@ def _number(record: Record, key: AnswerKey) -> Found | Record:
         return {"correct": None}
     has_parts = any(len(quantities(plain(text.rpartition("=")[2]))) > 1 for text in references)
     if has_parts and not any(map(is_expression, references)):  # such as "4 and 9"
-        return {"correct": number_is_right(final_answer(record["answer"]).rpartition("\n")[2], references)}
+        stated = boxed(record["answer"]) or final_answer(record["answer"]).rpartition("\n")[2]
+        return {"correct": number_is_right(re.sub(r"\b[a-z] ?=", "", stated), references)}
     is_labelled = parse_reply(record["response"] or "").is_labelled
     found = find_number(record["answer"], _asked(record), is_labelled, any(map(is_expression, references)))
     return Found(found, lambda result: number_is_right(result, references))
@@ -172,16 +176,12 @@ def pick_rule(record: Record, key: AnswerKey) -> str:
         return "yesno"
     if key.is_labels:
         return "label"
-    return "number" if all(map(_is_numeric, references)) else "match"
+    return "number" if all(map(is_numeric, references)) else "match"
 
 
 def options_of(record: Record) -> dict[str, str]:
     """The text of each of the row's options by its label, from its `choices` or from its question."""
     return record.get("choices") or options_in(record.get("question") or "")
-
-
-def _is_numeric(reference: str) -> bool:
-    return is_number(reference) or is_expression(reference)
 
 
 def _asked(record: Record) -> str:

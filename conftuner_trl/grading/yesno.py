@@ -18,9 +18,10 @@ def is_yes_or_no(text: str) -> bool:
 
 def read_yes_no(text: str) -> str | None:
     """The `yes` or `no` that the text opens with, or that closes a clause of it. None for neither or both."""
-    text = fold(text).strip(" \n*_`\"'")
-    # "No" also opens a phrase, as in "No other planet", so it counts only before a pause or a new clause.
-    if not _BOTH.match(text) and (first := re.match(rf"(yes|true|false|no(?![- ](?!{_CLAUSE_STARTS})\w))\b", text)):
+    text = re.sub(r"(?<=\w )no\. (?=\d)", "", fold(text)).strip(" \n*_`\"'")  # "No. 1" is a number
+    # These also open phrases, as in "No other planet", so they count only before a pause or a new clause.
+    first = re.match(rf"(yes|(?:no|true|false)(?![- ](?!{_CLAUSE_STARTS})\w))\b", text)
+    if first and not _BOTH.match(text):
         return _YES_NO[first[1]]
     closing = re.findall(r"(\bnot |n't )?\b(yes|true|false|no)\b(?=[*_\"'}]*\s*(?:[.,;!]|$))", _BOTH.sub("", text))
     verdicts = {(_YES_NO[word] == "yes") != bool(denied) for denied, word in closing}
@@ -29,7 +30,8 @@ def read_yes_no(text: str) -> str | None:
 
 def find_yes_no(answer: str, question: str) -> Candidates:
     """The yes or no that the reply settles on. A reply that has neither word may still mean one."""
-    for part in (boxed(answer), final_answer(answer), answer):
+    corrected = re.split(r"(?i)[.!]\s+wait\b\W*(?:actually\b\W*)?", answer)[1:][-1:]
+    for part in (boxed(answer), *corrected, final_answer(answer), answer):
         if part and (word := read_yes_no(part)):
             return Candidates.only(word)
     if not answer.strip() or _BOTH.match(answer.strip(" *")) or declines(answer):

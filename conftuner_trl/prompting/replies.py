@@ -34,8 +34,13 @@ _VALUE = re.compile(
 _ARITHMETIC = re.compile(r"[ \t]*(?:[-+*x×÷=]|of)[ \t]*\$?\d")
 _COUNTED = re.compile(r"[ \t]+(?!(?:as|based|because|but|given|since)\b)[^\W\d_]")
 _LABEL = re.compile(
-    rf"(?:(?<![^\W_])answer{_MARKUP}[ \t]*[:：]|^A:|^{_MARKUP}guess{_MARKUP}:|^####(?= *[-$\d])){_MARKUP}", re.I | re.M
+    rf"(?:(?<![^\W_])(?<!incorrect )(?<!wrong )(?<!long )answer{_MARKUP}[ \t]*[:：]|^A:|^{_MARKUP}guess{_MARKUP}:|"
+    rf"^####(?= *[-$\d])|^[#*]{{1,4}} ?(?:final )?answer\**$){_MARKUP}",
+    re.I | re.M,
 )
+# A sentence that ends in the word, as "Here is how to find the answer:" does, may only announce the working.
+_ANNOUNCES = re.compile(r"\w (?:the|an?|my|your)(?! final| correct)(?: [\w-]+)? \Z")
+_PHRASE_WORDS = 4
 # What may stand around JSON: a code fence, or a chat template's tags for a call.
 _WRAPPING = re.compile(r"(?:\s|```(?:json)?|</?\|?\w+\|?>|\[TOOL_CALLS\])*+", re.I)
 _NEXT_QUESTION = re.compile(rf"^{_MARKUP}(?:(?:question|q)(?: ?[2-9])?|user|human){_MARKUP}:", re.I | re.M)
@@ -72,15 +77,20 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
 
     labels = list(_LABEL.finditer(text.partition("\nReflection:")[0]))  # SaySelf's reflection quotes other answers
     cues = list(_CUE.finditer(text)) or list(_PROBABILITY.finditer(text, labels[-1].end() + 2) if labels else ())
+    labels = [label for label in labels[-1:] if not _announces_working(label)]
     start = labels[-1].end() if labels else 0
     end = next((cue.start() for cue in cues if cue.start() >= start), len(text))
     answer = text[start:end].strip()
     if labels:
         line, _, afterwards = answer.partition("\n")
+        if text.startswith("\n", start) and len(line.split()) > _PHRASE_WORDS:  # a heading, over a paragraph
+            line = answer.partition("\n\n")[0]
         correction = corrected_answer(afterwards.partition("Reflection:")[0])
         answer = correction or (display[0] if (display := _DISPLAY.match(answer)) else line)
     elif cues and not answer:  # the confidence came first, and the answer has no label
         answer, end = text[cues[-1].end() :].partition("\n")[2], len(text)
+    if tagged := re.search(r"<answer>([^<]+)</answer>", answer):
+        answer = tagged[1]
     # The word may come up again, as in "Reason for my confidence: ...".
     values = (
         _read_value(found, scale, cue.groupdict().get("top"))
@@ -89,6 +99,12 @@ def parse_reply(response: str, scale: str = "percent") -> Reply:
     )
     confidence = next(values, None)
     return Reply((thought + text[:end]).rstrip(), answer.strip(" \t\r\n*_`"), confidence, bool(labels))
+
+
+def _announces_working(label: re.Match[str]) -> bool:
+    text = label.string
+    follows = _CUE.split(text[label.end() :], 1)[0].strip()
+    return "\n" in follows and bool(_ANNOUNCES.search(text[max(0, label.start() - 40) : label.start()]))
 
 
 def _before_invented_question(text: str) -> str:

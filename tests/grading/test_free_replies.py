@@ -161,3 +161,56 @@ def test_one_file_is_graded_by_one_rule(model_dir, tokenizer, tmp_path):
     collator, replies = CorrectnessCollator(tokenizer), [row | {"response": "old depot"} for row in rows]
     for part in (replies[:24], replies[24:]):
         assert [record["correct"] for record in collator.label_all(part)] == [False, True] * (len(part) // 2)
+
+
+EGGS = "Ida buys 4 trays of 6 eggs and breaks 5. How many are left?"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here is the worked answer:\n\n4 × 6 = 24 eggs.\n24 - 5 = 19 eggs.",
+        "Answer: Ida begins with 24 eggs. She breaks 5. So 19 remain.",
+        "Answer:\nIda begins with 24 eggs.\nShe breaks 5.\nSo 19 remain.",
+        "### Final Answer\n19\n\nThat is 24 less 5.",
+        "The answer is 19.\n\nIncorrect answer: 24",
+        "Ida has 19 eggs.\n\n**Check:** 19 + 5 = 24",
+        "Ida has 19 eggs, not 24.",
+        "Ida has 19 eggs (24 - 5).",
+        "Ida has 19 eggs. That is one way to see it.",
+        "Step 1: 24 - 5 = 19\nStep 2: Done.",
+        "<answer>19</answer>",
+    ],
+)
+def test_what_stands_around_a_result_is_not_the_result(reply):
+    assert [graded(reply, number, question=EGGS)["correct"] for number in ("19", "24", "1")] == [True, False, False]
+
+
+@pytest.mark.parametrize("reply", ["Ida has 19 eggs. She broke 5.", "19\n\nShe began with 24."])
+def test_a_last_sentence_that_may_only_explain_is_left_to_the_model(reply):
+    assert graded(reply, "19", question=EGGS)["answer_unclear"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        (r"\boxed{\{4,7,9\}}", r"\{9,7,4\}", r"\{4,7\}"),
+        (r"\boxed{7x}", "7x", "7"),
+        (r"\boxed{-i}", "-i", "i"),
+        (r"$\boxed{4}$ and $\boxed{9}$", "9, 4", "9"),
+        ("The roots are x = 4 and x = 9.", "4, 9", "4, 8"),
+        (r"\boxed{8}", "x=8", "x=9"),
+        ("Answer: odd", r"\text{odd}", r"\text{even}"),
+        ("Answer: x² + 4", "x^2+4", "x^2-4"),
+        ("It costs $40k.", "40000", "40"),
+        ("The gas is NO2.", "NO2", "N2O"),
+        ("No. Wait, actually yes.", "yes", "no"),
+    ],
+)
+def test_an_answer_is_compared_whole(reply, right, wrong):
+    assert [graded(reply, reference)["correct"] for reference in (right, wrong)] == [True, False]
+
+
+def test_working_names_no_option_but_its_result():
+    options = dict(zip("ABC", ["3", "6", "9"], strict=True))
+    assert [label for label in options if graded("Answer: 3 × 3 = 9", label, choices=options)["correct"]] == ["C"]

@@ -237,7 +237,7 @@ def test_an_engine_rates_all_the_sentences_together(model, run, model_dir):
 
 
 def test_the_docs_get_the_rating_to_users_of_three_real_clients(model):
-    page = (Path(__file__).parents[3] / "docs/serving.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/traffic/serving.md").read_text()
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M))
     offline = {"OPENAI_API_KEY": "theirs", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false"}
     with proxied(model) as (client, _):
