@@ -23,8 +23,8 @@ from conftuner_trl.evaluation.figures import risk_and_coverage
 from conftuner_trl.evaluation.formatting import figure, markdown_table
 from conftuner_trl.evaluation.scores import columns, complete, score
 from conftuner_trl.grading.words import words
-from conftuner_trl.models.answering import p_true, p_true_conversation
 from conftuner_trl.models.chat import Sampling
+from conftuner_trl.models.p_true import p_true, p_true_conversation
 from conftuner_trl.records import Record, updated
 from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.recipe import parse_recipe

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.files import MAX_CELL_CHARACTERS, BadRow, FileFormat, Table, column_key, file_text, is_blank
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS, BadRow, FileFormat, Table, column_key, is_blank
+from conftuner_trl.data.text_files import file_text
 from conftuner_trl.errors import ConfTunerError
 
 _TITLE_ROWS = 30

@@ -24,7 +24,7 @@ Table = list[tuple[str, dict[str, Any]]]
 READERS: dict[str, Callable[[Path, "FileFormat"], Table]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), on_demand("json_files:read_json")),
     **dict.fromkeys((".csv", ".tsv", ".txt"), on_demand("delimited:read_delimited")),
-    ".parquet": on_demand("files:read_parquet"),
+    ".parquet": on_demand("parquet:read_parquet"),
     ".xlsx": on_demand("workbooks:read_xlsx"),
 }
 
@@ -114,31 +114,6 @@ def with_strings_decoded(table: Table) -> Table:
         (place, row | {name: text for name, text in found.items() if text is not None} if found else row)
         for (place, row), found in zip(table, texts, strict=True)
     ]
-
-
-def file_text(path: Path, encoding: str | None) -> str:
-    """The text of a file, without any byte-order mark."""
-    try:
-        return path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
-    except LookupError as error:
-        raise ConfTunerError(f"Unknown encoding {encoding!r}. Give one such as utf-8, cp1252 or utf-16.") from error
-    except UnicodeError as error:
-        line = getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ConfTunerError(
-            f"{path}, line {line}: not {encoding or 'UTF-8'} text. Name its encoding with --encoding: Excel saves CSV "
-            "as cp1252 in western Europe and the Americas, and Unicode text as utf-16."
-        ) from error
-
-
-def read_parquet(path: Path, form: FileFormat) -> Table:
-    """The rows of a Parquet file."""
-    import pyarrow.parquet
-
-    try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowInvalid as error:
-        raise ConfTunerError(f"{path} is not a whole Parquet file. Export it again.") from error
-    return [(f"row {number}", from_arrow(row)) for number, row in enumerate(rows, 1)]
 
 
 def from_arrow(row: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from conftuner_trl.data.files import MAX_DEPTH, BadRow, FileFormat, Table, column_key, file_text
+from conftuner_trl.data.files import MAX_DEPTH, BadRow, FileFormat, Table, column_key
+from conftuner_trl.data.text_files import file_text
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.storage import depth, well_formed
 from conftuner_trl.wings import log_reader

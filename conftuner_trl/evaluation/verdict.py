@@ -1,5 +1,7 @@
 """Say in plain words how a confidence compares with the other scorers, and whether it is fit to ship."""
 
+from collections.abc import Collection
+
 from conftuner_trl.evaluation.comparison import Differences
 from conftuner_trl.evaluation.scores import Array, Metrics
 
@@ -14,6 +16,19 @@ _TITLES = {
     "tuned": "the number that the model states",
     "overlap": "counting the words that the source lacks",
     "tfidf": "a bag of words",
+}
+_MORE_TO_TEST = "give more questions as eval_data."
+_MORE_TO_LEARN = "check the grades that report.html shows, and train on more questions."
+# What to do about a verdict, by the words of it that give the cause.
+_NEXT_STEPS = {
+    "Fit to ship": "upload it, by repeating this command with --push_to_hub.",
+    "too few graded": _MORE_TO_TEST,
+    "Too few questions": _MORE_TO_TEST,
+    "could not be compared": _MORE_TO_TEST,
+    "accuracy fell": "train with --preserve_answers true, which keeps the base model's answers.",
+    "log-probabilities": "see whether `calibrated`, which also reads log-probabilities, does better in the table.",
+    "off by more": "see whether `calibrated`, which is fitted to the training grades, has a lower ECE in the table.",
+    "state no confidence": "ask it through `conftuner ask` or `ConfidentModel`, which add the cue where it is missing.",
 }
 
 
@@ -102,3 +117,9 @@ def verdict(metrics: Metrics, comparisons: dict[str, Differences], chance_ece: f
             f"what chance gives a calibrated model on a sample this small (up to {chance_ece:.2f})."
         )
     return True, "Fit to ship on questions like these: the confidence is calibrated and tells right from wrong."
+
+
+def next_step(verdicts: Collection[str]) -> str:
+    """One thing to do about the first of the sets' verdicts that is against shipping, if any is."""
+    worst = min(verdicts, key=lambda headline: headline.startswith("Fit to ship"))
+    return next((step for cause, step in _NEXT_STEPS.items() if cause in worst), _MORE_TO_LEARN)

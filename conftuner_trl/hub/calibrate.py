@@ -20,9 +20,9 @@ from conftuner_trl.hub.card import write_card
 from conftuner_trl.hub.checks import write_checks
 from conftuner_trl.hub.confident_model import ConfidentModel
 from conftuner_trl.hub.drift_baseline import write_drift_baseline
+from conftuner_trl.hub.fitted_rows import write_fitted_rows
 from conftuner_trl.hub.metadata import FILE_NAME
 from conftuner_trl.hub.model_files import MODEL_FILES, model_folder
-from conftuner_trl.hub.provenance import write_fitted_rows
 from conftuner_trl.models.answering import logprob_summary
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.records import Record, updated

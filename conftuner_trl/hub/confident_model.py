@@ -17,7 +17,8 @@ from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
 from conftuner_trl.errors import ConfTunerError, check_fraction
-from conftuner_trl.evaluation.drift import Traffic, drifted
+from conftuner_trl.evaluation.drift import Traffic
+from conftuner_trl.evaluation.drift_alarm import drifted
 from conftuner_trl.grading import Grader, grade_ungraded
 from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.hub import drift_baseline

@@ -16,9 +16,9 @@ from conftuner_trl.hub.calibration_file import calibration_for, write_calibratio
 from conftuner_trl.hub.card import results_of, write_card
 from conftuner_trl.hub.checks import make_checks, write_checks
 from conftuner_trl.hub.drift_baseline import read_drift_baseline, write_drift_baseline
+from conftuner_trl.hub.fitted_rows import write_fitted_rows
 from conftuner_trl.hub.metadata import FILE_NAME, read_metadata, spec_of
 from conftuner_trl.hub.model_files import PROCESSOR_FILES, check_was_trained, model_folder
-from conftuner_trl.hub.provenance import write_fitted_rows
 from conftuner_trl.hub.reloading import check_reloaded, outputs_of, source_on_card
 from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.hub.saved_threshold import read_threshold, save_threshold

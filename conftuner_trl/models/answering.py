@@ -8,13 +8,11 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.chat import Completion, Sampling, Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder
-from conftuner_trl.prompting.json_replies import with_calls
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import is_cut_short, is_data, parse_reply
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import FieldRating, Message, Record, has_reply, shown_question, updated, without
+from conftuner_trl.records import FieldRating, Record, has_reply, updated, without
 
-_JUDGE_YOURSELF = "You check answers to questions. Reply with one word: True or False."
 _CHUNK_ROWS = 256
 _OF_A_REPLY = (
     *("reply_failure", "judge_failure", "rating_failure", "hit_token_limit", "response_ids", "fields", "tool_calls"),
@@ -148,26 +146,3 @@ def logprob_summary(logprobs: Sequence[float]) -> FieldRating:
         "mean_logprob": round(total / max(1, len(logprobs)), 5),
         "least_logprob": round(min(logprobs, default=0.0), 5),
     }
-
-
-def p_true(model: LocalModel, records: Sequence[Record], desc: str | None = None) -> list[float]:
-    """How likely the model is to reply True rather than False, when asked whether each answer is right."""
-    return model.prefers(list(map(p_true_conversation, records)), "True", "False", desc)
-
-
-def p_true_conversation(record: Record) -> list[Message]:
-    """What the model is asked for `p_true`."""
-    turns = record.get("messages") or []
-    asking = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    shown = [
-        f"{turn['role'].capitalize()}: {with_calls(turn['content'], turn.get('tool_calls', ()))}" for turn in turns
-    ]
-    lines = [
-        *shown[:asking],
-        record.get("context"),
-        f"Question: {shown_question(record)}",
-        *shown[asking + 1 :],
-        f"Answer: {record['answer']}",
-    ]
-    check = "\n".join(filter(None, [*lines, "True or False?"]))
-    return [{"role": "system", "content": _JUDGE_YOURSELF}, {"role": "user", "content": check}]

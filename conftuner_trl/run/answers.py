@@ -1,14 +1,12 @@
 """The graded answers that a run trains on."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.evaluation.diagnosis import check_enough_graded, training_warnings
 from conftuner_trl.hub.run_folder import RunFolder
-from conftuner_trl.models.answering import as_logged
-from conftuner_trl.models.chat import Sampling
 from conftuner_trl.records import (
     TRANSIENT,
     Record,
@@ -19,12 +17,9 @@ from conftuner_trl.records import (
     is_gradable,
     labelled,
     updated,
-    without,
 )
-from conftuner_trl.rows.origins import Origin
 from conftuner_trl.run.evaluator import RecordsByMethod, starting_replies
 from conftuner_trl.run.experiment import Experiment
-from conftuner_trl.run.samples import VOTE_TEMPERATURE, fixed_rows, sampled_answers
 from conftuner_trl.run.split import Split
 from conftuner_trl.storage import read_own_records, write_records
 
@@ -88,7 +83,9 @@ def for_trainer(
     unlabelled = [r for s in experiment.unlabelled_sets for r in _with_source(s, answer(s, f"{s.name}, unlabelled"))]
     graded = labelled(train)
     if any(split.answers_per_question > 1 for split in experiment.train_sets):
-        graded += fixed_rows(folder, "samples", lambda: _samples(experiment))
+        from conftuner_trl.run.samples import fixed_rows, training_samples
+
+        graded += fixed_rows(folder, "samples", lambda: training_samples(experiment))
     if args.teacher_weight or not graded:  # a log's rows that nobody labelled
         unlabelled += (record for record in train if record["correct"] is None and not is_gradable(record))
     answers = Answers(graded, list(filter(has_reply, unlabelled)), None)
@@ -98,20 +95,6 @@ def for_trainer(
         sets = {s.name: labelled(_with_source(s, starting_replies(untuned[s.name]))) for s in experiment.eval_sets}
         answers.evaluation = sets if len(sets) > 1 else next(iter(sets.values()))
     return answers
-
-
-def _samples(experiment: Experiment) -> list[Record]:
-    """The distinct graded samples of each set that asks for several answers, under the prompt that a vote will have."""
-    kept, drawn = [], 0
-    for split in (split for split in experiment.train_sets if split.answers_per_question > 1):
-        usually_asked = replace(split, records=[without(record, "row_opening") for record in split.records])
-        sampling = Sampling(split.answers_per_question - 1, VOTE_TEMPERATURE, seed=experiment.recipe.training.seed)
-        for samples in sampled_answers(experiment.answerer, experiment.base, usually_asked, sampling):
-            distinct = {sample["response"]: sample | {"row_origin": Origin.SAMPLED} for sample in labelled(samples)}
-            kept += _with_source(split, list(distinct.values()))
-            drawn += len(samples)
-    print_main(f"Training also on {len(kept)} of {drawn} samples. Any others repeat one of those, or have no grade.")
-    return kept if experiment.answerer is experiment.base else as_logged(kept)
 
 
 def _with_source(split: Split, records: list[Record]) -> list[Record]:

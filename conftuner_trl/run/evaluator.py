@@ -12,15 +12,7 @@ from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.hub.calibration_file import calibration_for
 from conftuner_trl.hub.metadata import local_folder, read_metadata, spec_of
 from conftuner_trl.hub.provenance import rater_name
-from conftuner_trl.models.answering import (
-    add_logprobs,
-    answer,
-    answer_missing,
-    as_logged,
-    in_chunks,
-    p_true,
-    state_confidence,
-)
+from conftuner_trl.models.answering import add_logprobs, answer, answer_missing, as_logged, in_chunks, state_confidence
 from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import is_data, parse_reply
@@ -34,6 +26,12 @@ RecordsByMethod = dict[str, list[Record]]
 def starting_replies(untuned: RecordsByMethod) -> list[Record]:
     """The graded replies that all the `untuned` methods rate."""
     return next(iter(untuned.values()))
+
+
+def _asked_alike(train: list[Record]) -> list[Record]:
+    """The training replies that had no prompt variant, as evaluation has none. All, if those are graded alike."""
+    alike = [record for record in train if "row_opening" not in record]
+    return alike if len({record["correct"] for record in alike}) > 1 else train
 
 
 def graded_answers(
@@ -106,8 +104,10 @@ class Evaluator:
         base = self.starting_answers(split, f"{split.name}, base model")
         if not split.prompt.from_application:
             base = self.with_confidence(split, base)
-        methods = Rater.of(self.base, split.spec).rivals(train or labelled(base), base)
+        methods = Rater.of(self.base, split.spec).rivals(_asked_alike(train) or labelled(base), base)
         if ask_p_true and "base" in methods:
+            from conftuner_trl.models.p_true import p_true
+
             desc = f"{split.name}, P(True)"
             methods["p_true"] = rivals.with_confidences(
                 base, map_across_processes(lambda part: p_true(self.base, part, desc), base)

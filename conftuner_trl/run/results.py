@@ -3,14 +3,15 @@
 from collections import Counter
 from pathlib import Path
 
-from conftuner_trl.distributed import print_main
+from conftuner_trl.distributed import print_main, run_on_main
 from conftuner_trl.evaluation.diagnosis import result_warnings
 from conftuner_trl.evaluation.drift import Traffic
 from conftuner_trl.evaluation.formatting import metrics_table, set_title, summary_table
 from conftuner_trl.evaluation.overview import Results, overall_verdict, task_means
 from conftuner_trl.evaluation.report import write_report
 from conftuner_trl.evaluation.scores import score
-from conftuner_trl.hub.card import write_card
+from conftuner_trl.evaluation.verdict import next_step
+from conftuner_trl.hub.card import results_of, write_card
 from conftuner_trl.hub.drift_baseline import write_drift_baseline
 from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.records import TRANSIENT, Record, failures, labelled
@@ -50,7 +51,7 @@ def save_results(
 
 
 def print_results(results: Results, folder: RunFolder, has_adapter: bool) -> None:
-    """Print each set's table and warnings, the means over sets, and where the files are."""
+    """Print each set's table and warnings, the means over sets, where the files are, and then the verdicts."""
     for name, methods in results.items():
         print_main(f"\n{set_title(name, methods)}\n{metrics_table(methods)}")
         for warning in result_warnings(methods):
@@ -58,6 +59,9 @@ def print_results(results: Results, folder: RunFolder, has_adapter: bool) -> Non
     if means := task_means(results):
         print_main(f"\n{summary_table(means)}\n{overall_verdict(results)}")
     print_main(f"\n{'The adapter, ' if has_adapter else ''}metrics.json and report.html are in {folder.path}.")
+    if has_adapter and (verdicts := run_on_main(lambda: results_of(folder.path).get("verdicts"))):
+        print_main("\n" + "\n".join(f"{name}: {verdict}" for name, verdict in verdicts.items()))
+        print_main(f"Next: {next_step(verdicts.values())}")
 
 
 def _about(experiment: Experiment, graded: list[Record]) -> str:

@@ -1,14 +1,17 @@
 """Sample several graded replies to each question."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from conftuner_trl.distributed import map_across_processes, run_on_main
+from conftuner_trl.distributed import map_across_processes, print_main, run_on_main
 from conftuner_trl.hub.run_folder import RunFolder
-from conftuner_trl.models.answering import answer
+from conftuner_trl.models.answering import answer, as_logged
 from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, labelled, updated, without
+from conftuner_trl.rows.origins import Origin
+from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.split import Split
 from conftuner_trl.storage import read_own_records, write_records
 
@@ -40,3 +43,17 @@ def fixed_rows(folder: RunFolder, name: str, build: Callable[[], list[Any]]) -> 
         rows = build()
         run_on_main(lambda: write_records(path, rows))
     return run_on_main(lambda: read_own_records(path))
+
+
+def training_samples(experiment: Experiment) -> list[Record]:
+    """The distinct graded samples of each set that asks for several answers, under the prompt that a vote will have."""
+    kept, drawn = [], 0
+    for split in (split for split in experiment.train_sets if split.answers_per_question > 1):
+        usually_asked = replace(split, records=[without(record, "row_opening") for record in split.records])
+        sampling = Sampling(split.answers_per_question - 1, VOTE_TEMPERATURE, seed=experiment.recipe.training.seed)
+        for samples in sampled_answers(experiment.answerer, experiment.base, usually_asked, sampling):
+            distinct = {sample["response"]: sample | {"row_origin": Origin.SAMPLED} for sample in labelled(samples)}
+            kept += [updated(sample, {"row_source": split.source}) for sample in distinct.values()]
+            drawn += len(samples)
+    print_main(f"Training also on {len(kept)} of {drawn} samples. Any others repeat one of those, or have no grade.")
+    return kept if experiment.answerer is experiment.base else as_logged(kept)

@@ -6,7 +6,7 @@ from conftuner_trl.cli import main
 from conftuner_trl.evaluation.comparison import Difference, chance_ece, compare
 from conftuner_trl.evaluation.figures import risk_and_coverage
 from conftuner_trl.evaluation.scores import score
-from conftuner_trl.evaluation.verdict import verdict
+from conftuner_trl.evaluation.verdict import next_step, verdict
 
 
 def simulated(count=400):
@@ -104,3 +104,9 @@ def test_replies_of_both_grades_are_shown(tmp_path):
     text = page(tmp_path, tuned=[r | {"response": f"Said {r['correct']}"} for r in simulated(40)])
     right, wrong = text.partition("most confident mistakes")[0].split("Some replies graded")[1:]
     assert (right.count("Said True"), wrong.count("Said False")) == (5, 5)
+
+
+def test_the_next_step_is_about_the_set_that_is_not_fit_to_ship():
+    fit = "Fit to ship on questions like these."
+    assert "--push_to_hub" in next_step([fit])
+    assert "--preserve_answers" in next_step([fit, "Not fit to ship: accuracy fell."])

@@ -8,7 +8,7 @@ from conftest import make_flags, metrics, read_jsonl
 
 from conftuner_trl.cli import main
 from conftuner_trl.hub import confident_model as ask
-from conftuner_trl.models.answering import p_true_conversation
+from conftuner_trl.models.p_true import p_true_conversation
 from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.saved_recipe import load_saved
 

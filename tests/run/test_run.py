@@ -46,7 +46,9 @@ def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     for method in ("base", "tuned", "constant", "logprob"):
         assert results[method]["n"] == 5 and f"| {method} " in printed
     assert "p_true" not in results
-    assert results["constant"]["brier"] == 0.25
+    assert printed.splitlines()[-2].startswith("test: Not fit to ship: there are too few")
+    assert printed.splitlines()[-1] == "Next: give more questions as eval_data."
+    assert results["constant"]["levels"] == 1 and results["constant"]["auroc"] == 0.5
     assert (results["base"]["cue_added_share"], results["tuned"]["cue_added_share"]) == (1, 0)
 
 
@@ -207,3 +209,14 @@ def test_a_gated_model(flags, monkeypatch, capsys):
 def test_labels_that_are_all_alike_stop_the_run_with_examples(flags, tmp_path, capsys):
     assert main(["run", "smollm2", *flags, "--grader", "match"]) == 1
     assert "All 8 training answers are graded wrong" in (error := capsys.readouterr().err) and "What is 0 + 1?" in error
+
+
+def test_the_rivals_are_fitted_on_replies_under_the_evaluations_prompt(flags, tmp_path):
+    experiment = Experiment(parse_recipe(["smollm2", *flags]))
+    usual = [{"correct": correct, "logprob": -1.0} for correct in (True, True, True, False)]
+    varied = [{"correct": False, "logprob": -90.0, "row_opening": []}] * 4
+    with_varied, without = (
+        experiment.evaluator.untuned(experiment.eval_sets[0], t, False) for t in (usual + varied, usual)
+    )
+    assert with_varied["constant"][0]["confidence"] == 0.75
+    assert [r["confidence"] for r in with_varied["logprob"]] == [r["confidence"] for r in without["logprob"]]

@@ -6,7 +6,8 @@ from typing import Any
 
 from conftuner_trl.data.splits import sample
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.hub.provenance import fitted_rows, rater_name, without_rows
+from conftuner_trl.hub.fitted_rows import fitted_rows, without_rows
+from conftuner_trl.hub.provenance import rater_name
 from conftuner_trl.records import Record, updated, without
 from conftuner_trl.storage import default_cache_dir
 

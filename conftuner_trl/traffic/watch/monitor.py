@@ -11,7 +11,8 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_rows
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.evaluation.drift import Traffic, drifted
+from conftuner_trl.evaluation.drift import Traffic
+from conftuner_trl.evaluation.drift_alarm import drifted
 from conftuner_trl.groups import group_numbers
 from conftuner_trl.hub.drift_baseline import read_drift_baseline
 from conftuner_trl.hub.provenance import rater_name
