@@ -5,7 +5,7 @@ from typing import Any
 
 from conftuner_trl.data.cells import read_text
 from conftuner_trl.prompting.json_replies import turn_with_calls
-from conftuner_trl.prompting.prompts import OwnPrompt
+from conftuner_trl.prompting.prompts import OwnPrompt, Prompt
 from conftuner_trl.records import Message, Record
 
 
@@ -23,9 +23,9 @@ def trimmed(record: Record) -> Record:
     return record | {"messages": [turn | {"content": read_text(turn["content"])} for turn in record["messages"]]}
 
 
-def whole_conversation(record: Record) -> list[Message]:
+def whole_conversation(record: Record, prompt: Prompt | None = None) -> list[Message]:
     """All that the answering model was shown, and then any reply, in the form that chat templates take."""
-    turns, reply, calls = OwnPrompt().messages(record), record.get("response"), record.get("tool_calls")
+    turns, reply, calls = (prompt or OwnPrompt()).messages(record), record.get("response"), record.get("tool_calls")
     if reply is not None:
         turns.append(turn_with_calls(reply, calls) if calls else {"role": "assistant", "content": reply})
     return list(turns)

@@ -3,6 +3,7 @@
 from conftuner_trl.data.conversations import whole_conversation
 from conftuner_trl.data.reading import Reading
 from conftuner_trl.prompting.json_replies import with_calls
+from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import Record, is_gradable
 
 _MEANINGS = {
@@ -18,8 +19,8 @@ _MEANINGS = {
 _SHOWN_CHARACTERS, _SHOWN_PROBLEMS = 300, 3
 
 
-def summarise(reading: Reading) -> str:
-    """Several lines, for the user to check before any long work."""
+def summarise(reading: Reading, prompt: Prompt | None = None) -> str:
+    """Several lines, for the user to check before any long work. The example row is shown under the `prompt`."""
     records = list(reading.records.values())
     taken = {
         name: _MEANINGS.get(key.partition(":")[0], key.replace("_", " "))
@@ -38,7 +39,7 @@ def summarise(reading: Reading) -> str:
         lines += (f"    {row['skip_reason']}" for row in skipped[:_SHOWN_PROBLEMS])
     if example := next((record for record in records if record.get("question") or record.get("messages")), None):
         lines.append(f"  The row with id {example['id']}, as the model will see it:")
-        for turn in whole_conversation(example):
+        for turn in whole_conversation(example, prompt):
             text = " ".join(with_calls(turn["content"], turn.get("tool_calls", ())).split())
             half = _SHOWN_CHARACTERS // 2
             text = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

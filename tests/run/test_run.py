@@ -220,3 +220,11 @@ def test_the_rivals_are_fitted_on_replies_under_the_evaluations_prompt(flags, tm
     )
     assert with_varied["constant"][0]["confidence"] == 0.75
     assert [r["confidence"] for r in with_varied["logprob"]] == [r["confidence"] for r in without["logprob"]]
+
+
+def test_the_preview_shows_the_whole_conversation(flags, tmp_path, capsys):
+    assert main(["run", "smollm2", *flags, "--system_prompt", "You are Marlow."]) == 0
+    printed = capsys.readouterr().out
+    system, *examples = json.loads((tmp_path / "run/conftuner.json").read_text())["opening_messages"]
+    assert f"system: {system['content']}" in printed
+    assert all(f"{turn['role']}: {' '.join(turn['content'].split())}" in printed for turn in examples)
