@@ -16,11 +16,9 @@ from conftuner_trl.records import (
     has_reply,
     is_gradable,
     labelled,
-    updated,
 )
 from conftuner_trl.run.evaluator import RecordsByMethod, starting_replies
 from conftuner_trl.run.experiment import Experiment
-from conftuner_trl.run.split import Split
 from conftuner_trl.storage import read_own_records, write_records
 
 
@@ -79,8 +77,8 @@ def for_trainer(
 ) -> Answers:
     """Sort the training sets' `replies` by whether they have a grade, and add any samples and unlabelled sets."""
     args, answer = experiment.recipe.training, experiment.evaluator.starting_answers
-    train = [r for split, own in zip(experiment.train_sets, replies, strict=True) for r in _with_source(split, own)]
-    unlabelled = [r for s in experiment.unlabelled_sets for r in _with_source(s, answer(s, f"{s.name}, unlabelled"))]
+    train = [r for split, own in zip(experiment.train_sets, replies, strict=True) for r in split.with_source(own)]
+    unlabelled = [r for s in experiment.unlabelled_sets for r in s.with_source(answer(s, f"{s.name}, unlabelled"))]
     graded = labelled(train)
     if any(split.answers_per_question > 1 for split in experiment.train_sets):
         from conftuner_trl.run.samples import fixed_rows, training_samples
@@ -92,10 +90,6 @@ def for_trainer(
     if args.eval_strategy != "no":
         if not experiment.eval_sets:
             raise ConfTunerError("eval_strategy needs labelled rows. Give eval_data, or remove it.")
-        sets = {s.name: labelled(_with_source(s, starting_replies(untuned[s.name]))) for s in experiment.eval_sets}
+        sets = {s.name: labelled(s.with_source(starting_replies(untuned[s.name]))) for s in experiment.eval_sets}
         answers.evaluation = sets if len(sets) > 1 else next(iter(sets.values()))
     return answers
-
-
-def _with_source(split: Split, records: list[Record]) -> list[Record]:
-    return [updated(record, {"row_source": split.source}) for record in records]

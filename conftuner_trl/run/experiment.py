@@ -22,6 +22,7 @@ from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
+from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import labelled
 from conftuner_trl.rows.lengths import length_check
 from conftuner_trl.run.evaluator import Evaluator, RecordsByMethod, starting_replies
@@ -127,11 +128,15 @@ class Experiment:
         return args
 
     @property
+    def prompts(self) -> dict[str, Prompt]:
+        """Each set's prompt, by its source."""
+        return {split.source: split.prompt for split in self.train_sets + self.eval_sets + self.unlabelled_sets}
+
+    @property
     def collator(self) -> CorrectnessCollator:
         """A collator that gives each set's rows their own prompt. Their lengths have been checked already."""
-        prompts = {split.source: split.prompt for split in self.train_sets + self.eval_sets + self.unlabelled_sets}
         prompt, parts = self.train_sets[0].prompt, self.spec.parts
-        return CorrectnessCollator(self.encoder, prompt, max_length=None, rated_parts=parts, task_prompts=prompts)
+        return CorrectnessCollator(self.encoder, prompt, max_length=None, rated_parts=parts, task_prompts=self.prompts)
 
     @property
     def study_cache(self) -> Path:

@@ -9,7 +9,7 @@ from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.models.answering import answer, as_logged
 from conftuner_trl.models.chat import Sampling, Writer
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.records import Record, labelled, updated, without
+from conftuner_trl.records import Record, labelled, without
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.split import Split
@@ -53,7 +53,7 @@ def training_samples(experiment: Experiment) -> list[Record]:
         sampling = Sampling(split.answers_per_question - 1, VOTE_TEMPERATURE, seed=experiment.recipe.training.seed)
         for samples in sampled_answers(experiment.answerer, experiment.base, usually_asked, sampling):
             distinct = {sample["response"]: sample | {"row_origin": Origin.SAMPLED} for sample in labelled(samples)}
-            kept += [updated(sample, {"row_source": split.source}) for sample in distinct.values()]
+            kept += split.with_source(list(distinct.values()))
             drawn += len(samples)
     print_main(f"Training also on {len(kept)} of {drawn} samples. Any others repeat one of those, or have no grade.")
     return kept if experiment.answerer is experiment.base else as_logged(kept)

@@ -8,7 +8,7 @@ from conftuner_trl.grading import Grader, grade
 from conftuner_trl.grading.clarifying import ModelClarifier
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.records import Record
+from conftuner_trl.records import Record, updated
 
 
 @dataclass
@@ -56,3 +56,7 @@ class Split:
     def max_new_tokens(self) -> int:
         """The most tokens that a reply to it may take."""
         return self.spec.max_new_tokens
+
+    def with_source(self, records: list[Record]) -> list[Record]:
+        """The records, marked as this set's, so that the collator gives them its prompt."""
+        return [updated(record, {"row_source": self.source}) for record in records]

@@ -160,9 +160,8 @@ class Run(Experiment):
             return print_main(f"{path} already holds this run, finished. To run it again, add --overwrite_output_dir.")
         if self._stage != "new":
             print_main(f"Resuming the run in {path}.")
-        prompts = {split.source: split.prompt for split in self.train_sets + self.eval_sets + self.unlabelled_sets}
         for reading in self.readings:
-            print_main(summarise(reading, prompts.get(reading.source)))
+            print_main(summarise(reading, self.prompts.get(reading.source)))
         if skipped := [row for reading in self.readings for row in reading.skipped()]:
             run_on_main(lambda: write_records(skipped_path, skipped))
             print_main(f"{len(skipped)} skipped rows are in {skipped_path}, each with its reason.")
