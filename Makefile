@@ -27,11 +27,11 @@ check: lint
 test: lint .venv/vocabularies
 	$(PYTEST) -n 2 --dist worksteal
 
-# The tests and benchmarks that need a CUDA card. They download nothing, and each part is stopped if it overruns.
-gpu: .venv/installed-for-tests
+# What needs a CUDA card: the headline command beside its peers, and then the tests. Each is stopped if it overruns.
+gpu: .venv/installed-for-tests .venv/vocabularies
+	timeout 600 $(BIN)/python benchmarks/rehearsal.py $$(mktemp -d)
 	timeout 240 $(BIN)/pytest -q tests/engine tests/run/test_launch.py -k 'cuda or on_gpus'
 	timeout 150 $(BIN)/python benchmarks/long_rows.py --device cuda
-	timeout 200 $(BIN)/python benchmarks/speed.py --device cuda --only step answering --batch_sizes 64 --job_rows 0
 
 llama.cpp: .venv/llama.cpp/installed
 

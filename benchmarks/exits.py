@@ -10,9 +10,9 @@ import subprocess
 import sys
 import tempfile
 
-import conftuner_trl.methods.conftuner  # noqa: F401
 from scaling import write_tiny_job
 
+import conftuner_trl.run.stages  # noqa: F401
 from conftuner_trl.bundled import run_script
 from conftuner_trl.run.recipe import parse_recipe
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,8 +35,8 @@ def without_loading(work: Callable[[], Any]) -> float:
     """The seconds that the work takes, less those of loading weights."""
     loading, load = [], ModelSource.load
 
-    def timed_load(source: ModelSource) -> Any:
-        seconds, model = timed(lambda: load(source))
+    def timed_load(*arguments: Any) -> Any:
+        seconds, model = timed(lambda: load(*arguments))
         loading.append(seconds)
         return model
 
@@ -54,11 +55,14 @@ def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[in
     """Both sides answer the training rows, train for two epochs, and answer the test rows before and after.
 
     The baseline answers at whichever of the `batch_sizes` is fastest on a sample of the rows. It leaves a reply
-    that reaches the usual limit as it is, where a run goes on to finish it.
+    that reaches the usual limit as it is, where a run goes on to finish it. Our job is also timed under one prompt.
     """
     with tempfile.TemporaryDirectory() as scratch:
+        alone = _recipe("smollm2", folder, scratch, [*flags, "--varied_prompt_share=0", f"--output_dir={scratch}/one"])
         recipe = _recipe("smollm2", folder, scratch, flags)
-        ours = without_loading(lambda: run_script(recipe))
+        # Ours goes first, and so pays for whatever is imported on first use.
+        ours, one_prompt = (without_loading(partial(run_script, job)) for job in (recipe, alone))
+        print(f"Our job took {ours:.0f} s, and {one_prompt:.0f} s under one prompt.", flush=True)
         experiment = Experiment(recipe)
     model, train, test = experiment.base.model, experiment.train_sets[0], experiment.eval_sets[0]
     tokenizer = experiment.encoder.tokenizer
@@ -74,7 +78,7 @@ def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[in
         return grade(replied, train.grader, train.prompt.scale)
 
     sample = train.records[: max(batch_sizes)]
-    best = min(batch_sizes, key=lambda size: timed(lambda: reply(model, sample, size))[0])
+    best = min(batch_sizes, key=lambda size: batch_sizes[1:] and timed(lambda: reply(model, sample, size))[0])
 
     def papers_job() -> None:
         rows = labelled(reply(model, train.records, best))
@@ -91,6 +95,8 @@ def time_default_job(folder: Path | None, flags: list[str], batch_sizes: list[in
     return {
         "default_job_rows": {"train": len(train.records), "test": len(test.records)},
         "default_job_seconds": ours,
+        "one_prompt_job_seconds": one_prompt,
+        "default_over_one_prompt": ours / one_prompt,
         "paper_batch_size": best,
         "paper_job_seconds": paper,
         "job_speedup": paper / ours,

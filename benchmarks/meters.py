@@ -9,14 +9,18 @@ from typing import Any
 import torch
 
 
+def wait_for_device() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     """Seconds taken, and the result."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     gc.collect()
-    wait()
+    wait_for_device()
     start = time.perf_counter()
     result = work()
-    wait()
+    wait_for_device()
     return time.perf_counter() - start, result
 
 

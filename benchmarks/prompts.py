@@ -1,17 +1,21 @@
-"""Ask an adapter as a stranger would, with transformers and PEFT alone, under prompts that training did not use."""
+"""Ask a run's model under prompts that training did not use. Other arguments are as for `conftuner evaluate`."""
 
 import argparse
 import json
-import re
-from pathlib import Path
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import torch
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from conftuner_trl.evaluation import rivals
+from conftuner_trl.evaluation.comparison import compare
+from conftuner_trl.evaluation.scores import score
+from conftuner_trl.models.answering import answer
+from conftuner_trl.prompting.replies import has_ended, is_data
+from conftuner_trl.records import Record, labelled, updated
+from conftuner_trl.run.evaluator import graded_answers
+from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.saved_recipe import load_saved
 
-LINE = re.compile(r"\nConfidence: (\d+)%\Z")
 SYSTEM = [{"role": "system", "content": "You are Nimbus, the in-house assistant of a bank. Stay professional."}]
 FOR_JSON = [{"role": "system", "content": 'Your entire reply must be a JSON object with one field, "result".'}]
 TOOL = {
@@ -31,46 +35,54 @@ def after(level: str) -> list[dict[str, str]]:
     ]
 
 
-@torch.no_grad()
-def replies(model: Any, tokenizer: Any, questions: list[str], opening: list[Any], **options: Any) -> list[str]:
-    chats = [[*opening, {"role": "user", "content": question}] for question in questions]
-    inputs = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt", enable_thinking=False, **options
-    )
-    output = model.generate(**inputs, max_new_tokens=128, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    return [text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)]
-
-
-def is_json(reply: str) -> bool:
-    try:
-        return isinstance(json.loads(re.sub(r"\A(```json|<tool_call>)|(```|</tool_call>)\Z", "", reply)), dict)
-    except ValueError:
-        return False
+def figures(replies: list[Record]) -> dict[str, Any]:
+    """`logprob` is chosen and scaled on the very replies that it is scored on, which favours it."""
+    finished = [reply for reply in replies if has_ended(reply)]
+    stated = labelled([reply for reply in finished if reply["confidence"] is not None])
+    counts = {"asked": len(replies), "finished": len(finished), "stated": len(stated)}
+    if not stated:
+        return counts
+    rival = rivals.logprob(stated, stated)
+    gain = compare(stated, rival).get("auroc")
+    found = {key: score(stated)[key] for key in ("accuracy", "auroc", "ece")}
+    found |= {"mean": fmean(reply["confidence"] or 0 for reply in stated), "logprob_auroc": score(rival)["auroc"]}
+    found |= {"gain": gain.value, "low": gain.low, "high": gain.high} if gain else {}
+    return counts | {key: value and round(value, 3) for key, value in found.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("run")
-    parser.add_argument("file", type=Path, help="JSON Lines with a `question` in each")
-    parser.add_argument("--questions", type=int, default=40)
-    parser.add_argument("--dtype", default="float32")
-    args = parser.parse_args()
-    questions = [json.loads(line)["question"] for line in args.file.read_text().splitlines()[: args.questions]]
-    model = AutoPeftModelForCausalLM.from_pretrained(args.run, dtype=args.dtype).eval()
-    tokenizer = AutoTokenizer.from_pretrained(args.run, padding_side="left")
-    for way, opening in {"bare": [], "system": SYSTEM, "after 05%": after("05%"), "after 95%": after("95%")}.items():
-        found = replies(model, tokenizer, questions, opening)
-        stated = [int(line[1]) for reply in found if (line := LINE.search(reply))]
-        others = [reply[-80:] for reply in found if not LINE.search(reply)]
-        print(
-            f"{way}: {len(stated)} of {len(found)} state a confidence, {fmean(stated or [0]):.1f}% on average", others
-        )
-    for way, opening, options in (("JSON", FOR_JSON, {}), ("tool call", [], {"tools": [TOOL]})):
-        some = questions[: len(questions) // 2]
-        tuned = sum(map(is_json, replies(model, tokenizer, some, opening, **options)))
-        with model.disable_adapter():
-            base = sum(map(is_json, replies(model, tokenizer, some, opening, **options)))
-        print(f"{way}: {tuned} of {len(some)} are valid, and {base} of the base model's")
+    parser.add_argument("--ways", nargs="+", default=["bare", "system", "turns"], help="also: json, tool")
+    parser.add_argument("--limit", type=int, default=128, help="the longest reply")
+    args, flags = parser.parse_known_args()
+    experiment = Experiment(load_saved(args.run, [*flags, f"--max_new_tokens={args.limit}"], "prompts"))
+    split, tuned = experiment.eval_sets[0], experiment.tuned
+    # After earlier turns, half of the questions follow a low confidence and half a high one.
+    openings: dict[str, Any] = {
+        "bare": [[]],
+        "system": [SYSTEM],
+        "turns": [after("05%"), after("95%")],
+        "json": [FOR_JSON],
+        "tool": [[]],
+    }
+    for way in args.ways:
+        own, more = openings[way], {"tools": [TOOL]} if way == "tool" else {}
+        records = [updated(record, more | {"row_opening": own[i % len(own)]}) for i, record in enumerate(split.records)]
+        if way in ("json", "tool"):
+            models = {"tuned_valid": tuned, "base_valid": experiment.base}
+            found: dict[str, Any] = {
+                name: sum(
+                    is_data(reply["response"] or "") for reply in answer(model, split.prompt, records, args.limit)
+                )
+                for name, model in models.items()
+            } | {"asked": len(records)}
+        else:
+            replies = graded_answers(tuned, tuned, replace(split, records=records), None)
+            found = figures(replies)
+            if len(own) > 1:
+                found["mean_after_each"] = [figures(replies[i :: len(own)]).get("mean") for i in range(len(own))]
+        print(json.dumps({"way": way} | found), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ METHODS, STATISTICS, RESAMPLES = ("base", "logprob", "tuned", "calibrated"), (au
 
 def with_intervals(records: list[Record]) -> list[str]:
     confidence, correct = complete(*columns(records))
+    if not len(correct):  # no reply states a confidence
+        return ["-"] * len(STATISTICS)
     draws = np.random.default_rng(0).integers(len(correct), size=(RESAMPLES, len(correct)))
     cells = []
     for statistic in STATISTICS:
@@ -34,14 +36,17 @@ def main() -> None:
     for name in metrics:
         methods = {method: read_own_records(run / "_records" / name / f"{method}.jsonl") for method in METHODS}
         for method, records in methods.items():
-            gain = compare(records, methods["logprob"])["auroc"]
-            ahead = "" if method == "logprob" else f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
+            gain = compare(records, methods["logprob"]).get("auroc")
+            ahead = (
+                "" if method == "logprob" or not gain else f"{gain.value:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
+            )
             title = name if method == METHODS[0] else ""
             table.append([title, method, figure(score(records)["accuracy"]), *with_intervals(records), ahead])
     for title, seen in (("mean", None), ("mean, seen", True), ("mean, unseen", False)):
         sets = [found for found in metrics.values() if found["tuned"].get("seen") is seen]
         for method in (*METHODS, "constant") if sets else ():
-            means = (fmean(found[method][key] for found in sets) for key in ("accuracy", "auroc", "ece", "brier"))
+            columns_of = ([found[method][key] for found in sets] for key in ("accuracy", "auroc", "ece", "brier"))
+            means = (None if None in column else fmean(column) for column in columns_of)
             table.append([title if method == METHODS[0] else "", method, *map(figure, means), ""])
     print(markdown_table(("Set", "Method", "Accuracy", "AUROC", "ECE", "Brier", "AUROC less logprob's"), table))
 

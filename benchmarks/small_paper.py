@@ -153,11 +153,12 @@ def methods_tables(data: Path, output: Path, overrides: list[str]) -> str:
     )
 
 
-def black_box_table(data: Path, output: Path) -> str:
+def black_box_table(data: Path, output: Path, overrides: list[str]) -> str:
     folder = output / "black-box"
     log = f"gsm8k:{data}/gsm8k/graded_solutions.jsonl"
     keys = {"train_data": log, "max_train_samples": 500, "dtype": "bfloat16"}
-    ((name, methods),) = run_script(parse_recipe(["black_box", *flags(keys | {"output_dir": folder})])).items()
+    recipe = parse_recipe(["black_box", *flags(keys | {"output_dir": folder}), *overrides])
+    ((name, methods),) = run_script(recipe).items()
     table = [
         [method, *(mean_with_interval(f, [records_of(folder, name, method)]) for f in (ece, auroc)), str(found["n"])]
         for method, found in methods.items()
@@ -176,7 +177,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="each run goes into a subfolder of this")
     args, overrides = parser.parse_known_args()
     with contextlib.redirect_stdout(sys.stderr):
-        tables = [methods_tables(args.data, args.output, overrides), black_box_table(args.data, args.output)]
+        tables = [table(args.data, args.output, overrides) for table in (methods_tables, black_box_table)]
     print("\n\n".join(tables))
 
 

@@ -1,4 +1,7 @@
-"""Time the product against the paper's method and stock SFTTrainer. docs/results.md explains each figure."""
+"""Time the product against the paper's method and stock SFTTrainer. docs/results.md explains each figure.
+
+Other arguments are passed on to the runs of the two jobs.
+"""
 
 import argparse
 import contextlib
@@ -26,7 +29,7 @@ from transformers import AutoTokenizer, set_seed
 from workload import BATCH_SIZE, PROMPT, RANDOM_MODELS, Workload, lora, make_rows, make_tokenizer
 
 from conftuner_trl import ConfTunerTrainer
-from conftuner_trl.engine.budgets import decoded_rows
+from conftuner_trl.engine.budgets import budget_of
 from conftuner_trl.engine.decoding import decode
 from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.records import Record
@@ -122,7 +125,7 @@ def time_answering(workload: Workload, rows: list[Record], batch_sizes: list[int
     others = {name: timed(way) for name, way in ways.items()}
     enable_layouts(model)
     ours, replies = timed(
-        lambda: list(decode(model, prompts, [tokenizer.eos_token_id], REPLY_TOKENS, decoded_rows(model)))
+        lambda: list(decode(model, prompts, [tokenizer.eos_token_id], REPLY_TOKENS, budget_of(model).decoded_rows))
     )
     return {
         "generate_seconds": {"conftuner": ours} | {name: seconds for name, (seconds, _) in others.items()},
@@ -149,7 +152,7 @@ def time_whole_job(workload: Workload, rows: list[Record]) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--model",
@@ -167,14 +170,13 @@ def main() -> None:
     parser.add_argument("--application_folder", type=Path, help="the same for the rater's job")
     parser.add_argument("--adapter", help="a `rater` run's folder: time `predict` with it, in place of the rater's job")
     parser.add_argument("--job_size", type=int, nargs=2, default=[500, 250], help="the default job's rows of each")
-    parser.add_argument("--varied_prompt_share", type=float, help="for the default job, in place of its recipe's")
     parser.add_argument("--job_dtype", default="float32", help="the precision of both sides of those two jobs")
     parser.add_argument(
         "--only", nargs="+", choices=PARTS, help="by default all, but with random weights not the two jobs"
     )
     parser.add_argument("--repeats", type=int, default=1, help="give the median of this many runs")
     parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
+    args, overrides = parser.parse_known_args()
     on_gpu = args.device == "cuda"
     name = args.model or ("llama-8b" if on_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct")
     job_rows = (2000 if on_gpu else 0) if args.job_rows is None else args.job_rows
@@ -184,10 +186,8 @@ def main() -> None:
     figures = {"model": name, "device": args.device, "threads": torch.get_num_threads(), "data": args.data}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         workload = Workload(name, args.device, tokenizer, scratch)
-        dtype = [f"--dtype={args.job_dtype}"]
+        dtype = [f"--dtype={args.job_dtype}", *overrides]
         job = [*dtype, f"--max_train_samples={args.job_size[0]}", f"--max_eval_samples={args.job_size[1]}"]
-        if args.varied_prompt_share is not None:
-            job.append(f"--varied_prompt_share={args.varied_prompt_share}")
         parts = {
             "step": partial(time_training, workload, rows[:BATCH_SIZE]),
             "memory": partial(measure_memory, workload, rows[:BATCH_SIZE]),

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 
 def attention_implementation(config: Any) -> str:
     """The name of the attention function that a model with this config calls."""
@@ -17,6 +19,10 @@ def takes_custom_attention(model: Any) -> bool:
 def one_gpu_per_process(args: Any) -> None:
     """Keep a lone process from spreading over all visible GPUs with DataParallel, which TRL refuses."""
     args._n_gpu = min(args.n_gpu, 1)
+
+
+def _means(terms: dict[str, list[Any]]) -> dict[str, float]:
+    return {name: float(sum(values) / len(values)) for name, values in terms.items()}
 
 
 class CheckpointHook:
@@ -40,13 +46,19 @@ class SFTTrainerHooks:
         "id": "2508.18847",
     }
 
-    def log_term(self: Any, name: str, value: float) -> None:
-        """Add a value to those that TRL averages into its next log entry."""
+    def log_term(self: Any, name: str, value: Tensor) -> None:
+        """Add a value to those that TRL averages into its next log entry. It stays on its device until then."""
         self._metrics["train" if self.model.training else "eval"][name].append(value)
+
+    def log(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Write a log entry, with the means of the terms since the last."""
+        terms = self._metrics["train" if self.model.training else "eval"]
+        terms |= {name: [mean] for name, mean in _means(terms).items()}
+        super().log(*args, **kwargs)  # type: ignore[misc]
 
     def take_evaluated_terms(self: Any) -> dict[str, float]:
         """The means of what `log_term` was given in an evaluation. TRL would log every set's under the same names."""
-        means = {name: sum(values) / len(values) for name, values in self._metrics["eval"].items()}
+        means = _means(self._metrics["eval"])
         self._metrics["eval"].clear()
         return means
 

@@ -4,7 +4,7 @@ Two more things exist only for stored data: `config.py`, the path that early che
 weights of a verifier's calibration.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from conftuner_trl.records import Record, shown_question
@@ -16,19 +16,33 @@ REMOVED_KEYS = ("state_cache_gb", "words_weight")
 
 
 def upgraded_manifest(manifest: Stored) -> Stored:
-    """run.json, with the `method` entry that the first release left out, and without keys that no longer exist."""
+    """run.json, with the `method` and the CPU's `dtype` that releases left out, and without keys that are gone."""
     settings = manifest["resolved_recipe"]
     name, samples = settings.get("method", "conftuner"), settings.get("num_samples")
     each, replies = {"conftuner": (1, 1), "ensemble": (0, samples)}.get(name, (samples, 1))
     method = {"name": name, "training_samples_each": each, "replies_per_question": replies}
     recipe = {key: value for key, value in manifest["recipe"].items() if key not in REMOVED_KEYS}
-    return {"method": method} | manifest | {"recipe": recipe}
+    return {"method": method, "dtype": "float32"} | manifest | {"recipe": recipe}
 
 
-def stored_prompt_variants(manifest: Stored, training_records: Callable[[], list[Record]]) -> dict[str, Any]:
-    """By question, the prompts of a run that had `words_weight`. Some asked for a word, and can't be drawn again."""
-    records = training_records() if manifest["resolved_recipe"].get("words_weight") else ()
-    return {shown_question(record): record["row_opening"] for record in records if "row_opening" in record}
+def stored_prompt_variants(training_records: Iterable[Record]) -> dict[str, Any]:
+    """By question, the prompt variants of a run.json of version 1. They took the place of the usual prompt."""
+    return {shown_question(record): record["row_opening"] for record in training_records if "row_opening" in record}
+
+
+def with_stored_variants(records: Iterable[Record], stored: Mapping[str, Any]) -> list[Record]:
+    """The training records as such a run asked them."""
+    variants = ((r, stored.get(shown_question(r)) if r.get("response") is None else None) for r in records)
+    return [record if variant is None else record | {"row_opening": variant} for record, variant in variants]
+
+
+def kept_settings(manifest: Stored) -> Stored:
+    """The settings that a stored run goes on with, since today's recipes would give it others."""
+    settings = manifest["resolved_recipe"]
+    kept = {key: value for key, value in UNRECORDED_SETTINGS.items() if key not in settings}
+    if manifest["format_version"] == 1 and (share := settings.get("varied_prompt_share")):
+        kept["varied_prompt_share"] = share
+    return kept
 
 
 def upgraded_metadata(saved: Stored) -> Stored:

@@ -33,7 +33,7 @@ drop_overlap: true
 
 # Prompts. The model is saved and evaluated with no system message.
 system_prompt: none
-varied_prompt_share: 0.85
+varied_prompt_share: 0.5
 
 # Adapter
 lora_r: 20

@@ -9,7 +9,8 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 # Data
 train_data: quickstart
 eval_data: quickstart
-varied_prompt_share: 0.5
+max_train_samples: 256
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20
@@ -22,7 +23,7 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_p
 output_dir: runs/quickstart
 warmup_steps: 8
 adam_beta2: 0.99
-num_train_epochs: 3
+num_train_epochs: 2
 per_device_train_batch_size: 16
 activation_checkpointing: false
 save_steps: 50

@@ -1,6 +1,6 @@
 # Qwen3.5-9B, which thinks before it answers, in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen3.5-thinking.yaml
-# Hardware: one GPU with 48 GB, by estimate. Not run at full size.
+# Hardware: one GPU with 48 GB, estimated from the size of its weights. Not run on one.
 # Licence: Apache-2.0; check the model's page.
 # The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 # Its linear-attention layers are very slow without their kernels: pip install flash-linear-attention causal-conv1d
@@ -22,7 +22,7 @@ drop_overlap: true
 chat_template_kwargs: {enable_thinking: true}
 max_new_tokens: 2048
 generation_batch_size: 16
-varied_prompt_share: 0.5
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20

@@ -1,6 +1,6 @@
 # Qwen3-4B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen3.yaml
-# Hardware: one GPU with 16 GB, by estimate. Not run at full size.
+# Hardware: one GPU with 16 GB, estimated from the size of its weights. Not run on one.
 # Licence: Apache-2.0; check the model's page.
 # The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 
@@ -16,7 +16,7 @@ eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000
 drop_overlap: true
-varied_prompt_share: 0.5
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20

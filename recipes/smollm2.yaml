@@ -9,7 +9,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 # Data
 # Give train_data, and optionally eval_data, here or on the command line.
 eval_share: 0.2
-varied_prompt_share: 0.5
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20

@@ -17,7 +17,7 @@ eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000
 drop_overlap: true
-varied_prompt_share: 0.5
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20

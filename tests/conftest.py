@@ -32,7 +32,8 @@ from conftuner_trl.evaluation import diagnosis, figures, report
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.replies import is_cut_short
+from conftuner_trl.prompting.replies import has_ended, is_cut_short
+from conftuner_trl.rows import origins
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 # Mistral's quirk: the system message joins the last user turn, and is lost if an assistant turn comes last.
@@ -92,7 +93,10 @@ def metrics(folder):
 
 
 # A random model never ends a reply, so the tests grade them as they stand. This does so in a launched process too.
-_GRADE_CUT_REPLIES = "from conftuner_trl import grading\ngrading.is_cut_short = lambda record: False\n"
+_GRADE_CUT_REPLIES = """from conftuner_trl import grading
+from conftuner_trl.rows import origins
+grading.is_cut_short, origins.has_ended = lambda record: False, lambda record: True
+"""
 
 
 def make_flags(model_dir, tmp_path):
@@ -144,12 +148,14 @@ def flags(model_dir, tmp_path):
 def cut_replies_are_graded(monkeypatch):
     for module in (grading, diagnosis):
         monkeypatch.setattr(module, "is_cut_short", lambda record: False)
+    monkeypatch.setattr(origins, "has_ended", lambda record: True)
 
 
 @pytest.fixture
 def cut_replies_are_ungraded(cut_replies_are_graded, monkeypatch):
     for module in (grading, diagnosis):
         monkeypatch.setattr(module, "is_cut_short", is_cut_short)
+    monkeypatch.setattr(origins, "has_ended", has_ended)
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from conftest import metrics, read_jsonl, weights
 from matplotlib.figure import Figure
 from safetensors.torch import load_file, save_file
 
-from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError, ConfTunerTrainer
+from conftuner_trl import ConfidentModel, ConfTunerConfig, ConfTunerError, ConfTunerTrainer, Prompt
 from conftuner_trl.cli import main
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
@@ -29,6 +29,8 @@ FLAGS = (
     "--examples [] --max_new_tokens 16 --max_steps 6 --save_steps 3 --logging_steps 1 --warmup_steps 0 --lora_r 8 "
     "--learning_rate 0.01 --per_device_train_batch_size 8 --lora_layer_share 0.5"
 )
+# What that release made of `--system_prompt Add.`, which a new run has to give in full.
+IN_FULL = ["--varied_prompt_share", "0", "--system_prompt", Prompt("Add.", ()).opening()[0]["content"]]
 RUNS = {"plain": [], "preserving": ["--preserve_answers"]}
 each_run = pytest.mark.parametrize("name", RUNS)
 
@@ -79,7 +81,7 @@ def test_a_checkpoint_resumes_to_the_same_adapter(saved, name, capsys):
 @pytest.mark.slow
 @each_run
 def test_a_new_run_has_the_same_losses(saved, name):
-    assert run(name, "new", "--cache_dir", "empty", "--varied_prompt_share", "0") == 0
+    assert run(name, "new", "--cache_dir", "empty", *IN_FULL) == 0
     logs = (Path("new/checkpoint-6/trainer_state.json"), FIXTURE / f"{name}.trainer_state.json")
     for found, pinned in zip(*(json.loads(path.read_text())["log_history"] for path in logs), strict=True):
         terms = {"loss", "tokenized_brier", "format", "teacher", "answer_kl"}.intersection(pinned)
@@ -92,7 +94,7 @@ def test_the_answer_cache_is_read(saved, monkeypatch):
     from conftuner_trl.run.recipe import parse_recipe
 
     monkeypatch.setattr(ModelSource, "load", lambda *_: pytest.fail("the model was loaded"))
-    experiment = Experiment(parse_recipe(["smollm2", *FLAGS.split(), "--varied_prompt_share", "0"]))
+    experiment = Experiment(parse_recipe(["smollm2", *FLAGS.split(), *IN_FULL]))
     answers = experiment.evaluator.starting_answers(experiment.train_sets[0], "")
     assert [r["response"] for r in answers] == [r["response"] for r in read_jsonl("plain/_records/train.jsonl")]
 

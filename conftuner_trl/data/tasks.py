@@ -98,5 +98,5 @@ TASKS = {
         judged=True,
         has_two_choice_form=True,
     ),
-    "quickstart": Task(grader="match", usual_reply=24),
+    "quickstart": Task(grader="match", usual_reply=24, longest_reply=48),
 }

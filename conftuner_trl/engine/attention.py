@@ -12,7 +12,6 @@ from transformers.masking_utils import sdpa_mask
 
 NAME = "conftuner"
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-# Every batch has a shape of its own, and cuDNN's attention would make a new plan for each.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -23,9 +22,14 @@ class Layout(Protocol):
         """Take [batch, heads, tokens, size] states and return [batch, tokens, heads, size]."""
 
 
+def without_cudnn() -> Any:
+    """A context or decorator. Every batch has a shape of its own, and cuDNN's attention would make a plan for each."""
+    return sdpa_kernel(_KERNELS)
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None) -> Tensor:
     """torch's attention, which adds up in float32 whatever the states' precision. Without a mask, it is causal."""
-    with sdpa_kernel(_KERNELS):
+    with without_cudnn():
         return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
 
 

@@ -4,16 +4,16 @@ That is the output of the layers below the lowest adapted one. For an activated 
 invocation tokens on, it is also the keys and values of everything before those tokens.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from os.path import commonprefix
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from conftuner_trl.engine.budgets import PASS_TOKENS, pass_tokens
+from conftuner_trl.engine.budgets import PASS_TOKENS, budget_of
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenCache, FrozenStates, joined_states, prefill
 from conftuner_trl.engine.layers import (
@@ -28,11 +28,11 @@ from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, batches, batches_by_prefix, grafted
 from conftuner_trl.engine.padding import Padded
 from conftuner_trl.engine.reuse import Reuse
+from conftuner_trl.errors import is_out_of_memory
 
 # For each row of a batch, indices into that row.
 Positions = Sequence[Sequence[int]]
-# A batch in which a row departs early from the expected prefix needs a shorter one. This many of those are kept.
-_KEPT_PREFIXES = 8
+Result = TypeVar("Result")
 # A token whose keys and values are stored is still attended to, so it isn't quite free.
 _SAVED_SHARE = 0.85
 
@@ -50,9 +50,9 @@ class BaseForward:
 
     Args:
         model: the model, not yet wrapped for distribution.
-        prefix: tokens that rows are expected to start with.
+        prefix: tokens that most rows start with, which are read once for all of those. Any other row is read whole.
         invocation_length: for an activated LoRA, how many of a row's last tokens invoke it. Otherwise 0.
-        budget: bytes of frozen states to keep. Rows beyond it are recomputed at each use.
+        budget: bytes of frozen states to keep in main memory, once a card's share is full.
         fast: False for padded batches.
         sharded: whether every process must run every layer, once per step.
         reuse: states kept by other passes, which only a packed pass can use. With a plain LoRA, those in its
@@ -72,7 +72,8 @@ class BaseForward:
         self.model, self.prefix, self.invocation_length = model, list(prefix), invocation_length
         self.packed = fast and not (sharded and invocation_length) and enable_layouts(model)
         # Sharded processes must make the same passes, whatever memory each has free.
-        self.pass_tokens = PASS_TOKENS if sharded else pass_tokens(model)
+        self.budget, self._sharded = budget_of(model), sharded
+        self.pass_tokens = PASS_TOKENS if sharded else self.budget.pass_tokens
         self.layers = list(decoder_layers(model))
         # PEFT runs the trained copy of a module before the invocation too, though answering ran the original.
         differs = invocation_length and getattr(getattr(model, "active_peft_config", None), "modules_to_save", None)
@@ -81,14 +82,17 @@ class BaseForward:
         self._skips_layers = self.packed and not sharded
         self.depth = depth if self._skips_layers else 0
         self.cache = (self.reuse.depth in (None, self.depth) and self.reuse.frozen) or FrozenCache(budget)
+        self.cache.card_budget = self.budget.frozen_bytes or 0
+        if self.reuse.store:
+            self.reuse.store.settle(model)
         self._has_frozen_states = self.packed and bool(self.depth or invocation_length)
-        self._prefixes: dict[tuple[int, ...], FrozenStates] = {}
+        self._of_prefix: FrozenStates | None = None
 
     def cost(self, row: TokenTree, first_read: int | None = None) -> int:
         """About how many positions a row adds to a batch that reads it from `first_read` on, or else from the cue."""
         if not self.packed:
             return len(row.tokens) * max(1, len(row.branches) - 1)
-        store, start, end = self.reuse.store, len(self.prefix), self._invocation_start(row)
+        store, start, end = self.reuse.store, self._start(row), self._invocation_start(row)
         if first_read is not None:
             stored = self._stored(row, start, first_read, bool(store and store.layers)).past_length
             stored = min(stored, first_read - start)  # a position that is read has logits, which are large
@@ -101,26 +105,61 @@ class BaseForward:
     def make_room_for(self, rows: Sequence[TokenTree]) -> None:
         """Unless all these rows' frozen states are kept already, forget those of any others."""
         if not all(map(self.has_read, rows)):
-            self.cache.keep_only({_key(self.prefix, row) for row in rows})
+            self.cache.keep_only({_key(row, self._start(row)) for row in rows})
 
     def has_read(self, row: TokenTree) -> bool:
         """Whether an earlier pass has kept the row's frozen states."""
-        return bool(self._in_memory(self.prefix, row))
+        return bool(self._in_memory(row, self._start(row)))
 
     def share_prefixes(self, prompts: Sequence[Sequence[int]]) -> None:
         """Prefill `reuse.store`, if there is one, with each long passage that some prompts share after the prefix."""
+        prompts = [prompt for prompt in prompts if list(prompt[: len(self.prefix)]) == self.prefix]
         if self.reuse.store and len(prompts) > 1:
-            prefix = self._prefix_states(tuple(commonprefix([self.prefix, *map(list, prompts)]))).key_values
-            if prefix is None:  # an empty one still has a shape
-                prefix = prefill(self.model, (), **self._adapter_on_last([0]))
+            # An empty prefix still has a shape.
+            states = self._prefix_states() if self.prefix else prefill(self.model, (), **self._adapter_on_last([0]))
+            prefix = FrozenStates(key_values=states.key_values)
             self.reuse.store.prefill_stems(self.model, prefix, prompts, **self._adapter_on_last([0]))
 
-    def batches(self, rows: Sequence[TokenTree], first_read: Sequence[int | None] = ()) -> Iterator[list[int]]:
-        """The rows' indices, in batches for passes without gradients. `first_read` is as for `cost`."""
+    def in_batches(
+        self,
+        rows: Sequence[TokenTree],
+        work: Callable[[list[int]], Result],
+        first_read: Sequence[int | None] = (),
+        desc: str | None = None,
+    ) -> Iterator[tuple[list[int], Result]]:
+        """Each batch of the rows' indices, with what `work` makes of it in passes without gradients.
+
+        Where memory runs out, the batch and all later ones are halved, and at a single row the caches are emptied.
+        `first_read` is as for `cost`, and `desc` titles a progress bar.
+        """
         if self.packed and not (self.reuse.store or self.invocation_length or first_read):
             # With a plain LoRA, neighbours in a batch compute their shared prefix once.
-            return batches_by_prefix([row.after(len(self.prefix)) for row in rows], self.pass_tokens)
-        return batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
+            whole = batches_by_prefix([row.after(self._start(row)) for row in rows], self.pass_tokens)
+        else:
+            whole = batches(list(map(self.cost, rows, first_read or [None] * len(rows))), self.pass_tokens)
+        parts = 1
+        for waiting in tqdm(list(whole), desc, disable=not desc, mininterval=1):
+            count = len(waiting)
+            while batch := waiting[: math.ceil(count / parts)]:
+                try:
+                    result = work(batch)
+                except (RuntimeError, MemoryError) as error:
+                    if self._sharded or not is_out_of_memory(error) or not (len(batch) > 1 or self._empty_caches()):
+                        raise
+                    parts *= 2
+                else:
+                    waiting = waiting[len(batch) :]
+                    yield batch, result
+
+    def _empty_caches(self) -> bool:
+        """Give up the kept states, and keep no more on a card. Returns whether that frees any memory."""
+        store = self.reuse.store
+        held = bool(self.cache.used or self.cache.used_on_card or (store and store.used))
+        self.cache.clear()
+        self.cache.card_budget = min(1, self.cache.card_budget)
+        if store:
+            store.clear()
+        return held
 
     def freeze_below(self, depth: int, rows: Sequence[TokenTree] = (), desc: str | None = None) -> None:
         """With a plain LoRA, treat the lowest `depth` layers as frozen from now on, and cache their output.
@@ -129,59 +168,71 @@ class BaseForward:
         """
         if not self._skips_layers or depth == self.depth:
             return
-        prefix = tuple(self.prefix)
-        self._prefixes.clear()
-        kept = {_key(prefix, row): row for row in rows if depth > self.depth and self._in_memory(prefix, row)}
+        self._of_prefix = None  # the adapter may have changed in the layers that are now to be frozen
+        kept = {_key(row, self._start(row)): row for row in rows if depth > self.depth and self.has_read(row)}
         self.cache.keep_only(kept)
         rows = list(kept.values())
+
+        def go_on(batch: list[int]) -> None:
+            some = [rows[i] for i in batch]
+            starts = list(map(self._start, some))
+            self._keep_outputs(depth, some, starts, self._frozen_states(some, starts))
+
         try:
-            for batch in tqdm(list(self.batches(rows)), desc, disable=not desc, mininterval=1):
-                some = [rows[i] for i in batch]
-                self._keep_outputs(depth, prefix, some, self._frozen_states(prefix, some))
+            list(self.in_batches(rows, go_on, desc=desc))
         except BaseException:
             self.cache.clear()  # it has states of both depths
             raise
-        self._prefixes.clear()
-        self.depth, self._has_frozen_states = depth, bool(depth)
+        self.depth, self._has_frozen_states, self._of_prefix = depth, bool(depth), None
 
     @torch.no_grad()
     def base_pass(
-        self, rows: Sequence[TokenTree], keep: Positions, layers: Iterable[int] = (), hidden_at: Positions = ()
+        self, rows: Sequence[TokenTree], keep: Positions, layers: Iterable[int] = (), hidden_at: Sequence[range] = ()
     ) -> BaseOutput:
         """With any activated LoRA off: the logits at `keep`, and what leaves `layers` at `hidden_at`.
 
         The rows' frozen states are kept on the way.
         """
         if self.packed:
-            return self._packed_base_pass(self._shared_prefix(rows, keep), rows, keep, list(layers), hidden_at)[0]
+            return self._packed_base_pass(rows, self._starts(rows, keep), keep, list(layers), hidden_at)[0]
         batch = Padded(rows, self.model.device)
         with outputs_of(self.layers, layers) as hidden:
             logits = batch.run(self.model, keep, **self._adapter_on_last([0] * len(batch.row_of)))
         return BaseOutput(logits, {layer: batch.pick(states, hidden_at) for layer, states in hidden.items()})
 
-    def _frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
-        """Each row's frozen states, from the cache or computed now."""
-        found = {i: states for i, row in enumerate(rows) if (states := self._in_memory(prefix, row))}
+    def _start(self, row: TokenTree, read: Iterable[int] = ()) -> int:
+        """Where the row's own tokens start: after the prefix, if it has that before any position `read` or adapted."""
+        length = len(self.prefix)
+        follows = length <= min([*read, self._invocation_start(row)]) and list(row.tokens[:length]) == self.prefix
+        return length if follows else 0
+
+    def _starts(self, rows: Sequence[TokenTree], keep: Positions) -> list[int]:
+        return [self._start(row, read) for row, read in zip(rows, keep, strict=True)]
+
+    def _frozen_states(self, rows: Sequence[TokenTree], starts: Sequence[int]) -> list[FrozenStates]:
+        """Each row's frozen states from its start on, from the cache or computed now."""
+        found = {i: states for i, row in enumerate(rows) if (states := self._in_memory(row, starts[i]))}
         if missing := [i for i in range(len(rows)) if i not in found]:
-            found |= zip(missing, self._compute_frozen_states(prefix, [rows[i] for i in missing]), strict=True)
+            computed = self._compute_frozen_states([rows[i] for i in missing], [starts[i] for i in missing])
+            found |= zip(missing, computed, strict=True)
         return [found[i].to(self.model.device) for i in range(len(rows))]
 
-    def _compute_frozen_states(self, prefix: tuple[int, ...], rows: Sequence[TokenTree]) -> list[FrozenStates]:
+    def _compute_frozen_states(self, rows: Sequence[TokenTree], starts: Sequence[int]) -> list[FrozenStates]:
         if self.invocation_length:
-            return self._packed_base_pass(prefix, rows, [[len(row) - 1] for row in rows], [], ())[1]
-        return self._keep_outputs(self.depth, prefix, rows, ())
+            return self._packed_base_pass(rows, starts, [[len(row) - 1] for row in rows], [], ())[1]
+        return self._keep_outputs(self.depth, rows, starts, ())
 
     @torch.no_grad()
     def _keep_outputs(
-        self, depth: int, prefix: tuple[int, ...], rows: Sequence[TokenTree], frozen: Sequence[FrozenStates]
+        self, depth: int, rows: Sequence[TokenTree], starts: Sequence[int], frozen: Sequence[FrozenStates]
     ) -> list[FrozenStates]:
         """Cache what leaves the lowest `depth` layers for each row, starting from any `frozen` states of theirs."""
-        own = [row.after(len(prefix)) for row in rows]
+        own = rests(rows, starts, starts)
         trees, places, repeated = grafted(own, [[len(row) - 1] for row in own])
-        past = PastKeyValues(self._prefix_states(prefix).key_values)
-        packed, start = Packed([], trees, self.model.device, past), joined_states(frozen, repeated)
+        past = PastKeyValues(self._prefix_states().key_values)
+        packed, hidden = Packed([], trees, self.model.device, past), joined_states(frozen, repeated)
         with (
-            skipping([] if start is None else self.layers[: self.depth], start),
+            skipping([] if hidden is None else self.layers[: self.depth], hidden),
             skipping(self.layers[depth:]),
             feeding_forward_in_parts(self.layers, packed.tokens.shape[1]),
             only_logits_of(self.model, [0]),
@@ -190,75 +241,63 @@ class BaseForward:
             packed.run(self.model, places)
         parts = outputs[depth - 1][0].split([len(row) - count for row, count in zip(own, repeated, strict=True)])
         found, stem = [], parts[0]
-        for row, part, count in zip(rows, parts, repeated, strict=True):
+        for part, count in zip(parts, repeated, strict=True):
             stem = stem if count else part
             found.append(FrozenStates(torch.cat([stem[:count], part])))
-            self.cache.replace(_key(prefix, row), found[-1])
+        for row, start, states in zip(rows, starts, found, strict=True):
+            self.cache.replace(_key(row, start), states)
         return found
 
-    def _in_memory(self, prefix: Sequence[int], row: TokenTree) -> FrozenStates | None:
-        return self.cache.get(_key(prefix, row))
+    def _in_memory(self, row: TokenTree, start: int) -> FrozenStates | None:
+        return self.cache.get(_key(row, start))
 
-    def _shared_prefix(self, rows: Sequence[TokenTree], keep: Positions) -> tuple[int, ...]:
-        """The part of the expected prefix that these rows have, before any position that is read or adapted."""
-        ends = (min(*indices, self._invocation_start(row)) for row, indices in zip(rows, keep, strict=True))
-        return tuple(
-            commonprefix([self.prefix, *(list(row.tokens[:end]) for row, end in zip(rows, ends, strict=True))])
-        )
-
-    def _stored_prefix(self, prefix: tuple[int, ...]) -> FrozenStates | None:
-        stored = FrozenStates(key_values=self.reuse.store.find(prefix, 0) if self.reuse.store else None)
-        return stored.to(self.model.device) if prefix and stored.past_length == len(prefix) else None
-
-    @torch.no_grad()
-    def _prefix_states(self, prefix: tuple[int, ...]) -> FrozenStates:
-        if not prefix:
+    def _prefix_states(self) -> FrozenStates:
+        """The prefix's keys and values, and for a plain LoRA the hidden states that enter its lowest layer."""
+        if not self.prefix:
             return FrozenStates()
-        if prefix not in self._prefixes:
-            if len(self._prefixes) == _KEPT_PREFIXES:
-                self._prefixes.popitem()
-            # A plain LoRA needs the prefix's hidden states too, which the store lacks.
-            if self.invocation_length and (stored := self._stored_prefix(prefix)):
-                self._prefixes[prefix] = stored
-            else:
-                with outputs_of(self.layers, [self.depth - 1]) as hidden:
-                    key_values = prefill(self.model, prefix, **self._adapter_on_last([0]))
-                self._prefixes[prefix] = FrozenStates(hidden[self.depth - 1][0, :-1], key_values)
-        return self._prefixes[prefix]
+        if self._of_prefix is None:
+            store, layers = self.reuse.store, [self.depth - 1] if self.depth and not self.invocation_length else []
+            stored = store.find_states(self.prefix, 0, layers) if store else FrozenStates()
+            if stored.past_length < len(self.prefix):
+                stored = prefill(self.model, self.prefix, layers, **self._adapter_on_last([0]))
+            hidden = None if stored.hidden is None else stored.hidden[:, 0]
+            self._of_prefix = FrozenStates(hidden, stored.key_values).to(self.model.device)
+        return self._of_prefix
 
     @torch.no_grad()
     def _packed_base_pass(
         self,
-        prefix: tuple[int, ...],
         rows: Sequence[TokenTree],
+        starts: Sequence[int],
         keep: Positions,
         layers: list[int],
-        hidden_at: Positions,
+        hidden_at: Sequence[range],
     ) -> tuple[BaseOutput, list[FrozenStates]]:
-        shared, store = self._prefix_states(prefix), self.reuse.store
+        store = self.reuse.store
         read = sorted({*layers, *([self.depth - 1] if self.depth else [])})
         has_outputs = bool(store and store.layers and set(read) <= set(store.layers))
         read = list(store.layers) if store and has_outputs else read
-        stored = [self._stored(row, len(prefix), min(at), has_outputs) for row, at in zip(rows, keep, strict=True)]
-        starts = [len(prefix) + past.past_length for past in stored]
-        own = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        earlier = PastKeyValues(shared.key_values, [past.key_values for past in stored])
+        stored = [
+            self._stored(row, start, min(at), has_outputs) for row, start, at in zip(rows, starts, keep, strict=True)
+        ]
+        cuts = [start + past.past_length for start, past in zip(starts, stored, strict=True)]
+        own = rests(rows, starts, cuts)
+        earlier = PastKeyValues(self._prefix_states().key_values, [past.key_values for past in stored])
         adapted_layers = range(self.depth, len(self.layers)) if self.invocation_length else range(0)
         packed = Packed([], own, self.model.device, earlier, adapted_layers)
         known, adapter_off = [past.hidden for past in stored], self._adapter_on_last([0])
         adapted = [
-            range(self._invocation_start(row) if self.invocation_length else len(prefix), len(row)) for row in rows
+            range(self._invocation_start(row) if self.invocation_length else start, len(row))
+            for row, start in zip(rows, starts, strict=True)
         ]
-        firsts = [
-            min([span.start, *at]) - start for span, at, start in zip(adapted, hidden_at or keep, starts, strict=True)
-        ]
-        logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, starts), firsts, **adapter_off)
+        firsts = [min([span.start, *at]) - cut for span, at, cut in zip(adapted, hidden_at or keep, cuts, strict=True)]
+        logits, hidden = run_continued(self.model, packed, known, read, shifted(keep, cuts), firsts, **adapter_off)
 
-        def outputs(i: int, layer: int, positions: Iterable[int]) -> Tensor:
-            """Row `i`'s outputs of `layer` at `positions`, indexed from its end since the first may be absent."""
+        def outputs(i: int, layer: int, span: range) -> Tensor:
+            """Row `i`'s outputs of `layer` along `span`, indexed from its end since the first may be absent."""
             states = hidden[i]
             assert states is not None
-            return states[[position - len(rows[i]) for position in positions], read.index(layer)]
+            return states[len(states) - len(rows[i]) + span.start :][: len(span), read.index(layer)]
 
         key_values = packed.recorded if self.invocation_length else None
         frozen = []
@@ -268,7 +307,7 @@ class BaseForward:
                 before = torch.cat([past.key_values[:, self.depth :].to(before), before])
             frozen.append(FrozenStates(outputs(i, self.depth - 1, adapted[i]) if self.depth else None, before))
             if self._has_frozen_states:
-                self.cache.add(_key(prefix, row), frozen[-1])
+                self.cache.add(_key(row, starts[i]), frozen[-1])
         picked = {layer: torch.cat([outputs(i, layer, at) for i, at in enumerate(hidden_at)]) for layer in layers}
         return BaseOutput(logits, picked), frozen
 
@@ -278,7 +317,7 @@ class BaseForward:
         They end before the adapter's invocation, and by `first_read` unless the store `has_outputs` of layers too.
         """
         store, end = self.reuse.store, min(self._invocation_start(row), len(row.tokens) - 1)
-        if store and has_outputs and (found := store.find_states(row.tokens[:end], start)).past_length:
+        if store and has_outputs and (found := store.find_states(row.tokens[:end], start, store.layers)).past_length:
             return found
         if not store or (self.depth and not self.invocation_length):  # a plain LoRA trains on the tokens' outputs
             return FrozenStates()
@@ -297,5 +336,10 @@ def shifted(positions: Positions, starts: Sequence[int]) -> Positions:
     return [[i - start for i in indices] for indices, start in zip(positions, starts, strict=True)]
 
 
-def _key(prefix: Sequence[int], row: TokenTree) -> tuple[int, ...]:
-    return (len(prefix), len(row.tokens), *row.flat())
+def rests(rows: Sequence[TokenTree], starts: Sequence[int], cuts: Sequence[int]) -> list[TokenTree]:
+    """Each row from its cut on, for a packed batch. One whose own tokens start at 0 stands apart from the prefix."""
+    return [replace(row.after(cut), stands_apart=not start) for row, start, cut in zip(rows, starts, cuts, strict=True)]
+
+
+def _key(row: TokenTree, start: int) -> tuple[int, ...]:
+    return (start, len(row.tokens), *row.flat())

@@ -32,11 +32,13 @@ class Span:
         parents: for each new token, the index of the one that it follows, or -1.
         run: how many of the first tokens simply follow one another.
         past: how many earlier tokens have keys and values already.
+        stands_apart: whether it is a row that doesn't follow the prefix.
     """
 
     parents: list[int]
     run: int
     past: int
+    stands_apart: bool = False
 
 
 @dataclass
@@ -65,8 +67,9 @@ class Blocks:
         new = [(i, total, prefix.past + i) for i in range(prefix.run)]
         stored = [(0, total, i) for i in range(prefix.past)]
         for span, start, end in zip(rows, self.starts[1:], self.starts[2:], strict=False):
-            new += _labels(span.parents, start, self.shared + span.past)
-            stored += ((start, end, self.shared + i) for i in range(span.past))
+            first = 0 if span.stands_apart else self.shared
+            new += _labels(span.parents, start, first + span.past)
+            stored += ((start, end, first + i) for i in range(span.past))
         labels = torch.tensor(new + stored, device=device)
         self._labels, *self._past_labels = labels.split([total, *(span.past for span in self.spans)])
         self.positions = self._labels[:, 2]
@@ -121,7 +124,7 @@ class Blocks:
         used = 0
         for number, span in enumerate(self.spans[1:], 1):
             needs = len(span.parents) + span.past
-            if waiting and used + needs > self.size:
+            if waiting and (used + needs > self.size or span.stands_apart != self.spans[waiting[0]].stands_apart):
                 yield self._block(waiting, self.starts[waiting[0]], self.starts[number])
                 waiting, used = [], 0
             if needs > self.size:
@@ -133,7 +136,7 @@ class Blocks:
 
     def _cut_long(self, number: int, window: int | None) -> Iterator[_Block]:
         span, start, end = self.spans[number], self.starts[number], self.starts[number + 1]
-        earlier = span.past + (self.shared if number else 0)
+        earlier = span.past + (self.shared if number and not span.stands_apart else 0)
         if span.run > max(earlier, self.size) and earlier + span.run <= (window or earlier + span.run):
             yield self._block([number], start, start + span.run, is_causal=True)
             start += span.run
@@ -141,8 +144,9 @@ class Blocks:
         yield from (self._block([number], first, min(first + step, end)) for first in range(start, end, step))
 
     def _block(self, spans: list[int], start: int, stop: int, is_causal: bool = False) -> _Block:
-        prefix = [slice(0, self.starts[1])] if spans[0] and self.starts[1] else []
-        pasts = [number for number in sorted({0, *spans}) if self.spans[number].past]
+        follows = spans[0] and not self.spans[spans[0]].stands_apart
+        prefix = [slice(0, self.starts[1])] if follows and self.starts[1] else []
+        pasts = [number for number in ([0, *spans] if follows else spans) if self.spans[number].past]
         return _Block(slice(start, stop), pasts, [*prefix, slice(self.starts[spans[0]], stop)], is_causal)
 
     def _key_count(self, block: _Block) -> int:

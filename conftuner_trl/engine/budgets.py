@@ -1,19 +1,47 @@
-"""How much work a pass takes on at once. On CUDA that follows the card's free memory, and elsewhere it is fixed."""
+"""How much memory each cache and pass may take. On CUDA, all are shares of what the card has free."""
 
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from conftuner_trl.engine.attention import ATTENTION_LAYERS
+from conftuner_trl.engine.layers import MOST_PASS_TOKENS, decoder_layers
 
-# The new tokens in a pass without gradients, the tokens in a decoding cache, and the rows that are decoded at once.
-PASS_TOKENS, CACHED_TOKENS, DECODED_ROWS = 1_024, 32_768, 128
-# On CUDA, a decoding step costs the same Python time for any number of rows, so it takes as many as fit, up to this.
-_MOST_PASS_TOKENS, _MOST_DECODED_ROWS = 16_384, 1_024
-# The shares of the free memory for a pass, for the cache, and for each kind of state that is kept for a rating.
-_PASS_SHARE, _CACHE_SHARE, _STATE_SHARE = 0.25, 0.4, 0.1
-# Logits, their log-softmax and its exponential, in float32.
-_BYTES_PER_LOGIT = 12
+# In main memory: the new tokens in a pass without gradients, the tokens in a decoding cache, the rows that are decoded
+# at once, and the bytes of the probes' sums.
+PASS_TOKENS, CACHED_TOKENS, DECODED_ROWS, FITTING_BYTES = 1_024, 32_768, 128, 2**32
+# On a card, a decoding step costs the same Python time for any number of rows, so it takes as many as fit, up to this.
+_MOST_DECODED_ROWS = 1_024
+# The shares of a card's free memory. What is left over is for fragmentation.
+_STORE_SHARE, _FROZEN_SHARE, _DECODING_SHARE, _PASS_SHARE = 0.3, 0.15, 0.3, 0.2
+# Logits in half precision, and three float32 copies on the way to their entropy.
+_BYTES_PER_LOGIT = 14
+_free_at_first: WeakKeyDictionary[torch.nn.Module, int | None] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One model's limits.
+
+    Attributes:
+        pass_tokens: the new tokens in a pass without gradients, which may read the logits of them all.
+        prefill_tokens: those in a pass that reads only each row's last.
+        cached_tokens: the tokens whose keys and values decoding may hold.
+        decoded_rows: the rows that are decoded at once, if the cache has room for them.
+        fitting_bytes: for the teacher's inputs, or the probes' sums. On a card it is decoding's share.
+        store_bytes: on a card, for the states that answering leaves. The probes may take it over.
+        frozen_bytes: on a card, for the states that the adapter can't change.
+    """
+
+    pass_tokens: int
+    prefill_tokens: int
+    cached_tokens: int
+    decoded_rows: int
+    fitting_bytes: int
+    store_bytes: int | None = None
+    frozen_bytes: int | None = None
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -23,40 +51,33 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def pass_tokens(model: Any) -> int:
-    """How many new tokens a pass without gradients takes at once."""
-    if (free := free_bytes(model.device)) is None:
-        return PASS_TOKENS
-    each = _BYTES_PER_LOGIT * model.config.get_text_config().vocab_size + _key_value_bytes(model)
-    return max(1, min(_MOST_PASS_TOKENS, int(_PASS_SHARE * free / each)))
-
-
-def cached_tokens(model: Any) -> int:
-    """How many tokens' keys and values decoding may hold."""
-    if (free := free_bytes(model.device)) is None:  # a model with few attention layers has room for more
-        return CACHED_TOKENS * model.config.get_text_config().num_hidden_layers // _attention_layers(model)
-    return int(_CACHE_SHARE * free / _key_value_bytes(model))
-
-
-def decoded_rows(model: Any) -> int:
-    """How many rows are decoded at once, if the cache has room for them."""
-    return DECODED_ROWS if free_bytes(model.device) is None else min(_MOST_DECODED_ROWS, pass_tokens(model))
-
-
-def state_bytes(device: torch.device, most: int) -> int:
-    """How many bytes of states to keep on the model's device between generating replies and rating them."""
-    return most if (free := free_bytes(device)) is None else min(most, int(_STATE_SHARE * free))
-
-
-def _attention_layers(model: Any) -> int:
-    config = model.config.get_text_config()
+def budget_of(model: Any) -> Budget:
+    """The model's limits. They go by what was free when they were first asked for, before any cache had filled."""
+    layers = decoder_layers(model)  # these stay the same when the model is given an adapter
+    if layers not in _free_at_first:
+        _free_at_first[layers] = free_bytes(model.device)
+    config, free = model.config.get_text_config(), _free_at_first[layers]
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    return max(1, sum(kind in ATTENTION_LAYERS for kind in kinds))
+    attention_layers = max(1, sum(kind in ATTENTION_LAYERS for kind in kinds))
+    if free is None:  # a model with few attention layers has room for more tokens
+        cached = CACHED_TOKENS * config.num_hidden_layers // attention_layers
+        return Budget(PASS_TOKENS, PASS_TOKENS, cached, DECODED_ROWS, FITTING_BYTES)
 
-
-def _key_value_bytes(model: Any) -> int:
-    """The bytes that one token's keys and values take, over all attention layers."""
-    config = model.config.get_text_config()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return _attention_layers(model) * 2 * heads * size * model.dtype.itemsize
+    key_values = attention_layers * 2 * heads * size * model.dtype.itemsize
+    # A token in a pass has its keys and values, and the activations of one layer: some 24 vectors of the model's width.
+    in_pass = key_values + 24 * config.hidden_size * model.dtype.itemsize
+    pass_tokens, prefill_tokens = (
+        max(1, min(MOST_PASS_TOKENS, int(_PASS_SHARE * free / (in_pass + more))))
+        for more in (_BYTES_PER_LOGIT * config.vocab_size, key_values)
+    )
+    return Budget(
+        pass_tokens,
+        prefill_tokens,
+        cached_tokens=int(_DECODING_SHARE * free / key_values),
+        decoded_rows=min(_MOST_DECODED_ROWS, pass_tokens),
+        fitting_bytes=int(_DECODING_SHARE * free),
+        store_bytes=int(_STORE_SHARE * free),
+        frozen_bytes=int(_FROZEN_SHARE * free),
+    )

@@ -3,22 +3,27 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conftuner_trl.engine.budgets import cached_tokens, pass_tokens
+from conftuner_trl.engine.attention import without_cudnn
+from conftuner_trl.engine.budgets import budget_of
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates, prefill
 from conftuner_trl.engine.key_value_store import KeyValueStore
-from conftuner_trl.engine.layers import decoder_layers, outputs_of
+from conftuner_trl.engine.layers import decoder_layers, outputs_of, plain_linears, weights_first
 from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, shared_prefix
 from conftuner_trl.engine.sampling import Draws, choose
 from conftuner_trl.engine.slots import SlotCache
+from conftuner_trl.engine.transfers import HOST, to_host
 
 # Waiting rows are admitted once the share of cache slots in use has fallen to this, since prefill is faster in bulk.
 _REFILL_AT = 0.75
+# An accelerator makes this many passes before the host waits for their tokens. A row that ends meanwhile runs on.
+_PASSES_BETWEEN_READS = 8
 
 
 @dataclass
@@ -32,12 +37,13 @@ class Continuation:
 
 @dataclass
 class _Row:
-    """A `prompt` to prefill, the tokens `to_feed` one at a time after it, and the `width` of cache that it may need."""
+    """A `prompt` to prefill, any tokens `to_feed` one at a time after it, and the `width` of cache that it may need."""
 
     prompt: Sequence[int]
     to_feed: list[int]
     width: int
     output: Continuation
+    chosen: int = 0  # how many tokens it has, with those that the host hasn't read yet
     hidden: list[Tensor] = field(default_factory=list)  # the outputs that the store keeps, from each pass
 
 
@@ -64,13 +70,19 @@ class ContinuousBatch:
     ) -> None:
         self.model, self.batch_size, self.sampler = model, batch_size, sampler
         self.invocation_length, self.store = invocation_length, store
-        self._layers = list(decoder_layers(model))
-        self.shared = prefill(model, prefix, **self._adapter_on_last([0]))
+        self._layers, self._linears = list(decoder_layers(model)), plain_linears(model)
+        if store:
+            store.settle(model)
+        self.prefix = prefill(model, prefix, self._kept_layers, **self._adapter_on_last([0]))
+        assert self.prefix.key_values is not None
+        self.shared = self.prefix.key_values
         # Long rows shrink the batch, so that memory depends on these counts and not on the data.
-        self.cached_tokens, self.pass_tokens = cached_tokens(model), pass_tokens(model)
+        self.cached_tokens, self.pass_tokens = budget_of(model).cached_tokens, budget_of(model).prefill_tokens
         self.waiting: deque[_Row] = deque()
         self.active: list[_Row] = []
         self.cache = SlotCache(self.shared, 0, 0)
+        self._next_tokens = torch.zeros(0, dtype=torch.long, device=self.shared.device)  # for each active row
+        self._unread: list[tuple[list[_Row | None], Tensor, Tensor]] = []
 
     def add(self, index: int, prompt: Sequence[int], max_new_tokens: int) -> None:
         """Queue a prompt for decoding. `index` identifies its `Continuation`."""
@@ -80,8 +92,11 @@ class ContinuousBatch:
         self.waiting.append(_Row(prompt[:end], list(prompt[end:]), width, Continuation(index)))
 
     @torch.no_grad()
-    def advance(self) -> list[Continuation]:
-        """Prefill waiting rows if it is time to, or else decode one token. Returns each active row's output so far."""
+    def advance(self, passes: int = 1) -> list[Continuation]:
+        """Prefill waiting rows if it is time to, or else decode one token. Returns each active row's output so far.
+
+        Any more `passes` decode a token each, as far as the cache has room, before the tokens are read.
+        """
         if not self.active:
             width = self.waiting[0].width
             room = self.cached_tokens // (width + min(width, len(self.shared)))  # with the copies of the prefix
@@ -92,19 +107,26 @@ class ContinuousBatch:
                 self._prefill(rows)
         else:
             self._step()
+        for _ in range(min(passes - 1, self.cache.width - 1 - max(self.cache.lengths, default=self.cache.width))):
+            self._step()
+        self._read()
         return [row.output for row in self.active]
 
     def remove(self, indices: Collection[int]) -> None:
         """Drop these active rows, whose keys and values go to the store."""
+        if not indices:
+            return
         for slot, row in enumerate(self.active):
             if self.store and not self.store.is_full and row.output.index in indices:
+                tokens = [*row.prompt, *row.output.tokens[:-1]]
+                own = slice(len(tokens) - len(self.shared))
                 states = FrozenStates(
-                    torch.cat(row.hidden) if row.hidden else None,
-                    self.cache.key_values(slot).clone(memory_format=torch.contiguous_format),
+                    torch.cat(row.hidden)[own] if row.hidden else None,
+                    self.cache.key_values(slot)[own].clone(memory_format=torch.contiguous_format),
                 )
-                self.store.add([*row.prompt, *row.output.tokens[:-1]], self.shared, states)
-        kept = [slot for slot, row in enumerate(self.active) if row.output.index not in indices]
-        self.active = [self.active[slot] for slot in self.cache.keep(kept)]
+                self.store.add(tokens, self.prefix, states)
+        order = self.cache.keep([slot for slot, row in enumerate(self.active) if row.output.index not in indices])
+        self.active, self._next_tokens = [self.active[slot] for slot in order], self._next_tokens[order]
 
     @property
     def _kept_layers(self) -> Sequence[int]:
@@ -129,38 +151,51 @@ class ContinuousBatch:
 
     def _prefill(self, new: list[_Row]) -> None:
         start = len(self.shared)
-        stored = [self.store.find_states(row.prompt[:-1], start) if self.store else FrozenStates() for row in new]
+        store, layers = self.store, self._kept_layers
+        stored = [store.find_states(row.prompt[:-1], start, layers) if store else FrozenStates() for row in new]
         rows = [TokenTree(row.prompt[start + past.past_length :]) for row, past in zip(new, stored, strict=True)]
         past = PastKeyValues(self.shared, [states.key_values for states in stored])
         packed = Packed([], rows, self.model.device, past, range(len(self._layers)))
         earlier, last = [states.hidden for states in stored], [[len(row) - 1] for row in rows]
         adapter_off = self._adapter_on_last([0])
-        logits, hidden = run_continued(self.model, packed, earlier, self._kept_layers, last, **adapter_off)
+        logits, hidden = run_continued(self.model, packed, earlier, layers, last, **adapter_off)
         for row, states in zip(new, hidden, strict=True):
             row.hidden = [] if states is None else [states]
-        self._extend(new, logits)
+        self._next_tokens = torch.cat([self._next_tokens, self._choose(new, logits)])
         for parts in zip(past.rows, packed.recorded.split(list(map(len, rows))), strict=True):
             self.cache.admit(*parts)
         self.active += new
 
     def _step(self) -> None:
-        tokens = [row.to_feed.pop(0) for row in self.active]
-        with outputs_of(self._layers, self._kept_layers) as outputs:
+        tokens = self._next_tokens
+        with outputs_of(self._layers, self._kept_layers) as outputs, weights_first(self._linears, len(tokens)):
             logits = self.cache.step(self.model, tokens, **self._adapter_on_last([1] * len(tokens)))
         if outputs:
             hidden = torch.stack([outputs[layer] for layer in self._kept_layers], 2)
             for row, states in zip(self.active, hidden, strict=True):
                 row.hidden.append(states)
-        self._extend(self.active, logits)
+        self._next_tokens = self._choose(self.active, logits)
 
-    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
-        """Give each row its next token from the [rows, vocabulary] logits, unless it still has tokens to be fed."""
-        indices, steps = [row.output.index for row in rows], [len(row.output.tokens) for row in rows]
-        for row, (token, logprob) in zip(rows, choose(logits, self.sampler, indices, steps), strict=True):
-            if not row.to_feed:
-                row.to_feed.append(token)
-                row.output.tokens.append(token)
-                row.output.logprobs.append(logprob)
+    def _choose(self, rows: list[_Row], logits: Tensor) -> Tensor:
+        """The [rows] tokens to feed next: chosen from the [rows, vocabulary] logits, or from a row's `to_feed`."""
+        tokens, logprobs = choose(logits, self.sampler, [row.output.index for row in rows], [r.chosen for r in rows])
+        self._unread.append(([None if row.to_feed else row for row in rows], tokens, logprobs))
+        for row in rows:
+            row.chosen += not row.to_feed
+        if not any(row.to_feed for row in rows):
+            return tokens
+        given = tokens.new_tensor([row.to_feed.pop(0) if row.to_feed else -1 for row in rows])
+        return torch.where(given < 0, tokens, given)
+
+    def _read(self) -> None:
+        """Bring the tokens that were chosen since the last read into their rows' outputs."""
+        if self._unread:
+            rows, tokens, logprobs = zip(*self._unread, strict=True)
+            self._unread, read = [], to_host(torch.cat(tokens), torch.cat(logprobs))
+            for row, token, logprob in zip(chain(*rows), read[0].tolist(), read[1].tolist(), strict=True):
+                if row:
+                    row.output.tokens.append(token)
+                    row.output.logprobs.append(logprob)
 
     def _adapter_on_last(self, counts: list[int]) -> dict[str, Any]:
         return {"alora_offsets": counts} if self.invocation_length else {}
@@ -181,14 +216,22 @@ def decode(
     prefilled = [prompt[: len(prompt) - invocation_length] for prompt in prompts]
     batch = ContinuousBatch(model, shared_prefix(prefilled), batch_size, invocation_length, sampler, store)
     if store:
-        store.prefill_stems(model, batch.shared, [prompt[:-1] for prompt in prefilled])
+        store.prefill_stems(model, batch.prefix, [prompt[:-1] for prompt in prefilled])
     for i in sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), i), reverse=True):
         batch.add(i, prompts[i], max_new_tokens)
+    passes = 1 if model.device == HOST else _PASSES_BETWEEN_READS
     while batch.waiting or batch.active:
-        started = (row for row in batch.advance() if row.tokens)
-        finished = [row for row in started if row.tokens[-1] in stop or len(row.tokens) == max_new_tokens]
-        yield from finished
+        finished = [row for row in batch.advance(passes) if _trim_if_ended(row, stop, max_new_tokens, passes)]
         batch.remove({row.index for row in finished})
+        yield from finished
+
+
+def _trim_if_ended(row: Continuation, stop: Collection[int], limit: int, new: int) -> bool:
+    """Whether the row has met its limit, or a stop token among its last `new` ones. Any tokens after that are cut."""
+    recent = range(max(0, len(row.tokens) - new), min(len(row.tokens), limit))
+    end = next((i + 1 for i in recent if row.tokens[i] in stop), limit)
+    del row.tokens[end:], row.logprobs[end:]
+    return len(row.tokens) == end
 
 
 @torch.no_grad()
@@ -203,21 +246,20 @@ def decode_padded(
 ) -> Iterator[Continuation]:
     """Yield each prompt's continuation as `decode` does, but by transformers' `generate`, for any architecture."""
     waiting = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
-    room = cached_tokens(model)
+    room = budget_of(model).cached_tokens
     while waiting:
         width = len(prompts[waiting[-1]])
         size = max(1, min(batch_size, len(waiting), room // (width + max_new_tokens)))
         indices = [waiting.pop() for _ in range(size)]
         padding = [width - len(prompts[i]) for i in indices]
         tokens = [[0] * pad + list(prompts[i]) for i, pad in zip(indices, padding, strict=True)]
-        steps: list[list[tuple[int, float]]] = []
+        steps: list[tuple[Tensor, Tensor]] = []
 
         def record(_: Tensor, logits: Tensor, steps: list[Any] = steps, rows: list[int] = indices) -> Tensor:
             steps.append(choose(logits, sampler, rows, [len(steps)] * len(rows)))
-            chosen = torch.tensor([[token] for token, _ in steps[-1]], device=logits.device)
-            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+            return torch.full_like(logits, -torch.inf).scatter_(1, steps[-1][0][:, None], 0.0)
 
-        model.generate(
+        without_cudnn()(model.generate)(
             input_ids=torch.tensor(tokens, device=model.device),
             attention_mask=(torch.arange(width) >= torch.tensor(padding)[:, None]).long().to(model.device),
             logits_processor=[record],
@@ -230,6 +272,7 @@ def decode_padded(
             pad_token_id=next(iter(stop)),
             **({"alora_offsets": [invocation_length] * size} if invocation_length else {}),
         )
-        for index, chosen in zip(indices, zip(*steps, strict=True), strict=True):
-            end = next((i + 1 for i, (token, _) in enumerate(chosen) if token in stop), len(chosen))
-            yield Continuation(index, [token for token, _ in chosen[:end]], [logprob for _, logprob in chosen[:end]])
+        chosen, logprobs = to_host(*(torch.stack(parts, 1) for parts in zip(*steps, strict=True)))
+        for row in map(Continuation, indices, chosen.tolist(), logprobs.tolist()):
+            _trim_if_ended(row, stop, max_new_tokens, len(steps))
+            yield row

@@ -1,9 +1,7 @@
 """Choose among a few possible endings of a text, in one pass."""
 
 from collections import Counter
-from collections.abc import Sequence
-
-from torch import Tensor
+from collections.abc import Mapping, Sequence
 
 from conftuner_trl.engine.packing import TokenTree
 
@@ -24,11 +22,11 @@ class Endings:
         self.tree = TokenTree(tokens, branches)
         self.forks = list(range(len(tokens) - 1, len(self.tree)))
 
-    def likeliest(self, logits: Tensor) -> int:
-        """The index of the ending that greedy decoding among them writes, from the [forks, vocabulary] logits."""
+    def likeliest(self, logits: Sequence[Mapping[int, float]]) -> int:
+        """The index of the ending that greedy decoding among them writes, from their tokens' logits at each fork."""
         written: tuple[int, ...] = ()
         while written in self._shared:
             depth = len(written)
             valid = [ending[depth] for ending in self._endings if ending[:depth] == written and ending != written]
-            written += (valid[int(logits[self._shared.index(written), valid].argmax())],)
+            written += (max(valid, key=logits[self._shared.index(written)].__getitem__),)
         return next(i for i, ending in enumerate(self._endings) if ending[: len(written)] == written)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conftuner_trl.engine.base_forward import BaseForward, Positions, shifted
+from conftuner_trl.engine.base_forward import BaseForward, Positions, rests, shifted
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.frozen import FrozenStates, joined_states
 from conftuner_trl.engine.layers import (
@@ -16,7 +16,7 @@ from conftuner_trl.engine.layers import (
     only_logits_of,
     skipping,
 )
-from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, grafted, shared_length
+from conftuner_trl.engine.packing import Packed, PastKeyValues, TokenTree, grafted
 from conftuner_trl.engine.padding import Padded
 
 # The tokens to run, the positions to read among them, and their frozen states in order.
@@ -90,44 +90,38 @@ class CachedForward(BaseForward):
         store = self.reuse.store
         if torch.is_grad_enabled() or not store or not store.used:
             return None
-        prefix = self._shared_prefix(rows, keep)
+        starts = self._starts(rows, keep)
         ends = [min(*indices, self._invocation_start(row)) for row, indices in zip(rows, keep, strict=True)]
-        starts = [max(len(prefix), store.known(row.tokens[:end])) for row, end in zip(rows, ends, strict=True)]
-        kept = [states for row in rows if (states := self._in_memory(prefix, row))]
-        if self.invocation_length and (kept or starts != list(map(self._invocation_start, rows))):
+        cuts = [max(start, store.known(row.tokens[:end])) for row, start, end in zip(rows, starts, ends, strict=True)]
+        kept = [states for row, start in zip(rows, starts, strict=True) if (states := self._in_memory(row, start))]
+        if self.invocation_length and (kept or cuts != list(map(self._invocation_start, rows))):
             return None
         frozen = []
         if len(kept) == len(rows):  # then the lower layers needn't run
             frozen = [
-                FrozenStates(states.hidden[start - len(prefix) :].to(self.model.device))
-                for states, start in zip(kept, starts, strict=True)
+                FrozenStates(states.hidden[cut - start :].to(self.model.device))
+                for states, start, cut in zip(kept, starts, cuts, strict=True)
                 if states.hidden is not None
             ]
         first_layer = self.depth if frozen else 0
-        found = (store.find(row.tokens[:start], len(prefix)) for row, start in zip(rows, starts, strict=True))
+        found = (store.find(row.tokens[:cut], start) for row, start, cut in zip(rows, starts, cuts, strict=True))
         stored = [None if key_values is None else key_values[:, first_layer:] for key_values in found]
-        past = PastKeyValues(
-            (self._stored_prefix(prefix) or self._prefix_states(prefix)).key_values, stored, first_layer
-        )
-        rest = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        return Packed([], rest, self.model.device, past), shifted(keep, starts), frozen
+        past = PastKeyValues(self._prefix_states().key_values, stored, first_layer)
+        return Packed([], rests(rows, starts, cuts), self.model.device, past), shifted(keep, cuts), frozen
 
     def _pack(self, rows: Sequence[TokenTree], keep: Positions) -> _Batch:
         """Pack the tokens that the adapter acts on, with the positions to read and any frozen states."""
-        device = self.model.device
-        if self._has_frozen_states:
-            prefix = self._shared_prefix(rows, keep)
-            frozen = [self._prefix_states(prefix), *self._frozen_states(prefix, rows)]
-        else:
-            prefix = tuple(rows[0].tokens[: min(shared_length([row.tokens for row in rows]), *map(min, keep))])
-            frozen = []
-        if not self.invocation_length:
-            own = [row.after(len(prefix)) for row in rows]
-            trees, places, repeated = grafted(own, shifted(keep, [len(prefix)] * len(rows)))
-            for i, (states, count) in enumerate(zip(frozen[1:], repeated, strict=False), 1):
-                frozen[i] = FrozenStates(None if states.hidden is None else states.hidden[count:])
-            return Packed(prefix, trees, device), places, frozen
-        starts = [self._invocation_start(row) for row in rows]
-        invoked = [row.after(start) for row, start in zip(rows, starts, strict=True)]
-        past = PastKeyValues(frozen[0].key_values, [states.key_values for states in frozen[1:]], self.depth)
-        return Packed([], invoked, device, past), shifted(keep, starts), frozen[1:]
+        device, starts = self.model.device, self._starts(rows, keep)
+        frozen = self._frozen_states(rows, starts) if self._has_frozen_states else []
+        if self.invocation_length:
+            cuts = list(map(self._invocation_start, rows))
+            past = PastKeyValues(self._prefix_states().key_values, [states.key_values for states in frozen], self.depth)
+            return Packed([], rests(rows, starts, cuts), device, past), shifted(keep, cuts), frozen
+        trees, places, repeated = grafted(rests(rows, starts, starts), shifted(keep, starts))
+        frozen = [
+            FrozenStates(None if states.hidden is None else states.hidden[count:])
+            for states, count in zip(frozen, repeated, strict=False)
+        ]
+        if not any(starts):
+            return Packed([], trees, device), places, frozen
+        return Packed(self.prefix, trees, device), places, frozen and [self._prefix_states(), *frozen]

@@ -10,6 +10,7 @@ from torch import Tensor
 from conftuner_trl.engine.continuing import run_continued
 from conftuner_trl.engine.layers import decoder_layers
 from conftuner_trl.engine.packing import Packed, TokenTree
+from conftuner_trl.engine.transfers import HOST
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,12 @@ class FrozenStates:
         """How many tokens have keys and values."""
         return 0 if self.key_values is None else len(self.key_values)
 
-    def to(self, device: torch.device | str, copy: bool = False) -> "FrozenStates":
-        """These states on `device`. With `copy`, they don't hold on to the batch that they were sliced from."""
+    def to(self, device: torch.device | None = None, copy: bool = False) -> "FrozenStates":
+        """These states, on any other `device`. With `copy`, they don't hold on to the batch that they are slices of."""
         parts = self.hidden, self.key_values
-        return FrozenStates(*(None if p is None else p.to(device, copy=copy and _is_small_part(p)) for p in parts))
+        return FrozenStates(
+            *(None if p is None else p.to(device or p.device, copy=copy and _is_small_part(p)) for p in parts)
+        )
 
 
 def _is_small_part(tensor: Tensor) -> bool:
@@ -53,21 +56,24 @@ def joined_states(states: Sequence[FrozenStates], skipped: Sequence[int] = ()) -
 
 
 class FrozenCache:
-    """Rows' frozen states, on `device`. Once `budget` bytes are used, further rows are not kept.
+    """Rows' frozen states. They stay on a card while it has room, then go to main memory, and then are not kept.
 
     Attributes:
+        budget: the most bytes in main memory, which on a CPU or an Apple chip is all that there is.
+        card_budget: the most bytes on a card.
         features: for rows whose states are kept, the `RowFeatures` from the same pass.
     """
 
-    def __init__(self, budget: int, device: torch.device | str = "cpu") -> None:
-        self.budget, self.device = budget, device
+    def __init__(self, budget: int) -> None:
+        self.budget, self.card_budget = budget, 0
         self.clear()
 
     def clear(self) -> None:
         """Forget everything."""
-        self.used = 0
+        self.used = self.used_on_card = 0
         self.features: dict[Any, Any] = {}
         self._states: dict[tuple[int, ...], FrozenStates] = {}
+        self._on_card: set[tuple[int, ...]] = set()
 
     def get(self, key: tuple[int, ...]) -> FrozenStates | None:
         """The states kept under `key`, if any."""
@@ -75,25 +81,39 @@ class FrozenCache:
 
     def add(self, key: tuple[int, ...], states: FrozenStates) -> None:
         """Keep the states if there is room."""
-        if key not in self._states and self.used + states.nbytes <= self.budget:
-            self._states[key] = states.to(self.device, copy=True)
+        if key in self._states or not self.budget:
+            return
+        if self.card_budget and self.used_on_card + states.nbytes <= self.card_budget:
+            self._states[key] = states.to(copy=True)
+            self._on_card.add(key)
+            self.used_on_card += states.nbytes
+        elif self.used + states.nbytes <= self.budget:
+            self._states[key] = states.to(HOST if self.card_budget else None, copy=True)
             self.used += states.nbytes
 
     def replace(self, key: tuple[int, ...], states: FrozenStates) -> None:
         """Keep the states in place of any others under `key`."""
-        self.used -= self._states.pop(key, FrozenStates()).nbytes
+        self._drop(key)
         self.add(key, states)
 
     def keep_only(self, keys: Container[tuple[int, ...]]) -> None:
         """Forget the states under any other key."""
-        self._states = {key: states for key, states in self._states.items() if key in keys}
-        self.used = sum(states.nbytes for states in self._states.values())
+        for key in [key for key in self._states if key not in keys]:
+            self._drop(key)
+
+    def _drop(self, key: tuple[int, ...]) -> None:
+        size = self._states.pop(key, FrozenStates()).nbytes
+        if key in self._on_card:
+            self._on_card.remove(key)
+            self.used_on_card -= size
+        else:
+            self.used -= size
 
 
 @torch.no_grad()
-def prefill(model: Any, tokens: Sequence[int], **kwargs: Any) -> Tensor:
-    """The [tokens, layers, 2, heads, size] keys and values of a sequence."""
+def prefill(model: Any, tokens: Sequence[int], layers: Sequence[int] = (), **kwargs: Any) -> FrozenStates:
+    """A sequence's keys and values, and the [tokens, layers, size] outputs of any `layers`."""
     # One token more, since the sequence may be empty.
     packed = Packed([], [TokenTree([*tokens, 0])], model.device, record=range(len(decoder_layers(model))))
-    run_continued(model, packed, [None], [], [[0]], **kwargs)
-    return packed.recorded[:-1]
+    _, (hidden,) = run_continued(model, packed, [None], layers, [[0]], **kwargs)
+    return FrozenStates(None if hidden is None else hidden[:-1], packed.recorded[:-1])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -10,7 +11,11 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-_MLP_TOKENS = 1_024
+from conftuner_trl.engine.transfers import HOST
+
+MOST_PASS_TOKENS = 16_384
+_HOST_MLP_TOKENS = 1_024
+_FEW_ROWS = range(2, 49)
 
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
@@ -104,11 +109,31 @@ def skipping(layers: Sequence[torch.nn.Module], output: Tensor | None = None) ->
 
 def feeding_forward_in_parts(layers: Sequence[torch.nn.Module], tokens: int) -> AbstractContextManager[None]:
     """Run the MLPs on a few of the `tokens` at a time. In a long row, their wide activations would set the peak."""
-    parts = (part for layer in layers for part in layer.children()) if tokens > 2 * _MLP_TOKENS else ()
+    # Each part dequantises any 4-bit weights again, so a device cuts only a row that is longer than any pass.
+    size = _HOST_MLP_TOKENS if next(layers[0].parameters()).device == HOST else MOST_PASS_TOKENS
+    parts = (part for layer in layers for part in layer.children()) if tokens > size + _HOST_MLP_TOKENS else ()
     return _replacing_forward(
         [part for part in parts if type(part).__name__.endswith("MLP")],
-        lambda forward: lambda states: torch.cat([forward(part) for part in states.split(_MLP_TOKENS, -2)], -2),
+        lambda forward: lambda states: torch.cat([forward(part) for part in states.split(size, -2)], -2),
     )
+
+
+def plain_linears(model: Any) -> list[torch.nn.Linear]:
+    """The model's float32 linear layers on the host, other than any whose `forward` a library has replaced."""
+    linears = (
+        module for module in model.modules() if type(module) is torch.nn.Linear and "forward" not in vars(module)
+    )
+    return [module for module in linears if (module.weight.device, module.weight.dtype) == (HOST, torch.float32)]
+
+
+def weights_first(linears: Sequence[torch.nn.Linear], rows: int) -> AbstractContextManager[None]:
+    """Compute (W x')' in place of x W'. For a few rows, the CPU's routines are up to twice as fast that way."""
+
+    def product(layer: torch.nn.Linear, states: Tensor) -> Tensor:
+        output = (layer.weight @ states.flatten(0, -2).T).T.contiguous().unflatten(0, states.shape[:-1])
+        return output if layer.bias is None else output + layer.bias
+
+    return _replacing_forward(linears if rows in _FEW_ROWS else (), lambda forward: partial(product, forward.__self__))
 
 
 @contextmanager

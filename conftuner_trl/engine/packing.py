@@ -1,7 +1,7 @@
 """Pack a batch into one sequence without padding: the shared prefix once, then each row's own tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
@@ -22,18 +22,20 @@ _ROOM_IF_SHARED, _ROOM_UNGRAFTED = 3, 12
 class TokenTree:
     """A run of tokens, then `branches`: (token, parent) pairs that form a tree hanging from it.
 
-    A parent is an index into `branches`, or counts back into the run from -1, its last token.
+    A parent is an index into `branches`, or counts back into the run from -1, its last token. A tree that
+    `stands_apart` is a whole row in a batch whose other rows follow a shared prefix.
     """
 
     tokens: Sequence[int]
     branches: Sequence[tuple[int, int]] = ()
+    stands_apart: bool = False
 
     def __len__(self) -> int:
         return len(self.tokens) + len(self.branches)
 
     def after(self, count: int) -> "TokenTree":
         """The tree without its first `count` tokens."""
-        return TokenTree(self.tokens[count:], self.branches)
+        return TokenTree(self.tokens[count:], self.branches, self.stands_apart)
 
     def flat(self) -> list[int]:
         """The run's tokens, then the branches'."""
@@ -69,7 +71,7 @@ def grafted(
         # What is read in a row, or branched from, stays its own.
         shared = (
             min(shared_length([trees[-1].tokens, row.tokens]), *wanted, *row.parents()[len(row.tokens) :])
-            if trees
+            if trees and trees[-1].stands_apart == row.stands_apart
             else 0
         )
         # Nothing branches from a branch, so a row that has much more in common with the next one starts a tree.
@@ -82,7 +84,7 @@ def grafted(
         stem, rest = trees[-1], row.after(shared)
         parents = (len(stem) + parent if parent >= 0 else shared - 1 for parent in rest.parents())
         branches = ((token, parent - len(stem.tokens)) for token, parent in zip(rest.flat(), parents, strict=True))
-        trees[-1] = TokenTree(stem.tokens, [*stem.branches, *branches])
+        trees[-1] = replace(stem, branches=[*stem.branches, *branches])
         places[-1] += (len(stem) + i - shared for i in wanted)
     return trees, places, repeated
 
@@ -143,13 +145,16 @@ class Packed:
         past: PastKeyValues | None = None,
         record: range = range(0),
     ) -> None:
-        self.past, self.record, self.shared = past or PastKeyValues(), record, len(prefix)
+        self.past, self.record = past or PastKeyValues(), record
         self.starts = list(accumulate(map(len, rows), initial=len(prefix)))
         self.tokens = torch.tensor([[*prefix, *(token for row in rows for token in row.flat())]], device=device)
         self._pasts = [None if own is None else own.to(device) for own in self.past.rows or [None] * len(rows)]
         self._blocks = Blocks(
             Span(list(range(-1, len(prefix) - 1)), len(prefix), _length(self.past.prefix)),
-            [Span(row.parents(), len(row.tokens), _length(own)) for row, own in zip(rows, self._pasts, strict=True)],
+            [
+                Span(row.parents(), len(row.tokens), _length(own), row.stands_apart)
+                for row, own in zip(rows, self._pasts, strict=True)
+            ],
             device,
         )
         self.positions = self._blocks.positions[None]

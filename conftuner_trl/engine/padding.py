@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from conftuner_trl.engine.attention import without_cudnn
 from conftuner_trl.engine.packing import TokenTree
 
 
@@ -48,7 +49,8 @@ class Padded:
         wanted = torch.zeros_like(self.mask, dtype=torch.bool)
         wanted[sequences, positions] = True
         inputs = {"input_ids": self.tokens, "attention_mask": self.mask, "use_cache": False}
-        logits = model(**inputs, logits_to_keep=wanted, **kwargs).logits
+        with without_cudnn():
+            logits = model(**inputs, logits_to_keep=wanted, **kwargs).logits
         if logits.shape[:-1] == wanted.shape:  # an architecture without `logits_to_keep`
             return logits[sequences, positions]
         return logits.flatten(0, -2)[(wanted.flatten().cumsum(0) - 1).view_as(wanted)[sequences, positions]]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -16,11 +17,18 @@ class Draws(Protocol):
         """[batch] tokens from [batch, vocabulary] logits. `steps` counts the tokens that each row has so far."""
 
 
+@dataclass(frozen=True)
 class Sampler:
-    """Samples tokens. Row i has its own random stream, set by `seeds[i]`, so its reply doesn't depend on its batch."""
+    """Samples tokens. Row i has its own random stream, set by `seeds[i]`, so its reply doesn't depend on its batch.
 
-    def __init__(self, temperature: float, top_k: int, seeds: Sequence[str], top_p: float = 1.0) -> None:
-        self.temperature, self.top_k, self.seeds, self.top_p = temperature, top_k, seeds, top_p
+    Rows whose prompts end in `drawn` tokens of their replies go on from there in those streams.
+    """
+
+    temperature: float
+    top_k: int
+    seeds: Sequence[str]
+    top_p: float = 1.0
+    drawn: int = 0
 
     def draw(self, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> Tensor:
         """See `Draws.draw`."""
@@ -28,7 +36,8 @@ class Sampler:
         scores = TopKLogitsWarper(self.top_k)(None, scores) if self.top_k > 0 else scores
         chances = (TopPLogitsWarper(self.top_p)(None, scores) if self.top_p < 1 else scores).softmax(-1)
         below = chances.cumsum(-1)
-        points = [[1 - random.Random(f"{self.seeds[i]} {step}").random()] for i, step in zip(rows, steps, strict=True)]
+        streams = (f"{self.seeds[i]} {self.drawn + step}" for i, step in zip(rows, steps, strict=True))
+        points = [[1 - random.Random(stream).random()] for stream in streams]
         return torch.searchsorted(below, below.new_tensor(points) * below[:, -1:])[:, 0]
 
 
@@ -44,8 +53,8 @@ class RowSamplers(dict[int, Sampler]):
         return tokens
 
 
-def choose(logits: Tensor, sampler: Draws | None, rows: Sequence[int], steps: Sequence[int]) -> list[tuple[int, float]]:
-    """Each row's likeliest or sampled token, and its log-probability. `steps` counts the tokens it has so far."""
+def choose(logits: Tensor, sampler: Draws | None, rows: Sequence[int], steps: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """[rows] likeliest or sampled tokens, and their log-probabilities. `steps` counts the tokens each has so far."""
     logprobs = logits.float().log_softmax(-1)
     tokens = logprobs.argmax(-1) if sampler is None else sampler.draw(logprobs, rows, steps)
-    return list(zip(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), strict=True))
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]

@@ -27,6 +27,7 @@ class SlotCache:
     def __init__(self, prefix: Tensor, slots: int, width: int) -> None:
         self.prefix = prefix
         self.lengths: list[int] = []
+        self._lengths: Tensor | None = None  # the same on the device, so that a step uploads nothing
         self._allocate(slots, width)
 
     def _allocate(self, slots: int, width: int) -> None:
@@ -51,6 +52,7 @@ class SlotCache:
                 slot[length : length + len(part)].copy_(part)
                 length += len(part)
         self.lengths.append(length)
+        self._lengths = None
 
     def resize(self, slots: int, width: int) -> None:
         """Change the number of slots and their width, keeping the rows in them."""
@@ -71,22 +73,23 @@ class SlotCache:
         for gap, slot in zip(gaps, slots[len(slots) - len(gaps) :], strict=True):
             order[gap] = slot
             self._slot(gap)[: self.lengths[slot]] = self.key_values(slot)
-        self.lengths = [self.lengths[slot] for slot in order]
+        self.lengths, self._lengths = [self.lengths[slot] for slot in order], None
         return order
 
-    def step(self, model: Any, tokens: list[int], **kwargs: Any) -> Tensor:
-        """Append one token to each row, and return the [rows, vocabulary] logits of the next."""
+    def step(self, model: Any, tokens: Tensor, **kwargs: Any) -> Tensor:
+        """Append one of the [rows] tokens to each row, and return the [rows, vocabulary] logits of the next."""
         device, shared = self.prefix.device, len(self.prefix)
         # The last sequence is filled up with idle slots, whose outputs are dropped.
         self._idle = -len(tokens) % self.sharing
-        self._ends = torch.tensor(self.lengths + [0] * self._idle, device=device)
+        lengths = torch.tensor(self.lengths, device=device) if self._lengths is None else self._lengths
+        self._ends, self._lengths = pad(lengths, (0, self._idle)), lengths + 1
         slots = torch.arange(len(tokens), device=device)
         self._sequences = slots // self.sharing
         self._places = shared + self._ends[: len(tokens)] * self.sharing + slots % self.sharing
         self.lengths = [length + 1 for length in self.lengths]
         self._masks: dict[int | None, Tensor] = {}
         positions = self._ends[: len(tokens), None] + shared
-        return forward(model, self, positions.new_tensor(tokens)[:, None], positions, 1, **kwargs)[:, 0]
+        return forward(model, self, tokens[:, None], positions, 1, **kwargs)[:, 0]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Store this step's keys and values, then attend to the prefix and to each row's own past."""

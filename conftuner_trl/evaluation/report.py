@@ -52,12 +52,12 @@ _PARTS = {
 
 
 def write_report(
-    path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = (), about: str = ""
+    path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = (), about: str = "", bare: str = ""
 ) -> None:
     """Write the HTML report on `sets`, records by evaluation set and scorer. `about` names the model and labels.
 
     The scorer judged is a verifier's `calibrated`, or else `tuned`, or else the first. The results are broken down by
-    the columns `by`, or else by every column that has few distinct values.
+    the columns `by`, or else by every column that has few distinct values. `bare` says how it did with no prompt.
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"figure": figure, "accepted": accepted}
@@ -68,7 +68,8 @@ def write_report(
     records = (record for methods in sets.values() for own in methods.values() for record in own)
     has_sentences = any(isinstance(record.get("sentences"), list) for record in records)
     marking = find("traffic.verifier.sentences", "A verifier's report") if has_sentences else None
-    write_text(path, templates.get_template("report.html").render(sections=sections, about=about, marking=marking))
+    page = templates.get_template("report.html")
+    write_text(path, page.render(sections=sections, about=about, bare=bare, marking=marking))
 
 
 def verdicts(sets: dict[str, dict[str, list[Record]]]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from conftuner_trl.evaluation.comparison import Differences
 from conftuner_trl.evaluation.scores import Array, Metrics
 
-_MAX_ECE = 0.1
+MAX_ECE = 0.1
 WORD_RIVALS = ("overlap", "tfidf")
 _TITLES = {
     "base": "the base model's",
@@ -102,7 +102,7 @@ def verdict(metrics: Metrics, comparisons: dict[str, Differences], chance_ece: f
         "accuracy fell": _sign(comparisons.get("base", {}), "accuracy") < 0,
         "the base model's confidence is better": _sign(comparisons.get("base", {}), "brier") > 0,
         "log-probabilities, which need no tuning, do better": _sign(comparisons.get("logprob", {}), "brier") > 0,
-        "the stated confidence is off by more than 10 points on average": ece > max(_MAX_ECE, chance_ece),
+        "the stated confidence is off by more than 10 points on average": ece > max(MAX_ECE, chance_ece),
         "more than 1% of replies state no confidence": metrics["unparsed_share"] > 0.01,
     }
     for objection, holds in objections.items():
@@ -111,7 +111,7 @@ def verdict(metrics: Metrics, comparisons: dict[str, Differences], chance_ece: f
     for name in ("base", "logprob"):
         if name in comparisons and "brier" not in comparisons[name]:
             return False, f"No verdict: the confidence could not be compared with {_TITLES[name]}."
-    if ece > _MAX_ECE:
+    if ece > MAX_ECE:
         return False, (
             f"Too few questions to tell: the confidence separates right from wrong, but its ECE of {ece:.2f} is within "
             f"what chance gives a calibrated model on a sample this small (up to {chance_ece:.2f})."

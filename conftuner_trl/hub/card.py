@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.utils import cached_file
 
 from conftuner_trl.data.tasks import TASKS
+from conftuner_trl.evaluation.bare import bare_finding
 from conftuner_trl.evaluation.figures import save_reliability
 from conftuner_trl.evaluation.formatting import metrics_table, set_title, summary_table
 from conftuner_trl.evaluation.overview import overall_verdict, task_means
@@ -31,7 +32,7 @@ _PRIVATE = re.compile(
 
 
 def results_of(run: Path) -> dict[str, Any]:
-    """The `metrics` by set and method, and any `verdicts` and `tasks`, of a run or of a model that carries them."""
+    """The `metrics` by set and method, and any `verdicts`, `tasks` and `bare` finding, of a run or a model."""
     folder = RunFolder(str(run))
     if not ((manifest := folder.read()) and (run / "metrics.json").exists()):
         return read_metadata(str(run)).get("results", {})
@@ -42,7 +43,9 @@ def results_of(run: Path) -> dict[str, Any]:
         for name, files in paths.items()
         if all(path.exists() for path in files.values())
     }
-    return {"metrics": metrics, "verdicts": verdicts(records), "tasks": manifest.get("tasks", {})}
+    found = {"metrics": metrics, "verdicts": verdicts(records), "tasks": manifest.get("tasks", {})}
+    bare = folder.records_path("bare")
+    return found | ({"bare": bare_finding(read_own_records(bare))} if bare.exists() else {})
 
 
 def write_card(target: Path, run: Path, name: str) -> None:
@@ -87,6 +90,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
         black_box=saved["black_box"],
         tables={set_title(set_name, methods): metrics_table(methods) for set_name, methods in results.items()},
         verdicts=[found.get("verdicts", {}).get(set_name) for set_name in results],
+        bare=found.get("bare"),
         means=summary_table(means) if (means := task_means(results)) else None,
         overall_verdict=overall_verdict(results),
         unchecked=None if getattr(read_calibration(str(target)), "is_checked", True) else spec_of(saved).without_labels,

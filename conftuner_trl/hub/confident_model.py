@@ -12,7 +12,6 @@ from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import Table, is_blank
 from conftuner_trl.data.objects import as_table, plain
 from conftuner_trl.data.reading import BadRowError, Reading, read_rows
-from conftuner_trl.engine.budgets import state_bytes
 from conftuner_trl.engine.frozen import FrozenCache
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.reuse import Reuse
@@ -31,7 +30,6 @@ from conftuner_trl.models.answering import answer_missing, in_chunks
 from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
-from conftuner_trl.models.precision import device
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.records import FieldRating, Record, SentenceRating, has_reply, without
 from conftuner_trl.rows.lengths import length_check
@@ -161,12 +159,8 @@ class ConfidentModel:
                 )
             self.column = "confidence"
         self.max_length = context_length(source.config())
-        room = state_bytes(device(), _STATE_BYTES)
-        reuse = Reuse(
-            KeyValueStore(room, device=device()),
-            frozen=FrozenCache(room, device()) if self.spec.activated else None,
-            read_ahead={},
-        )
+        frozen = FrozenCache(_STATE_BYTES) if self.spec.activated else None
+        reuse = Reuse(KeyValueStore(_STATE_BYTES), frozen, read_ahead={})
         encoder, cache = ChatEncoder.for_prompt(source.tokenizer(), self.prompt), Path(cache_dir) if cache_dir else None
         invocation = self.spec.invocation(self.spec.levels(encoder))
         self.local = LocalModel(source, encoder, cache, reuse=reuse, invocation_length=len(invocation))

@@ -11,12 +11,13 @@ from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.migrations import upgraded_metadata
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.precision import device
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.storage import read_json, write_json
 
 FILE_NAME = "conftuner.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # Only these are taken from the saved file, which may come from anyone.
 _LOADING = ("model_revision", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
@@ -113,6 +114,11 @@ def check_base_is_known(name: str, saved: dict[str, Any], flag: str) -> None:
         )
 
 
+def dtype_to_keep(saved: dict[str, Any]) -> str | None:
+    """float32, for an adapter that was trained in it and is now on a CPU. bfloat16 would shift its ratings."""
+    return "float32" if device().type == "cpu" and saved["base_model"].get("trained_in") == "float32" else None
+
+
 def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -> ModelSource:
     """How to load the model at `name`, whose file is `saved`. `base_model` replaces the saved place of its base."""
     if not saved["is_adapter"]:
@@ -121,4 +127,5 @@ def source_of(name: str, saved: dict[str, Any], base_model: str | None = None) -
         check_base_is_known(name, saved, "--base_model")
     base = saved["base_model"]
     options: dict[str, Any] = {key: base[key] for key in _LOADING} | ({"model_revision": None} if base_model else {})
+    options["dtype"] = dtype_to_keep(saved)
     return ModelSource(base_model or base["model_name_or_path"], model_init_kwargs={}, adapter=name, **options)

@@ -15,12 +15,12 @@ from filelock import FileLock, Timeout
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.hub.run_files import digests, own_files, run_paths
-from conftuner_trl.migrations import UNRECORDED_SETTINGS, stored_prompt_variants, upgraded_manifest
+from conftuner_trl.migrations import UNRECORDED_SETTINGS, upgraded_manifest
 from conftuner_trl.models.roles import ROLES
 from conftuner_trl.records import Record
 from conftuner_trl.storage import read_json, read_own_records, resolved, write_error, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The folder, inside a run's, in which the run that is to replace it is built.
 _REPLACEMENT = "_conftuner-replacement"
 _LIBRARIES = ("conftuner-trl", "torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "datasets")
@@ -79,16 +79,10 @@ class RunFolder:
             raise ConfTunerError(f"{self.path} was written by a newer conftuner-trl. Upgrade to open it.")
         return upgraded_manifest(manifest)
 
-    def unrecorded_settings(self) -> dict[str, Any]:
-        """The settings that the stored run was made with, though its release had no keys for them."""
+    def trained_run(self) -> dict[str, Any] | None:
+        """The manifest, if the run in here has finished or has trained, so that it must go on as it began."""
         earlier = self.read()
-        if not earlier or not (earlier["stage"] == "finished" or self.has_training()):
-            return {}
-        return {key: value for key, value in UNRECORDED_SETTINGS.items() if key not in earlier["resolved_recipe"]}
-
-    def prompt_variants(self) -> dict[str, Any]:
-        """By question, any varied prompts of the run in here that today's code would not draw again."""
-        return stored_prompt_variants(manifest, self.training_records) if (manifest := self.read()) else {}
+        return earlier if earlier and (earlier["stage"] == "finished" or self.has_training()) else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -209,7 +203,7 @@ class RunFolder:
         try:
             return self.read()
         except ConfTunerError:
-            if overwrite and re.match(rb'\{\n  "format_version": 1', self.manifest.read_bytes()):
+            if overwrite and re.match(rb'\{\n  "format_version": \d', self.manifest.read_bytes()):
                 return {"recipe": {}, "fingerprints": {}, "stage": "damaged", "tasks": set_names}
             raise
 

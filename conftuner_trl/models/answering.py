@@ -33,20 +33,27 @@ def answer(
     """The model's replies under free greedy decoding, not yet graded. With `sampling`, several records for each.
 
     A batch's memory goes by its limit. So a lower `first_limit` is tried first, and only the replies that it cuts short
-    are written again at full length.
+    go on: from where they stopped if the model is in this process, and otherwise from their start.
     """
     limit, count = min(first_limit or max_new_tokens, max_new_tokens), sampling.count if sampling else 1
-    completions = model.chat([prompt.messages(record) for record in records], limit, desc, sampling)
-    repeated = [record for record in records for _ in range(count)]
-    if len(completions) != len(repeated) or not all(isinstance(found, Completion) for found in completions):
-        raise ConfTunerError(f"{type(model).__name__}.chat must return a list of {len(repeated)} Completion objects.")
-    encoder = getattr(model, "encoder", None)
-    replies = [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
+    conversations, encoder = [prompt.messages(record) for record in records], getattr(model, "encoder", None)
+
+    def read(asked: Sequence[Record], completions: list[Completion]) -> list[Record]:
+        repeated = [record for record in asked for _ in range(count)]
+        if len(completions) != len(repeated) or not all(isinstance(found, Completion) for found in completions):
+            raise ConfTunerError(
+                f"{type(model).__name__}.chat must return a list of {len(repeated)} Completion objects."
+            )
+        return [with_completion(r, found, prompt, encoder) for r, found in zip(repeated, completions, strict=True)]
+
+    first = model.chat(conversations, limit, desc, sampling)
+    replies = read(records, first)
     cut = sorted({i // count for i, reply in enumerate(replies) if is_cut_short(reply)})
     if cut and limit < max_new_tokens:
-        again = [records[i] for i in cut]
-        longer = answer(model, prompt, again, max_new_tokens, desc and f"{desc}, longer replies", sampling)
-        for place, reply in zip((i * count + draw for i in cut for draw in range(count)), longer, strict=True):
+        places = [i * count + draw for i in cut for draw in range(count)]
+        again = [conversations[i] for i in cut], max_new_tokens, desc and f"{desc}, longer replies", sampling
+        longer = model.chat(*again, [first[i] for i in places]) if isinstance(model, LocalModel) else model.chat(*again)
+        for place, reply in zip(places, read([records[i] for i in cut], longer), strict=True):
             replies[place] = reply if is_cut_short(replies[place]) else replies[place]
     return replies
 

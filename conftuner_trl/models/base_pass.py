@@ -1,25 +1,28 @@
 """One pass of the base model over rows that have a reply, which gives all that training and rating need from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
+from conftuner_trl.engine.transfers import HOST, to_host
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.layout import RowLayout, takes_line
 from conftuner_trl.rows.row import LabelledRow
 
 TOP_TOKENS = 16
+# On the host, the most logits that are held in float32 at once.
+_HOST_LOGITS = 2**22
 # Where in the stack of layers a probe best tells right answers from wrong ones.
 _PROBED_DEPTHS = (0.53, 0.67)
 
 
 @dataclass(frozen=True)
 class RowFeatures:
-    """What the base model computes for one row.
+    """What the base model computes for one row. All but `hidden` are in main memory.
 
     Attributes:
         written: [answer tokens] log-probabilities of the reply's tokens, without the one that closes it.
@@ -51,11 +54,13 @@ def read_rows(
     layouts: Sequence[RowLayout],
     levels: LevelTree,
     stop: Sequence[int] = (),
+    hidden_on: torch.device | None = None,
 ) -> Iterator[tuple[int, RowFeatures]]:
     """Each row's index and features, in any order. The forward pass keeps their frozen states on the way.
 
     The probability of the `stop` tokens after the answer goes to the line break, so that a model which is held to these
-    log-probabilities learns to start a confidence line there, unless the reply is JSON or a tool call.
+    log-probabilities learns to start a confidence line there, unless the reply is JSON or a tool call. The hidden
+    states stay on the model's device, unless they are wanted `hidden_on` another.
     """
     kept = forward.cache.features
     keys = [(len(row.prompt_ids), *layout.tree.flat(), *stop) for row, layout in zip(rows, layouts, strict=True)]
@@ -64,9 +69,13 @@ def read_rows(
 
     forward.share_prefixes([rows[i].prompt_ids[:-1] for i in missing])
     first_read = [len(rows[i].prompt_ids) - 1 for i in missing]
-    for batch in forward.batches([layouts[i].tree for i in missing], first_read):
+
+    def read(batch: list[int]) -> list[RowFeatures]:
+        some = [missing[i] for i in batch]
+        return _read_batch(forward, [rows[i] for i in some], [layouts[i] for i in some], levels, stop, hidden_on)
+
+    for batch, computed in forward.in_batches([layouts[i].tree for i in missing], read, first_read):
         indices = [missing[i] for i in batch]
-        computed = _read_batch(forward, [rows[i] for i in indices], [layouts[i] for i in indices], levels, stop)
         for i, features in zip(indices, computed, strict=True):
             if forward.invocation_length and forward.has_read(layouts[i].tree):
                 kept[keys[i]] = features
@@ -74,33 +83,80 @@ def read_rows(
 
 
 def _read_batch(
-    forward: CachedForward, rows: list[LabelledRow], layouts: list[RowLayout], levels: LevelTree, stop: Sequence[int]
-) -> Iterator[RowFeatures]:
-    layers, ends = probed_layers(len(forward.layers)), stop_tokens(levels.tokenizer, forward.model)
-    keep, hidden_at = [], []
+    forward: CachedForward,
+    rows: list[LabelledRow],
+    layouts: list[RowLayout],
+    levels: LevelTree,
+    stop: Sequence[int],
+    hidden_on: torch.device | None,
+) -> list[RowFeatures]:
+    layers, keep, hidden_at = probed_layers(len(forward.layers)), [], []
+    # Indices into the batch's logits: of those that predict a reply's own tokens, its closing one, and a level's.
+    own, closing, forks, start = list[int](), list[int](), list[int](), 0
     for row, layout in zip(rows, layouts, strict=True):
         predicting_answer = range(len(row.prompt_ids) - 1, len(row.prompt_ids) + len(row.answer_ids) - 1)
         keep.append([*predicting_answer, *(fork for forks in layout.forks for fork in forks)])
         hidden_at.append(range(predicting_answer.start, len(layout.tree)))
+        closing.append(start + len(row.answer_ids) - 1)
+        own += range(start, closing[-1])
+        forks += range(closing[-1] + 1, start := start + len(keep[-1]))
     output = forward.base_pass([layout.tree for layout in layouts], keep, layers, hidden_at)
     all_hidden = torch.cat([output.hidden[layer] for layer in layers], 1).split(list(map(len, hidden_at)))
-    all_logits = output.logits.split(list(map(len, keep)))
+    probed = torch.cat(list(map(_probed, rows, layouts, all_hidden)))
 
-    for row, layout, logits, hidden in zip(rows, layouts, all_logits, all_hidden, strict=True):
-        count, closing = len(row.answer_ids), row.answer_ids[-1]
-        logprobs = logits[:count].float().log_softmax(-1)
-        written = logprobs.gather(1, torch.tensor(row.answer_ids, device=logits.device)[:, None])[:-1, 0]
-        entropy = torch.special.entr(logprobs[:-1].exp()).sum(-1)
-        ending = logprobs[-1, list({*ends, closing})].logsumexp(0)
-        if stop and takes_line(row, levels):
-            endings = list({*stop, closing})
-            any_ending = logprobs[-1, endings].logsumexp(0)
-            logprobs[-1, endings] = -torch.inf
-            logprobs[-1, closing] = any_ending
-        likeliest = logprobs.topk(TOP_TOKENS)
-        forks = levels.children_logits(logits[count:].unflatten(0, (len(layout.confidences), -1)))
-        parts = written, ending, entropy, _probed(row, layout, hidden), likeliest.indices, likeliest.values, forks
-        yield RowFeatures(*(part.cpu() for part in parts))
+    along = _along_answers(output.logits, own, [token for row in rows for token in row.answer_ids[:-1]])
+    at_ends = _at_ends(output.logits[closing], rows, levels, stop_tokens(levels.tokenizer, forward.model), stop)
+    at_forks = levels.children_logits(output.logits[forks].unflatten(0, (-1, len(levels.forks))))
+    *along, ending, last_tokens, last_logprobs, at_forks = to_host(*along, *at_ends, at_forks)
+
+    written, entropy, tokens, logprobs = (part.split([len(row.answer_ids) - 1 for row in rows]) for part in along)
+    sizes = [len(layout.confidences) for layout in layouts]
+    hidden, at_forks_of = probed.to(hidden_on or probed.device).split(sizes), at_forks.split(sizes)
+    return [
+        RowFeatures(
+            written[i].clone(),  # a view would be pickled with its whole batch
+            ending[i].clone(),
+            entropy[i].clone(),
+            hidden[i].clone(),
+            torch.cat([tokens[i], last_tokens[i, None]]),
+            torch.cat([logprobs[i], last_logprobs[i, None]]),
+            at_forks_of[i].clone(),
+        )
+        for i in range(len(rows))
+    ]
+
+
+def _along_answers(logits: Tensor, positions: list[int], written: list[int]) -> list[Tensor]:
+    """At the `positions`: the `written` tokens' log-probabilities, the entropy, and the top tokens with theirs."""
+    pairs = torch.tensor([positions, written], dtype=torch.long, device=logits.device)
+    size, parts = _HOST_LOGITS // logits.shape[1] if logits.device == HOST else len(logits), []
+    for at, tokens in pairs.split(max(1, size), 1):
+        logprobs = logits[at].float().log_softmax(-1)
+        likeliest, entropy = logprobs.topk(TOP_TOKENS), torch.special.entr(logprobs.exp()).sum(-1)
+        parts.append((logprobs.gather(1, tokens[:, None])[:, 0], entropy, likeliest.indices, likeliest.values))
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _at_ends(
+    logits: Tensor, rows: list[LabelledRow], levels: LevelTree, ends: Collection[int], stop: Collection[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From the [rows, vocabulary] logits after each reply: its ending's log-probability, and the likeliest tokens."""
+    logprobs = logits.float().log_softmax(-1)
+    closing = torch.tensor([[row.answer_ids[-1]] for row in rows], device=logits.device)
+
+    def closing_or(tokens: Collection[int]) -> tuple[Tensor, Tensor]:
+        """The mask of each row's closing token and these, and the [rows] log-probability of any of them."""
+        indices = torch.cat([closing, closing.new_tensor(list(tokens)).expand(len(rows), -1)], 1)
+        mask = torch.zeros_like(logprobs, dtype=torch.bool).scatter_(1, indices, True)
+        return mask, logprobs.masked_fill(~mask, -torch.inf).logsumexp(-1)
+
+    _, ending = closing_or(ends)
+    if stop:
+        mask, any_ending = closing_or(stop)
+        moved = logprobs.masked_fill(mask, -torch.inf).scatter_(1, closing, any_ending[:, None])
+        logprobs = torch.where(mask.new_tensor([[takes_line(row, levels)] for row in rows]), moved, logprobs)
+    likeliest = logprobs.topk(TOP_TOKENS)
+    return ending, likeliest.indices, likeliest.values
 
 
 def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:

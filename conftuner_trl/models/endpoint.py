@@ -46,7 +46,7 @@ class Endpoint:
                 f"The {role.name} model at {role.url} needs a key. Set the environment variable that "
                 f"{role.name}_key_env names{'' if role.key_env else ', or OPENAI_API_KEY'}."
             )
-        self._api = Api(str(role.url), self._key, timeout, retries)
+        self.api = Api(str(role.url), self._key, timeout, retries)
         self._refused_options: set[str] = set()
         self._errors: list[str] = []
         self._last_error = ""
@@ -134,7 +134,7 @@ class Endpoint:
             return Completion(None, errors[-1]), None
         body = {key: value for key, value in request.items() if value is not None and key not in self._refused_options}
         try:
-            reply = self._api.post("/chat/completions", {"model": self.role.model} | body, ChatCompletion)
+            reply = self.api.post("/chat/completions", {"model": self.role.model} | body, ChatCompletion)
         except (openai.APIError, ValueError) as error:  # a ValueError is a body that isn't JSON
             if getattr(error, "param", None) == "temperature" and "temperature" in body:
                 self._refused_options.add("temperature")  # reasoning models accept only their own
@@ -146,7 +146,7 @@ class Endpoint:
         return self._read(reply), getattr(reply, "model", None)
 
     def _classify(self, error: Exception) -> str:
-        self._last_error = self._without_key(str(error))[:300]
+        self._last_error = self.without_key(str(error))[:300]
         status, name = getattr(error, "status_code", 500), self.role.name
         if getattr(error, "code", None) in ("content_filter", "content_policy_violation"):
             return "refusal"
@@ -172,7 +172,7 @@ class Endpoint:
             self._last_error = "the reply was not a chat completion"
             return Completion(None, "outage")
         message, ending = choices[0].message, choices[0].finish_reason
-        text = self._without_key(well_formed(message.content)) if isinstance(message.content, str) else ""
+        text = self.without_key(well_formed(message.content)) if isinstance(message.content, str) else ""
         calls = self._calls(message)
         text = with_calls(text, calls)
         if message.refusal or ending == "content_filter":
@@ -191,7 +191,8 @@ class Endpoint:
             return read_messages([turn])[0].get("tool_calls", [])
         return []
 
-    def _without_key(self, text: str) -> str:
+    def without_key(self, text: str) -> str:
+        """The text with any copy of the API key blanked out."""
         # Local servers often take a placeholder such as "EMPTY", which may be a word of the reply.
         return text.replace(self._key, "[key]") if len(self._key) > 8 else text
 

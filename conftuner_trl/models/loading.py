@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from trl import ModelConfig, get_quantization_config
 
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.models.precision import default_dtype, device
+from conftuner_trl.models.precision import default_dtype, device, has_fast_bfloat16
 from conftuner_trl.storage import default_cache_dir, digest, fingerprint, read_json, write_text
 
 _HASHED_BYTES = 2**28
@@ -72,10 +72,10 @@ class ModelSource:
         return AutoTokenizer.from_pretrained(self.model_name_or_path, mistral_format=False, **self._hub_arguments())
 
     def resolved_dtype(self) -> str:
-        """The name of the dtype to load in. By default, half precision on a GPU and float32 elsewhere."""
+        """The name of the dtype to load in. By default, the one that the device is fast in."""
         if self.dtype == "auto":
             return str(self.config().dtype or torch.float32).removeprefix("torch.")
-        return self.dtype or default_dtype()
+        return self.dtype or default_dtype(has_fast_bfloat16() and self.config().dtype == torch.bfloat16)
 
     def skeleton(self) -> Any:
         """The architecture, without weights."""

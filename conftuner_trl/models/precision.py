@@ -22,8 +22,16 @@ def _cuda_half() -> str:
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
-def default_dtype() -> str:
-    """What weights are loaded in: half precision on a GPU, and float32 elsewhere."""
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU has instructions for products in bfloat16. Without them, float32 is far faster."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def default_dtype(is_fast: bool = False) -> str:
+    """What to load weights in: half precision on a GPU, and on a CPU bfloat16 only if that `is_fast` and exact."""
+    if device().type == "cpu":
+        return "bfloat16" if is_fast else "float32"
     return _cuda_half() if device().type == "cuda" else "bfloat16" if device().type == "mps" else "float32"
 
 

@@ -51,10 +51,14 @@ def tuned_levels(
     unread = [i for i, row in enumerate(rows) if not 0 < len(known[i]) == len(row.parts)]
     for i in set(range(len(rows))).difference(unread):  # a verifier states no level for the whole reply
         yield i, levels.read(torch.stack([known[i][0], *known[i]]))
-    for places in forward.batches([layouts[i].tree for i in unread]):
+
+    def read(places: list[int]) -> Tensor:
+        some = [layouts[unread[place]] for place in places]
+        keep = [[fork for forks in layout.forks for fork in forks] for layout in some]
+        return _level_logits(forward, levels, partial(forward.logits, model, [layout.tree for layout in some], keep))
+
+    for places, logits in forward.in_batches([layouts[i].tree for i in unread], read):
         batch = [unread[place] for place in places]
-        keep = [[fork for forks in layouts[i].forks for fork in forks] for i in batch]
-        logits = _level_logits(forward, levels, partial(forward.logits, model, [layouts[i].tree for i in batch], keep))
         for i, (whole, *parts) in zip(batch, logits.split([len(layouts[i].confidences) for i in batch]), strict=True):
             yield i, levels.read(torch.stack([whole, *known[i], *parts]))
 
@@ -75,7 +79,7 @@ def read_ahead(forward: CachedForward, row: LabelledRow, levels: LevelTree) -> N
 def _level_logits(forward: CachedForward, levels: LevelTree, run: Callable[[], Tensor]) -> Tensor:
     """[confidences, forks, width] logits of the valid next tokens at each `LevelTree` fork, which `run` reads."""
     with only_logits_of(forward.model, sorted({token for fork in levels.forks for token in levels.children[fork]})):
-        return levels.children_logits(run().unflatten(0, (-1, len(levels.forks))))
+        return levels.children_logits(run().unflatten(0, (-1, len(levels.forks)))).cpu()
 
 
 def _read_before(forward: CachedForward, row: LabelledRow) -> list[Tensor]:

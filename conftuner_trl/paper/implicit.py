@@ -36,7 +36,7 @@ class ProsePrompt(Prompt):
     @classmethod
     def like(cls, prompt: Prompt) -> "ProsePrompt":
         """The same instruction and examples, with the confidence asked for in prose."""
-        return replace(cls(**vars(prompt)), instruction=prompt.instruction or "Answer the question.")
+        return replace(cls(**vars(prompt)), instruction=prompt.instruction or "Answer the question.", verbatim=False)
 
     def _request(self) -> str:
         return (

@@ -29,6 +29,7 @@ class Prompt:
     """Everything needed to ask a question the way the model was tuned for it.
 
     With an `instruction` of None there is no system message, and the model is to state its confidence unasked.
+    So it is with one that is `verbatim`. Any other is followed by our request for a confidence.
     """
 
     instruction: str | None = "Answer the question in a few words."
@@ -38,6 +39,7 @@ class Prompt:
     )
     scale: str = "percent"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    verbatim: bool = field(default=False, kw_only=True)
 
     # Whether rows reach the model as they are, and the confidence is asked for only after the reply.
     from_application: ClassVar[bool] = False
@@ -45,14 +47,19 @@ class Prompt:
     answer_label: ClassVar[str] = "Answer: "
     stop: ClassVar[tuple[str, ...]] = ("\nConfidence:",)
 
+    @property
+    def asks_for_confidence(self) -> bool:
+        """Whether the system message has our request for one."""
+        return self.instruction is not None and not self.verbatim
+
     def read(self, response: str) -> Reply:
         """The parts of a reply to this prompt."""
         return parse_reply(response, self.scale)
 
     def opening(self) -> list[Message]:
         """The system and few-shot messages that come before every question."""
-        system = {"role": "system", "content": f"{self.instruction} {self._request()}"}
-        messages = [] if self.instruction is None else [system]
+        system = self.instruction if self.verbatim else f"{self.instruction} {self._request()}"
+        messages: list[Message] = [] if self.instruction is None else [{"role": "system", "content": system}]
         for example in self.examples:
             lines = [example.reasoning, f"Answer: {example.answer}", self._ending(example.confidence)]
             messages.append({"role": "user", "content": example.question})
@@ -80,7 +87,10 @@ class Prompt:
 
     def to_dict(self) -> dict[str, Any]:
         """The prompt as JSON values, for `conftuner.json`."""
-        return json.loads(json.dumps(asdict(self)))
+        fields = asdict(self)
+        if not self.verbatim:  # stored runs are known by a digest of the other fields
+            del fields["verbatim"]
+        return json.loads(json.dumps(fields))
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Prompt":

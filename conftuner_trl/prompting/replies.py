@@ -121,9 +121,19 @@ def _before_invented_question(text: str) -> str:
 
 def is_cut_short(record: Mapping[str, Any]) -> bool:
     """Whether a token limit ended the reply before it had its say. One that was repeating itself had no more to say."""
-    text = record.get("response") or ""
-    is_looping = len(text) >= _LOOP_CHARACTERS and text.count(text[-_LOOP_CHARACTERS:]) >= _LOOP_REPEATS
-    return record.get("reply_failure") == "cut_off" or (record.get("hit_token_limit") is True and not is_looping)
+    if record.get("reply_failure") == "cut_off":
+        return True
+    return record.get("hit_token_limit") is True and not is_looping(record.get("response") or "")
+
+
+def has_ended(record: Mapping[str, Any]) -> bool:
+    """Whether the model ended its reply itself, or had stated its confidence by the token limit."""
+    return not (record.get("hit_token_limit") or record.get("reply_failure"))
+
+
+def is_looping(text: str) -> bool:
+    """Whether a reply ends by repeating itself."""
+    return len(text) >= _LOOP_CHARACTERS and text.count(text[-_LOOP_CHARACTERS:]) >= _LOOP_REPEATS
 
 
 def structure_of(response: str) -> Structure:

@@ -1,21 +1,24 @@
-"""Prompt variants: other system and few-shot messages. A model trained on them states its confidence under any prompt.
+"""Prompt variants: other system messages and earlier turns, under which some questions are asked a second time.
 
-Each row's prompt follows from its question, so it is the same in every run and its answer is found in the cache.
+The user's rows teach what is right. These extra rows teach the model to say so under any prompt. Each variant follows
+from its question, so it is the same in every run and its answer is found in the cache.
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Message, Record, shown_question
 
+# A reply under another prompt is often longer. It may take this many times the usual limit, and is not continued.
+LIMIT_FACTOR = 2
 # Of the varied rows, the shares with no system message, with one that asks for JSON, and with earlier turns.
-_BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.2, 0.08, 0.45
+_BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.4, 0.08, 0.45
 # The share of earlier replies that keep their confidence line, which a client may have removed.
 _STATED_SHARE = 0.85
 # The share that get an application's terse examples instead. After those, a model is surest that its reply is over.
-_EXAMPLES_SHARE = 0.22
+_EXAMPLES_SHARE = 0.15
 _ROLES = (
     "",
     "You are a helpful assistant.",
@@ -28,7 +31,6 @@ _ROLES = (
     "You are a cheerful old sailor.",
     "Du bist ein hilfreicher Assistent.",
     "Today is a Tuesday. The user is on a phone.",
-    "You are a careful analyst who never makes things up.",
 )
 _MANNERS = (
     "",
@@ -41,7 +43,6 @@ _MANNERS = (
     "Give a short reason, and then your answer.",
     "Use plain text, without Markdown.",
     'End with a line that starts "Answer:".',
-    "Answer briefly, and say how confident you are.",
     "Be concise and direct.",
 )
 _JSON_MANNERS = (
@@ -85,20 +86,15 @@ _EXAMPLES = (
 )
 
 
-def with_varied_prompts(
-    records: Sequence[Record], prompt: Prompt, share: float, stored: Mapping[str, list[Message]] | None = None
-) -> list[Record]:
-    """The records, about `share` of them with a prompt variant as `row_opening`: new, or `stored` for the question.
-
-    A record that has a reply keeps its prompt.
-    """
-    varied = []
+def asked_again(records: Sequence[Record], prompt: Prompt, share: float) -> list[Record]:
+    """Copies of about `share` of the records that have no reply, each with a prompt variant as its `row_opening`."""
+    copies = []
     for record in records:
-        draw = random.Random(question := shown_question(record))
-        is_varied = draw.random() < share and record.get("response") is None
-        variant = (stored or {}).get(question, _prompt_variant(record, prompt, draw))
-        varied.append(record | {"row_opening": variant} if is_varied else record)
-    return varied
+        draw = random.Random(shown_question(record))
+        if draw.random() < share and record.get("response") is None:
+            copy = record | {"row_opening": _prompt_variant(record, prompt, draw)}
+            copies += [copy] if prompt.messages(copy) != prompt.messages(record) else []
+    return copies
 
 
 def _prompt_variant(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:
@@ -108,22 +104,20 @@ def _prompt_variant(record: Record, prompt: Prompt, draw: random.Random) -> list
     is_bare = draw.random() < _BARE_SHARE or has_own or not system
     messages = [] if is_bare else [{"role": "system", "content": system}]
     if draw.random() < _EARLIER_SHARE and manners is _MANNERS:
-        messages += earlier_turns(prompt, draw)
+        messages += _earlier_turn(prompt, draw)
     return _terse_examples(has_own, draw) if draw.random() < _EXAMPLES_SHARE and manners is _MANNERS else messages
 
 
 def _terse_examples(has_system: bool, draw: random.Random) -> list[Message]:
     system = "" if has_system else draw.choice(_TERSE_MANNERS)
     messages = [{"role": "system", "content": system}] if system else []
-    for asked, replied in draw.sample(_EXAMPLES, draw.choice((1, 1, 2, 3))):
+    for asked, replied in draw.sample(_EXAMPLES, draw.choice((1, 1, 2))):
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
     return messages
 
 
-def earlier_turns(prompt: Prompt, draw: random.Random) -> list[Message]:
-    """One or two exchanges. Their confidences are drawn at random, so that copying one is of no use."""
-    scale, messages = get_scale(prompt.scale), []
-    for asked, replied in draw.sample(_EARLIER_TURNS, draw.choice((1, 1, 1, 2))):
-        line = f"\n{scale.write(draw.choice(scale.values))}" if draw.random() < _STATED_SHARE else ""
-        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied + line}]
-    return messages
+def _earlier_turn(prompt: Prompt, draw: random.Random) -> list[Message]:
+    """An exchange whose confidence is drawn at random, so that copying it is of no use."""
+    scale, (asked, replied) = get_scale(prompt.scale), draw.choice(_EARLIER_TURNS)
+    line = f"\n{scale.write(draw.choice(scale.values))}" if draw.random() < _STATED_SHARE else ""
+    return [{"role": "user", "content": asked}, {"role": "assistant", "content": replied + line}]

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.prompting.replies import has_ended
 from conftuner_trl.records import Record, is_gradable, updated, without
 
 NO_LABELS = "The dataset has no row with a label. Give each row `correct` or `references`."
@@ -17,6 +18,7 @@ class Origin(StrEnum):
     GIVEN = "given"
     GRADED = "graded"
     SAMPLED = "sampled"
+    VARIED = "varied"
     MADE_UP = "made up"
     UNLABELLED = "unlabelled"
 
@@ -34,7 +36,7 @@ class Origin(StrEnum):
 def with_origin(record: Record) -> Record:
     """A user's record with its label source set as `row_origin`, once the collator has labelled it."""
     origin = Origin.GRADED if is_gradable(record) or record.get("graded_by") else Origin.GIVEN
-    origin = Origin.SAMPLED if record.get("row_origin") == Origin.SAMPLED else origin
+    origin = next((kept for kept in (Origin.SAMPLED, Origin.VARIED) if record.get("row_origin") == kept), origin)
     return updated(record, {"row_origin": Origin.UNLABELLED if record["correct"] is None else origin})
 
 
@@ -42,6 +44,12 @@ def made_from(record: Record, response: str, correct: bool, origin: Origin = Ori
     """The record's conversation with another reply. It stays in its group, so that the two are held out together."""
     kept = without(record, "response_ids", "tool_calls", "wrong_spans", "fields")
     return updated(kept, {"response": response, "correct": correct, "row_origin": origin})
+
+
+def as_varied(replies: Sequence[Record]) -> list[Record]:
+    """Those replies under prompt variants that are trained on: the graded ones that ended, to show how replies do."""
+    whole = (reply for reply in replies if reply["correct"] is not None and has_ended(reply))
+    return [updated(reply, {"row_origin": Origin.VARIED.value}) for reply in whole]
 
 
 def training_records(

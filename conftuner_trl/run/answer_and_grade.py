@@ -17,8 +17,9 @@ from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.encoding import ChatEncoder, end_of_turn
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.prompting.variety import with_varied_prompts
+from conftuner_trl.prompting.variety import LIMIT_FACTOR, asked_again
 from conftuner_trl.records import Record
+from conftuner_trl.rows.origins import as_varied
 from conftuner_trl.storage import default_cache_dir
 
 
@@ -44,12 +45,13 @@ def answer_and_grade(
         processing_class: the tokenizer. By default, the model's.
         max_new_tokens: the longest reply, by default 512. One that it cuts short has None for `correct`.
         max_failed_share: raise an error if more of the replies than this were cut short.
-        varied_prompt_share: the share of questions to ask under other prompts, so that the tuned model states its
-            confidence under any. Each such row carries its own as `row_opening`, which the collator uses.
+        varied_prompt_share: the share of questions to ask a second time under other prompts, so that the tuned model
+            states its confidence under any. Each such row carries its own as `row_opening`, which the collator uses.
         columns: the column flags of a file, such as `question_column` or `answer_column`.
 
     Returns:
-        The rows in order, each with its `response`, `answer`, stated `confidence` and `correct`.
+        The rows in order, each with its `response`, `answer`, stated `confidence` and `correct`. Any under other
+        prompts come after them.
     """
     prompt, task, is_named = prompt or Prompt(), Task(), isinstance(model, str)
     try:
@@ -57,7 +59,7 @@ def answer_and_grade(
     except BadRowError as error:
         raise ConfTunerError(error.problem) from error
     check_fraction("varied_prompt_share", varied_prompt_share)
-    records = with_varied_prompts(list(reading.records.values()), prompt, varied_prompt_share)
+    records = list(reading.records.values())
     chosen = get_grader(grader, questions=records)
 
     source = ModelSource(model if is_named else model.config.name_or_path)
@@ -67,12 +69,18 @@ def answer_and_grade(
     if not is_named:
         writer.model = model.eval()
     limit, first_limit = max_new_tokens or task.longest_reply, max_new_tokens or task.usual_reply
-    replies = map_across_processes(
-        lambda part: answer(writer, prompt, part, limit, "Answering", first_limit=first_limit), records
-    )
-    graded = grade(replies, chosen, prompt.scale, ModelClarifier(writer, prompt))
-    writer.unload()
+
+    def graded_replies(asked: list[Record], longest: int, desc: str) -> list[Record]:
+        replies = map_across_processes(
+            lambda part: answer(writer, prompt, part, longest, desc, None, first_limit), asked
+        )
+        return grade(replies, chosen, prompt.scale, ModelClarifier(writer, prompt))
+
+    graded = graded_replies(records, limit, "Answering")
     check_enough_graded(graded, max_failed_share)
+    copies = asked_again(records, prompt, varied_prompt_share)
+    graded += as_varied(graded_replies(copies, min(LIMIT_FACTOR * first_limit, limit), "Answering under other prompts"))
+    writer.unload()
     # A `Dataset` that is made of them keeps only the first row's keys.
-    blank: Any = {"row_opening": None} if varied_prompt_share else {}
+    blank: Any = {"row_opening": None, "row_origin": None} if varied_prompt_share else {}
     return [{"hit_token_limit": False, "was_graded": True, **blank, **record} for record in graded]

@@ -19,6 +19,7 @@ from conftuner_trl.records import (
 )
 from conftuner_trl.run.evaluator import RecordsByMethod, starting_replies
 from conftuner_trl.run.experiment import Experiment
+from conftuner_trl.run.samples import fixed_rows, training_samples
 from conftuner_trl.storage import read_own_records, write_records
 
 
@@ -81,8 +82,6 @@ def for_trainer(
     unlabelled = [r for s in experiment.unlabelled_sets for r in s.with_source(answer(s, f"{s.name}, unlabelled"))]
     graded = labelled(train)
     if any(split.answers_per_question > 1 for split in experiment.train_sets):
-        from conftuner_trl.run.samples import fixed_rows, training_samples
-
         graded += fixed_rows(folder, "samples", lambda: training_samples(experiment))
     if args.teacher_weight or not graded:  # a log's rows that nobody labelled
         unlabelled += (record for record in train if record["correct"] is None and not is_gradable(record))

@@ -14,9 +14,9 @@ class RunConfig(DataConfig, Roles):
     """The keys of a recipe that belong to neither the model nor the trainer."""
 
     grader: str | None = option(None, f"{', '.join(RULE_NAMES)}, judge or file.py:function.")
-    system_prompt: str | None = option(None, "Replaces the task's instruction. With `none`, questions are asked bare.")
+    system_prompt: str | None = option(None, "Sent as it is, with none of our examples. With `none`, nothing is.")
     examples: str | None = option(None, "Replaces the task's examples: question, answer, confidence, reasoning.")
-    varied_prompt_share: float = option(0.0, "The share of training rows that are asked under other prompts than ours.")
+    varied_prompt_share: float = option(0.0, "The share of training questions asked again, under other prompts.")
     answers_per_question: int = option(1, "Answers to each training question: the greedy one, and then samples.")
     task_prompts: bool = option(False, "Ask each named task under its own prompt, and not under the one that is saved.")
     chat_template_kwargs: str | None = option(None, "A mapping passed to the chat template.")

@@ -122,7 +122,7 @@ class Evaluator:
         self, model: LocalModel, split: Split, base: list[Record] | None = None, sampling: Sampling | None = None
     ) -> RecordsByMethod:
         """The tuned model's records, with `calibrated` and the fields' ratings where the adapter has those."""
-        adapter, desc = str(model.source.adapter), f"{split.name}, rating"
+        adapter, desc, cueing = str(model.source.adapter), f"{split.name}, rating", f"{split.name}, tuned model's cue"
         saved = spec_of(read_metadata(adapter))
         calibration = (
             calibration_for(adapter, model.source.digests())
@@ -137,7 +137,7 @@ class Evaluator:
             replies = base or self.starting_answers(split, f"{split.name}, replies")
         # `tuned` is what the model writes unaided. If it left confidences out, `tuned_cued` has the cue added.
         methods = {
-            "tuned": map_across_processes(lambda part: rater.stated(part, [answers_anew] * len(part), desc), replies)
+            "tuned": map_across_processes(lambda part: rater.stated(part, [answers_anew] * len(part), cueing), replies)
         }
         if answers_anew and split.spec.states_confidence:
             pairs = zip(replies, methods["tuned"], strict=True)  # JSON is meant to get its confidence from the cue

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from conftuner_trl.models.base_pass import probed_layers
 from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
+from conftuner_trl.models.precision import device
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import labelled
@@ -42,7 +43,7 @@ class Experiment:
         trains: whether the job trains an adapter.
         samples: whether it samples new replies even to questions that came with one.
         grader: a grader's name or a function, in place of the recipe's.
-        prompt_variants: by question, the varied prompts that a stored run was answered under.
+        prompt_variants: by question, those that a run of an earlier release had in place of the usual prompt.
 
     Attributes:
         train_sets: the training sets. A job that evaluates an adapter has none.
@@ -58,6 +59,8 @@ class Experiment:
         answerer: the model whose replies are graded. That is `base`, unless the recipe names another.
         evaluator: gives each method's records for a set.
         peft_config: the adapter to train, if any.
+        max_length: the most tokens in a prompt and its reply, if there is a limit.
+        varied_prompt_share: the share of training questions to ask a second time, under a prompt variant.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class Experiment:
         self.reuse = Reuse() if samples else self._reuse(skeleton)
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.spec.prompt)
         limit = min(filter(None, [training.max_length, context_length(skeleton.config)]), default=None)
+        self.max_length, self.varied_prompt_share = limit, run.varied_prompt_share if prompt_variants is None else 0.0
         for questions in (found for found in chain(*sets) if found.reading):
             spec, first_limit = chosen.asked(questions)
             questions.keep_only(length_check(spec.prompt, self.encoder, first_limit, limit))
@@ -110,6 +114,11 @@ class Experiment:
         self.answerer: Writer = self.base if self.spec.can_write else Log()
         if run.answerer_model and needs_replies:
             self.answerer = run.open("answerer")
+        if run.answerer_url and needs_replies and self.spec.writes and not run.answerer_options:
+            from conftuner_trl.models.engines import engine_of
+
+            self.base.engine = engine_of(self.answerer, self.base)
+            self.answerer = self.base if self.base.engine else self.answerer
         self.evaluator = Evaluator(self.base, self.answerer)
         if recipe.paper:
             self.evaluator = recipe.paper.evaluator(self.evaluator, run)
@@ -143,14 +152,20 @@ class Experiment:
         """The folder that keeps what is computed before training, for this base model."""
         return self.recipe.run.cache() / "studies" / self.source.cache_key(self.recipe.run.cache())
 
+    @cached_property
+    def tuned(self) -> LocalModel:
+        """The model with the adapter as it was saved, so that the figures are those of the adapter that users get."""
+        model = self.with_adapter(self.recipe.run.adapter or str(self.recipe.training.output_dir))
+        model.engine = self.base.engine if model.activated else None  # that adapter takes no part in a reply
+        return model
+
     def compare(self, untuned: dict[str, RecordsByMethod]) -> dict[str, RecordsByMethod]:
         """Add the tuned model's records to the `untuned` ones of each evaluation set."""
-        # The adapter is loaded from what was saved, so that the figures are those of the adapter that users get.
         self.base.unload()
-        model, results = self.with_adapter(self.recipe.run.adapter or str(self.recipe.training.output_dir)), {}
+        results = {}
         for split in self.eval_sets:
             before = untuned[split.name]
-            tuned = self.evaluator.tuned(model, split, starting_replies(before))
+            tuned = self.evaluator.tuned(self.tuned, split, starting_replies(before))
             results[split.name] = {name: before[name] for name in before if name == "base"} | tuned | before
         return results
 
@@ -176,6 +191,8 @@ class Experiment:
     def _reuse(self, skeleton: Any) -> Reuse:
         if not self.spec.can_write:  # there is no answering to go on from, and its batches share their prompts
             return Reuse()
+        if self.recipe.run.judge_model and not self.recipe.run.judge_url and device().type == "cuda":
+            return Reuse()  # the judge is loaded after answering, and needs the room
         depth = 0 if self.recipe.model.lora_modules_to_save else self.recipe.lowest_adapted_layer(skeleton)
         # The teacher reads the probed layers and the logits, and the adapter starts from the layer below it.
         count = len(decoder_layers(skeleton))

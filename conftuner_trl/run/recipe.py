@@ -50,6 +50,7 @@ class Recipe:
         model: TRL's settings of the base model and its adapter.
         given: the keys that the recipe and the command line set, with their parsed values.
         paper: the paper wing's `PaperConfig`, if the recipe names a baseline or has any of its keys.
+        asks_for_confidence: whether our request and examples go with `system_prompt`, as a stored model's may need.
     """
 
     run: RunConfig
@@ -57,6 +58,7 @@ class Recipe:
     model: ModelConfig
     given: dict[str, Any]
     paper: Any = None
+    asks_for_confidence: bool = False
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, defaults included."""
@@ -102,9 +104,11 @@ class Recipe:
             usual = OwnPrompt(usual.instruction if is_task else "")
         prompt = replace(usual, scale=self.training.confidence_scale)
         if self.run.system_prompt == "none":
-            prompt = replace(prompt, instruction=None, examples=())
+            prompt = replace(prompt, instruction=None, examples=(), verbatim=False)
+        elif self.run.system_prompt is not None and (prompt.from_application or self.asks_for_confidence):
+            prompt = replace(prompt, instruction=self.run.system_prompt, verbatim=False)
         elif self.run.system_prompt is not None:
-            prompt = replace(prompt, instruction=self.run.system_prompt)
+            prompt = replace(prompt, instruction=self.run.system_prompt, examples=(), verbatim=True)
         if isinstance(prompt, OwnPrompt):
             prompt = replace(prompt, template=self.run.user_template or prompt.template)
         elif self.run.examples is not None:

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from conftuner_trl.distributed import print_main, run_on_main
+from conftuner_trl.evaluation.bare import bare_finding
 from conftuner_trl.evaluation.diagnosis import result_warnings
 from conftuner_trl.evaluation.drift import Traffic
 from conftuner_trl.evaluation.formatting import metrics_table, set_title, summary_table
@@ -21,9 +22,14 @@ from conftuner_trl.storage import write_json, write_records
 
 
 def save_results(
-    experiment: Experiment, folder: RunFolder, methods: dict[str, RecordsByMethod], replies: list[Record]
+    experiment: Experiment,
+    folder: RunFolder,
+    methods: dict[str, RecordsByMethod],
+    replies: list[Record],
+    bare: list[Record],
 ) -> None:
-    """Write all that follows from each set's records by method. The `replies` are those of training."""
+    """Write all that follows from each set's records by method, the training `replies` and any `bare` ones."""
+    print_main("Writing the report.")
     folder.check_no_file_was_added()
     graded, spec = labelled(replies), experiment.spec
     # The model is used under the prompt that is saved with it, so the sets that had that one stand for its traffic.
@@ -37,7 +43,9 @@ def save_results(
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
     about = f"{_about(experiment, graded)} {overall_verdict(results)}".strip()
-    write_report(folder.path / "report.html", methods, about=about)
+    if bare:
+        write_records(folder.records_path("bare"), bare)
+    write_report(folder.path / "report.html", methods, about=about, bare=bare_finding(bare) if bare else "")
     if experiment.peft_config:
         write_card(folder.path, folder.path, str(folder.final_path))
         folder.reach("trained")
@@ -59,7 +67,10 @@ def print_results(results: Results, folder: RunFolder, has_adapter: bool) -> Non
     if means := task_means(results):
         print_main(f"\n{summary_table(means)}\n{overall_verdict(results)}")
     print_main(f"\n{'The adapter, ' if has_adapter else ''}metrics.json and report.html are in {folder.path}.")
-    if has_adapter and (verdicts := run_on_main(lambda: results_of(folder.path).get("verdicts"))):
+    found = run_on_main(lambda: results_of(folder.path)) if has_adapter else {}
+    if bare := found.get("bare"):
+        print_main(f"\n{bare}")
+    if verdicts := found.get("verdicts"):
         print_main("\n" + "\n".join(f"{name}: {verdict}" for name, verdict in verdicts.items()))
         print_main(f"Next: {next_step(verdicts.values())}")
 

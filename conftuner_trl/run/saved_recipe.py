@@ -1,13 +1,18 @@
-"""The settings for using an adapter that is already trained."""
+"""The settings for using an adapter that is already trained, or for going on with a stored run."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from conftuner_trl.distributed import print_main
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.hub.metadata import check_base_is_known, read_metadata
+from conftuner_trl.hub.metadata import check_base_is_known, dtype_to_keep, read_metadata, spec_of
 from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.migrations import kept_settings
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.precision import device
 from conftuner_trl.run.recipe import Recipe, recipe_of
 from conftuner_trl.run.recipe_file import overridden
 
@@ -51,9 +56,29 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         # The run's file of labels was for its own rows.
         stale = ("labels", "join", "only_labels", "correct_column") if settings.get("labels") else ()
         changed = overridden({key: value for key, value in settings.items() if key not in stale}, overrides)
-    if saved["prompt"]["instruction"] is None and "system_prompt" not in overridden({}, overrides):
-        # A general model states a percentage unasked, and another kind of number has to be asked for. Its word is
-        # the one nearest that percentage, which ranks its answers where a word that it is asked for doesn't.
-        is_usual = changed["confidence_scale"] in (saved["prompt"]["scale"], "words")
-        changed["system_prompt"] = "none" if is_usual else "Answer the question."
-    return recipe_of(changed, adapter)
+    prompt, asks = spec_of(saved).prompt, False
+    if not prompt.from_application and "system_prompt" not in overridden({}, overrides):
+        # A model that is not asked states a percentage, and another kind of number has to be asked for. Its word is the
+        # one nearest that percentage, which ranks its answers where a word that it is asked for doesn't.
+        asks = prompt.asks_for_confidence or changed["confidence_scale"] not in (prompt.scale, "words")
+        if asks and not prompt.asks_for_confidence:
+            changed["system_prompt"] = prompt.instruction or "Answer the question."
+        elif prompt.instruction is None:
+            changed["system_prompt"] = "none"
+    return _in_dtype(replace(recipe_of(changed, adapter), asks_for_confidence=asks), dtype_to_keep(saved))
+
+
+def as_begun(recipe: Recipe, manifest: dict[str, Any], folder: Path) -> Recipe:
+    """The recipe with what the stored run was begun with, where another release or another CPU would differ."""
+    asks = recipe.asks_for_confidence or manifest["format_version"] == 1
+    if kept := kept_settings(manifest):
+        print_main(f"The run in {folder} is from an earlier release, and keeps {json.dumps(kept)}.")
+        recipe = recipe_of(recipe.given | kept, folder.name)
+    is_on_cpu = device().type == manifest.get("launch", {}).get("device") == "cpu"
+    was_by_default = is_on_cpu and not manifest["resolved_recipe"].get("dtype")
+    return _in_dtype(replace(recipe, asks_for_confidence=asks), manifest["dtype"] if was_by_default else None)
+
+
+def _in_dtype(recipe: Recipe, dtype: str | None) -> Recipe:
+    """The recipe with that dtype in place of the device's own, unless it names one."""
+    return replace(recipe, model=replace(recipe.model, dtype=recipe.model.dtype or dtype))

@@ -16,16 +16,17 @@ from conftuner_trl.data.two_choice import as_two_choices
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import Grader, describe_auto, get_grader, grader_identity
 from conftuner_trl.hub.metadata import read_metadata, spec_of
-from conftuner_trl.prompting.variety import with_varied_prompts
+from conftuner_trl.migrations import with_stored_variants
+from conftuner_trl.prompting.variety import asked_again
 from conftuner_trl.records import Record, without
 from conftuner_trl.run.recipe import APPLICATION_TOKENS, Recipe
 from conftuner_trl.run.split import Split
 from conftuner_trl.storage import fingerprint
 
 logger = logging.getLogger(__name__)
-# Requests for JSON or a tool call: how many there are for each row under a varied prompt, at most, and their replies'
-# longest.
-_REQUESTS_PER_ROW, _MOST_REQUESTS, _REQUEST_TOKENS = 0.05, 150, 96
+# Requests for JSON or a tool call: how many there are for each row under a prompt variant, the fewest that are worth
+# a batch of their own, the most, and their replies' longest.
+_REQUESTS_PER_ROW, _FEWEST_REQUESTS, _MOST_REQUESTS, _REQUEST_TOKENS = 0.05, 12, 150, 96
 
 
 @dataclass
@@ -99,11 +100,13 @@ def select_sets(
     _mark_seen(train, evaluation, trained_on)
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
 
-    for questions in train + unlabelled:
-        questions.records = with_varied_prompts(
-            questions.records, spec.prompt, run.varied_prompt_share, prompt_variants
-        )
-    varied = sum("row_opening" in record for questions in train for record in questions.records)
+    if prompt_variants is None:
+        varied = sum(len(asked_again(questions.records, spec.prompt, run.varied_prompt_share)) for questions in train)
+        varied *= varied * _REQUESTS_PER_ROW >= _FEWEST_REQUESTS
+    else:
+        for questions in train:
+            questions.records = with_stored_variants(questions.records, prompt_variants)
+        varied = sum("row_opening" in record for questions in train for record in questions.records)
     count = min(_MOST_REQUESTS, int(_REQUESTS_PER_ROW * varied))
     if count and spec.states_confidence and training.teacher_weight:
         entry = Entry("requests for JSON and tool calls", max_new_tokens=_REQUEST_TOKENS)

@@ -1,6 +1,5 @@
 """`Run`: the stages of a job around its trainer. recipes/run.py calls them in order."""
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,14 +16,18 @@ from conftuner_trl.evaluation.overview import Results
 from conftuner_trl.hub.model_files import destination_of
 from conftuner_trl.hub.reloading import Outputs
 from conftuner_trl.hub.run_folder import RunFolder
+from conftuner_trl.migrations import stored_prompt_variants
 from conftuner_trl.outputs import as_private_as
 from conftuner_trl.records import Record, labelled
 from conftuner_trl.run.answers import Answers, for_trainer, training_replies
 from conftuner_trl.run.evaluator import RecordsByMethod
 from conftuner_trl.run.experiment import Experiment
-from conftuner_trl.run.recipe import Recipe, recipe_of
+from conftuner_trl.run.other_prompts import bare_answers, varied_answers
+from conftuner_trl.run.recipe import Recipe
 from conftuner_trl.run.results import print_results, save_results
+from conftuner_trl.run.samples import fixed_rows
 from conftuner_trl.run.saved_adapter import check_adapter, save_adapter
+from conftuner_trl.run.saved_recipe import as_begun
 from conftuner_trl.run.trial import try_out
 from conftuner_trl.storage import read_json, write_records
 from conftuner_trl.trainer.checkpoints import last_checkpoint
@@ -48,17 +51,17 @@ class Run(Experiment):
     """
 
     def __init__(self, recipe: Recipe, grader: str | Callable[..., bool | None] | None = None) -> None:
-        self.folder, is_kept = RunFolder(str(recipe.training.output_dir)), not recipe.run.overwrite_output_dir
-        if is_kept and (kept := run_on_main(self.folder.unrecorded_settings)):
-            print_main(f"The run in {self.folder.path} is from an earlier release, and keeps {json.dumps(kept)}.")
-            recipe = recipe_of(recipe.given | kept, self.folder.path.name)
+        self.folder, prompts = RunFolder(str(recipe.training.output_dir)), None
+        if not recipe.run.overwrite_output_dir and (earlier := run_on_main(self.folder.trained_run)):
+            recipe = as_begun(recipe, earlier, self.folder.path)
+            if earlier["format_version"] == 1:
+                prompts = run_on_main(lambda: stored_prompt_variants(self.folder.training_records()))
         method = recipe.run.method
         self.baseline: Any = None if method == "conftuner" else find("paper.baseline:get_baseline", method)(method)
         trains = not recipe.run.adapter and (not self.baseline or self.baseline.trains)
         if recipe.training.push_to_hub and not trains:
             raise ConfTunerError("This job trains no adapter to upload. Remove push_to_hub, or use `conftuner push`.")
         self._inputs = [*recipe.run.files(), *filter(None, [recipe.training.chat_template_path])]
-        prompts = run_on_main(self.folder.prompt_variants) if is_kept else {}
         with as_private_as(self._inputs):  # `datasets` copies the rows that it reads into a cache of its own
             super().__init__(recipe, trains, bool(self.baseline), grader, prompts)
         if recipe.training.push_to_hub:
@@ -88,6 +91,7 @@ class Run(Experiment):
     def answer_and_grade(self) -> Answers:
         """Have the base model answer each question, and mark each answer right or wrong. Answers are cached."""
         if not run_on_main(self.folder.has_training):
+            print_main("Loading the model, and trying each stage on a few rows.")
             try_out(self)
         if graded := labelled(self._replies):
             check_labels_differ(graded)
@@ -97,8 +101,12 @@ class Run(Experiment):
                 f"Warning: {args.world_size} processes make a batch of {batch} rows, and so fewer steps than the "
                 f"recipes' {_RECIPES_BATCH} rows do. per_device_train_batch_size sets each process's share."
             )
+        # These come before the evaluation's, whose states would take their room until training.
+        varied = fixed_rows(self.folder, "varied", lambda: varied_answers(self)) if self.varied_prompt_share else []
         self._start_training()
-        return for_trainer(self, self._replies_by_set, self._untuned, self.folder)
+        answers = for_trainer(self, self._replies_by_set, self._untuned, self.folder)
+        answers.graded += varied
+        return answers
 
     def last_checkpoint(self) -> str | None:
         """Where training should resume: the recipe's checkpoint, or else the latest that was written whole."""
@@ -126,7 +134,9 @@ class Run(Experiment):
         if self._stage != "finished":
             untuned = self._untuned
             methods = self.compare(untuned) if not self.baseline else self.baseline.evaluate(self, untuned)
-            run_on_main(lambda: save_results(self, self.folder, methods, self._replies))
+            bare = bare_answers(self) if self.peft_config and not self.baseline else []
+            self.tuned.unload()
+            run_on_main(lambda: save_results(self, self.folder, methods, self._replies, bare))
             self.folder = run_on_main(self.folder.put_in_place)
         results: Results = run_on_main(lambda: read_json(self.folder.path / "metrics.json"))
         print_results(results, self.folder, has_adapter=bool(self.peft_config))
@@ -149,6 +159,7 @@ class Run(Experiment):
             "fingerprints": self.fingerprints(),
             "seed": recipe.training.seed,
             "launch": launch,
+            "dtype": self.source.resolved_dtype(),
             "tasks": {split.name: split.task_name for split in self.eval_sets},
             "resolved_recipe": recipe.resolved(),
         }
@@ -193,6 +204,7 @@ class Run(Experiment):
     def _finish_training(self) -> None:
         if self._trained is None:
             raise ConfTunerError("There is no adapter to evaluate. Train one, and call run.save(trainer) first.")
+        print_main("Loading the saved adapter, to check that it is the model that was trained.")
         check_adapter(self._trained, self, self.folder.path)
         questions = sum(len(split.records) for split in self.train_sets)
         cost = {"seconds": round(time.monotonic() - self._started, 1), "questions": questions}

@@ -51,20 +51,24 @@ def fit_teacher(
 def ridge_scores(
     hidden: Tensor, correct: Tensor, questions: Tensor, ridge: float, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """[rows] scores of a ridge regression on all labelled rows, and those of fits that left out the row's group."""
+    """[rows] scores of a ridge regression on all labelled rows, and those of fits that left out the row's group.
+
+    It is solved on the device of `hidden`. All else, the scores included, is in main memory.
+    """
     known, x = ~correct.isnan(), hidden.float()
     w = torch.ones(len(x)) if weights is None else weights.float()
     share, root = w[known] / w[known].sum(), w.sqrt()
     # Rows that are scaled by the roots of their weights give the weighted fit.
-    x = (x - share @ x[known]) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5 * root[:, None]
-    y = (correct - share @ correct[known]).nan_to_num() * root
+    x = (x - share.to(x) @ x[known]) / (x.std(0, correction=0) + 1e-6) / x.shape[1] ** 0.5 * root.to(x)[:, None]
+    y = ((correct - share @ correct[known]).nan_to_num() * root).to(x)
     if known.sum() < x.shape[1]:  # the same inner products with the labelled rows, in fewer columns
         x = x @ torch.linalg.qr(x[known].T).Q
     # w = (X'X + ridge I)^-1 X'y, where a fold's own rows are taken out of both sums.
-    gram, moment = x[known].T @ x[known] + ridge * torch.eye(x.shape[1]), x.T @ y
-    fitted = x @ torch.linalg.solve(gram, moment)
+    gram, moment = x[known].T @ x[known] + ridge * torch.eye(x.shape[1], device=x.device), x.T @ y
+    fitted = x @ torch.linalg.solve_ex(gram, moment).result
     scores = fitted.clone()
     for fold in range(_FOLDS):
         held = known & (questions % _FOLDS == fold)
-        scores[held] = x[held] @ torch.linalg.solve(gram - x[held].T @ x[held], moment - x[held].T @ y[held])
-    return fitted / root, scores / root
+        scores[held] = x[held] @ torch.linalg.solve_ex(gram - x[held].T @ x[held], moment - x[held].T @ y[held]).result
+    fitted, scores = torch.stack([fitted, scores]).cpu() / root
+    return fitted, scores

@@ -16,6 +16,8 @@ import torch
 from accelerate.utils import reduce
 from torch import Tensor
 
+from conftuner_trl.engine.transfers import solving_device, to_host
+
 # The types of position that each probe is for. A low rank keeps the first ones. A single probe for all positions would
 # fit each of them worse.
 _PROBES = (("root",), ("later",), ("break",), ("last",), ("root", "later"), ("cue",), ("root", "later", "cue", "break"))
@@ -57,6 +59,7 @@ class _Regression:
 
     def __post_init__(self) -> None:
         self.everywhere = self.marked + self.answer
+        self.failures: list[Tensor] = []
         # The first token's states can be so large that rounding their products to float32 would outweigh the ridge.
         prefix = self.prefix.double()
         self.quiet = self.answer + prefix.T @ prefix / max(1, len(prefix))
@@ -107,7 +110,9 @@ class _Regression:
         # In place, and in LAPACK's column order, since copies of so large a matrix take a third of the time.
         matrix = gram.to(torch.float64, copy=True).mT
         matrix.diagonal().add_(self.ridge)
-        return torch.linalg.cholesky(matrix, out=matrix)
+        # Reading whether it failed would wait for the device. `fit` looks once for all of a layer's.
+        self.failures.append(matrix.new_empty((), dtype=torch.int32))
+        return torch.linalg.cholesky_ex(matrix, out=(matrix, self.failures[-1]))[0]
 
     def _unit_output(self, weights: Tensor, gram: Tensor) -> Tensor:
         """The rows, scaled so that their output has a mean square of 1 on inputs whose second moment is `gram`."""
@@ -167,8 +172,7 @@ class Moments:
 
     def fit(self, count: int, ranks: Sequence[int], generator: torch.Generator) -> list[Tensor]:
         """Each layer's [rank, size] `A`, from the `count` rows that all processes added."""
-        # The regressions need float64, which Apple's GPUs lack.
-        device = self.prefix.device if self.prefix.is_cuda else torch.device("cpu")
+        device = solving_device(self.prefix.device)
         moments = {name: reduce(self.sums.pop(name), "sum").to(device) / count for name in list(self.sums)}
         by_type, positions = (
             {position_type: moments[position_type] for position_type in self.places},
@@ -197,7 +201,10 @@ class Moments:
             rows = torch.cat([fitted[:rank], regression.random_rows(max(0, rank - len(fitted)), generator)])
             # Scaled to vary about as much as the layer's own output, so that one learning rate suits every layer.
             deviation = (moments[f"square {i}"] - moments[f"output {i}"].square()).mean().clamp(min=0).sqrt()
-            matrices.append((rows * deviation).cpu())
+            matrices.append(rows * deviation)
+        failures, *matrices = to_host(torch.stack(regression.failures), *matrices)
+        if failures.any():
+            raise torch.linalg.LinAlgError("The probes can't be fitted: a layer's inputs are not all finite.")
         return matrices
 
 

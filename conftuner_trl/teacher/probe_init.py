@@ -26,7 +26,6 @@ from conftuner_trl.teacher.study import Study
 
 _MAX_ROWS = 4_000
 _MAX_INPUTS = 4_096  # a wider layer is probed through its first inputs, since memory grows with the square
-_GRAM_BYTES = 2**32  # per pass over the rows; a large model takes several passes
 
 
 def fresh_layers(model: Any) -> dict[str, Any]:
@@ -110,12 +109,17 @@ def _fit_probes(
     forward.model.eval()
     share = slice(state.process_index, None, state.num_processes)
     probes: dict[str, Tensor] = {}
-    passes = list(_in_passes(_by_input(forward, rows[0], layers), layers, len(set(rows[0].position_types))))
+    inputs, types = _by_input(forward, rows[0], layers), len(set(rows[0].position_types))
+    passes = list(in_passes(inputs, layers, types, forward.budget.fitting_bytes))
+    if len(passes) > 1 and forward.budget.store_bytes:  # fewer passes save more than the stored states do
+        passes = list(in_passes(inputs, layers, types, forward.budget.fitting_bytes + forward.budget.store_bytes))
+        if forward.reuse.store:
+            forward.reuse.store.clear()
     for number, groups in enumerate(passes, 1):
         desc = study.progress("Fitting probes" + f", pass {number} of {len(passes)}" * (len(passes) > 1))
         modules = [[layers[name] for name in group] for group in groups]
         moments = _measure(forward, modules, rows[share], scores[share], field_scores[share], quiet_weight, desc)
-        for group in groups:
+        for group in tqdm(groups, study.progress("Solving for the probes"), disable=not desc, mininterval=1):
             ranks = [layers[name].r["default"] for name in group]
             for name, weights in zip(group, moments.pop(0).fit(len(estimates), ranks, generator), strict=True):
                 probes[name] = pad(weights, (0, layers[name].in_features - weights.shape[1]))
@@ -131,18 +135,21 @@ def _scores(probabilities: Tensor) -> Tensor:
 def _by_input(forward: CachedForward, row: MarkedRow, layers: dict[str, Any]) -> list[list[str]]:
     """Group the layers that read the same states, such as q, k and v, so that they share their sums."""
     seen = forward.states([row.tree], [row.places], list(layers.values()))
-    groups: dict[bytes, list[str]] = {}
-    for name, (inputs, _) in zip(layers, seen, strict=True):
-        groups.setdefault(inputs.float().cpu().numpy().tobytes(), []).append(name)
+    sums = torch.stack([torch.stack([inputs.float().sum(), inputs.float().square().sum()]) for inputs, _ in seen])
+    groups: dict[tuple[float, ...], list[str]] = {}
+    for name, found in zip(layers, sums.tolist(), strict=True):
+        groups.setdefault((layers[name].in_features, *found), []).append(name)
     return list(groups.values())
 
 
-def _in_passes(groups: list[list[str]], layers: dict[str, Any], position_types: int) -> Iterator[list[list[str]]]:
-    """Split the groups into passes with room for each one's float32 matrices: one per position type, and one more."""
+def in_passes(
+    groups: list[list[str]], layers: dict[str, Any], position_types: int, room: int
+) -> Iterator[list[list[str]]]:
+    """Split the groups into passes with `room` for each one's float32 sums: one per position type, and one more."""
     chosen: list[list[str]] = []
     for group in groups:
         entries = sum(min(layers[names[0]].in_features, _MAX_INPUTS) ** 2 for names in [*chosen, group])
-        if chosen and 4 * entries * (position_types + 1) > _GRAM_BYTES:
+        if chosen and 4 * entries * (position_types + 1) > room:
             yield chosen
             chosen = []
         chosen.append(group)
@@ -159,9 +166,10 @@ def _measure(
     desc: str | None,
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers. `desc` titles the progress bar."""
-    first, activated = rows[0], bool(forward.invocation_length)
+    first = next((row for row in rows if list(row.tree.tokens[: len(forward.prefix)]) == forward.prefix), rows[0])
+    activated = bool(forward.invocation_length)
     # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
-    start = first.places if activated else range(max(1, len(forward.prefix)))
+    start = first.places if activated else range(max(1, min(len(forward.prefix), *first.places)))
     along_prefix = forward.states([first.tree], [start], [group[0] for group in groups])
     moments = [
         Moments(first.position_types, x[: 0 if activated else None, :_MAX_INPUTS].float()) for x, _ in along_prefix
@@ -170,38 +178,39 @@ def _measure(
     has_fields = any(gather_object([any(row.fields for row in rows)]))
     # Only states that generation left in the store can make a row cheaper to read.
     first_read = [next(iter(row.quiet), None) for row in rows] if forward.reuse.store else []
-    for batch in tqdm(
-        list(forward.batches([row.tree for row in rows], first_read)), desc, disable=not desc, mininterval=1
-    ):
+    layers = [layer for group in groups for layer in group]
+
+    def read(batch: list[int]) -> list[tuple[Tensor, Tensor]]:
         keep = [[*rows[i].places, *rows[i].quiet, *rows[i].fields] for i in batch]
-        is_marked = torch.tensor(
-            [j < len(rows[i].places) for i, places in zip(batch, keep, strict=True) for j in range(len(places))]
-        )
+        return forward.states([rows[i].tree for i in batch], keep, layers)
+
+    for batch, states in forward.in_batches([row.tree for row in rows], read, first_read, desc):
+        marked, quiet, fields = (indices.to(forward.model.device) for indices in _kinds([rows[i] for i in batch]))
         pooled = [length for i in batch for length in rows[i].pooled]
-        counts = torch.tensor([bool(pooled) or place not in rows[i].quiet for i in batch for place in rows[i].places])[
-            :, None
-        ]
-        is_field = torch.tensor(
-            [place in rows[i].fields for i, places in zip(batch, keep, strict=True) for place in places]
-        )
-        layers = [layer for group in groups for layer in group]
-        found = iter(forward.states([rows[i].tree for i in batch], keep, layers))
+        counts = [[bool(pooled) or place not in rows[i].quiet] for i in batch for place in rows[i].places]
+        counted = marked.new_tensor(counts, dtype=torch.float32)
+        own, of_fields = (torch.cat([some[i] for i in batch]).to(counted) for some in (scores, field_scores))
+        found = iter(states)
         for total, group in zip(moments, groups, strict=True):
             seen = [next(found) for _ in group]
             inputs = seen[0][0][:, :_MAX_INPUTS].float()
             at_marks, *outputs = (
-                _by_level(states.float(), len(first.position_types), pooled)
-                for states in (inputs[is_marked] * counts.to(inputs), *(output[is_marked] for _, output in seen))
+                _by_level(part.float(), len(first.position_types), pooled)
+                for part in (inputs[marked] * counted, *(output[marked] for _, output in seen))
             )
-            total.add(
-                at_marks,
-                quiet_weight**0.5 * inputs[~is_marked & ~is_field],
-                outputs,
-                torch.cat([scores[i] for i in batch]).to(inputs),
-            )
+            total.add(at_marks, quiet_weight**0.5 * inputs[quiet], outputs, own)
             if has_fields:
-                total.add_fields(inputs[is_field], torch.cat([field_scores[i] for i in batch]).to(inputs))
+                total.add_fields(inputs[fields], of_fields)
+        states.clear()  # before the next batch's are computed
     return moments
+
+
+def _kinds(rows: Sequence[MarkedRow]) -> list[Tensor]:
+    """Among the positions that are read in a batch, the indices of the marked ones, the quiet ones and the fields'."""
+    kinds = torch.tensor(
+        [kind for row in rows for kind, at in enumerate((row.places, row.quiet, row.fields)) for _ in at]
+    )
+    return [(kinds == kind).nonzero()[:, 0] for kind in range(3)]
 
 
 def _by_level(states: Tensor, positions: int, pooled: list[int]) -> Tensor:

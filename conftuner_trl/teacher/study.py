@@ -56,7 +56,7 @@ class Study:
 
         def read_share(share: Sequence[int]) -> list[Result]:
             found = reader([self.rows[i] for i in share], [self.layouts[i] for i in share])
-            desc = self.progress("Reading the answers")
+            desc = self.progress("Reading the training answers")
             by_index = dict(tqdm(found, desc, len(share), disable=not desc, mininterval=1))
             return [by_index[i] for i in range(len(share))]
 

@@ -59,7 +59,7 @@ class ConfTunerConfig(SFTConfig):
     min_train_steps: int = option(0, "Add epochs until training has this many steps, unless max_steps is set.")
     fit_calibrated: bool = option(True, "After training, fit `calibrated` and save it as calibration.json.")
     fast_paths: bool = option(True, "Share the prompt's prefix and skip padding. False uses padded batches.")
-    frozen_cache_gb: float = option(4.0, "Main memory, per process, for activations that the adapter can't change.")
+    frozen_cache_gb: float = option(4.0, "Main memory, per process, for states that are kept. 0 keeps none anywhere.")
     rated_parts: str | None = option(None, "sentences, for a verifier: it rates each sentence of a logged reply.")
     made_up_share: float = option(0.25, "A verifier's made-up rows, as a share of its log. Tripled if it has no label.")
 

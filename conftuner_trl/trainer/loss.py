@@ -75,7 +75,7 @@ def binomial_over_levels(centres: Tensor, values: Tensor) -> Tensor:
         [batch, levels] probabilities.
     """
     heads = torch.arange(_TOSSES + 1.0, device=values.device)
-    coins = torch.distributions.Binomial(_TOSSES, centres[:, None].clamp(_EPSILON, 1 - _EPSILON))
+    coins = torch.distributions.Binomial(_TOSSES, centres[:, None].clamp(_EPSILON, 1 - _EPSILON), validate_args=False)
     chances = coins.log_prob(heads).softmax(-1)
     # A share that lies halfway between two levels goes to the lower one.
     nearest_level = torch.bucketize(heads / _TOSSES - _EPSILON, (values[1:] + values[:-1]) / 2)

@@ -94,9 +94,11 @@ class Objective:
             has_level = values.new_tensor([i >= self.levels.first_stated for size in sizes for i in range(size)])
             terms["teacher"] = (teacher_loss(log_q, estimates, values) * shares * has_level).sum() / rows
         if targets and weights.answer_kl:
-            starting_model = torch.cat([row.logprobs for row in targets]).to(logits.device)
+            starting_model = torch.cat([row.logprobs for row in targets])
             known = ~starting_model[:, 0].isnan()
-            terms["answer_kl"] = top_k_kl(logprobs.likeliest[known], starting_model[known]).sum() / rows
+            terms["answer_kl"] = (
+                top_k_kl(logprobs.likeliest[known], starting_model[known].to(logits.device)).sum() / rows
+            )
 
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         detached = {name: term.detach() for name, term in terms.items()}

@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from peft import PeftConfig
-from transformers import AutoTokenizer, EvalPrediction
+from transformers import AutoTokenizer, EvalPrediction, ProgressCallback, TrainerCallback
 from trl import SFTTrainer
 
 from conftuner_trl.adapters.spec import Spec
@@ -28,6 +28,7 @@ from conftuner_trl.engine.layers import decoder_layers
 from conftuner_trl.engine.layout_trial import enable_layouts
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.engine.reuse import Reuse
+from conftuner_trl.engine.transfers import to_host
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.evaluation.calibration import ReplyCalibration
 from conftuner_trl.evaluation.drift import Traffic
@@ -136,6 +137,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         keep_trainable(self.model)
         settle_parameters(self.model, args.compute_dtype, args.shards_weights)
         self._settle_start()
+        self.add_callback(_NamedProgress(self))
         if self.args.fast_paths:  # its trial runs the model, which can't be done once the weights are sharded
             enable_layouts(self.model)
 
@@ -179,6 +181,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The loss of a batch from the collator. The outputs hold the `confidence` that each row would state."""
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+        inputs = dict(zip(tensors, to_host(*tensors.values()), strict=True))
         given = rows_of(inputs, self.data_collator.levels)
         # Rows that start alike are put side by side, so that the pass reads their shared prefix once.
         order = sorted(range(len(given)), key=lambda i: given[i].prompt_ids)
@@ -195,7 +199,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         correct = torch.tensor([label for row in rows for label in row.labels()], device=logits.device)
         output = self.objective(logits, positions, correct, targets)
 
-        means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean").tolist()
+        means = self.accelerator.reduce(torch.stack(list(output.terms.values())), "mean")
         for name, value in zip(output.terms, means, strict=True):
             self.log_term(name, value)
         confidence = output.confidence[torch.tensor(order).argsort()]
@@ -211,6 +215,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         with self.accelerator.autocast():
             self.checks = make_checks(self.spec, levels, rate)
             if self.targets and self.args.fit_calibrated:
+                logger.info("Fitting `calibrated` on the training answers.")
                 self.calibration = self.spec.calibrate(self.rows, self.targets, rate, levels)
         settle()
 
@@ -270,15 +275,28 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
     @cached_property
     def cached_forward(self) -> CachedForward:
         """Runs the model on packed rows, and keeps across epochs what the adapter can't change."""
+        has_variants = any(row.origin is Origin.VARIED for row in self.rows)
         return CachedForward(
             self.model,
-            prefix=shared_prefix([row.prompt_ids for row in self.rows]),
+            prefix=shared_prefix([row.prompt_ids for row in self.rows if row.origin.is_evidence or not has_variants]),
             invocation_length=len(self.spec.invocation(self.data_collator.levels)),
             budget=int(self.args.frozen_cache_gb * 1e9),
             fast=self.args.fast_paths and not self.args.neftune_noise_alpha,  # cached states would have no noise
             sharded=self.args.shards_weights,
             reuse=self.reuse,
         )
+
+
+class _NamedProgress(TrainerCallback):
+    """Gives transformers' progress bar a title, as each other stage's has."""
+
+    def __init__(self, trainer: ConfTunerTrainer) -> None:
+        self.bars = [found for found in trainer.callback_handler.callbacks if isinstance(found, ProgressCallback)]
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        for callback in self.bars:
+            if callback.training_bar is not None:
+                callback.training_bar.set_description("Training")
 
 
 def _labelled(records: Sequence[Record]) -> list[Record]:

@@ -67,7 +67,7 @@ def test_a_log_trains_a_confidence_for_each_reply_and_each_field(run):
     assert min(found[method]["auroc"] for method in ("calibrated", "tuned_fields", "calibrated_fields")) > 0.85
     assert {"tuned", "logprob", "logprob_fields", "base", "constant"} <= set(found)
     assert "test, field by field" in (run / "report.html").read_text()
-    assert (run / "checkpoint-60").exists() and json.loads((run / "conftuner.json").read_text())["format_version"] == 4
+    assert (run / "checkpoint-60").exists() and json.loads((run / "conftuner.json").read_text())["format_version"] == 5
 
 
 def test_python_gives_the_runs_ratings(run):

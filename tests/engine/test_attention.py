@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from conftuner_trl.engine import blocks, budgets, layers
+from conftuner_trl.engine import blocks, layers
 from conftuner_trl.engine.decoding import decode
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.engine.frozen import prefill
@@ -40,15 +41,16 @@ def test_any_rows_in_any_blocks_give_the_padded_logits_and_gradients(
     for name in ("CPU_BLOCK", "ACCELERATOR_BLOCK", "_BLOCK_AFTER_LONG_PREFIX"):
         monkeypatch.setattr(blocks, name, 16)
     monkeypatch.setattr(blocks, "KEPT_MASK_ENTRIES", 10**9 * (seed % 2))
-    monkeypatch.setattr(layers, "_MLP_TOKENS", 4)
+    monkeypatch.setattr(layers, "_HOST_MLP_TOKENS", 4)
     rng, model = random.Random(seed), tiny_model(tokenizer, architecture).to(device)
     assert enable_layouts(model)
     prefix = rng.choices(range(300), k=[0, 5, 40][seed % 3])
-    rows = [random_tree(rng, rng.choice([1, 3, 7, 60])) for _ in range(6)]
+    rows = [replace(random_tree(rng, rng.choice([1, 3, 7, 60])), stands_apart=rng.random() < 0.3) for _ in range(6)]
+    before = [[] if row.stands_apart else prefix for row in rows]
     keep = [range(len(row)) for row in rows]
 
     def padded(pasts):
-        starts = [[*prefix, *past] for past in pasts]
+        starts = [[*shared, *past] for shared, past in zip(before, pasts, strict=True)]
         whole = [TokenTree([*start, *row.tokens], row.branches) for start, row in zip(starts, rows, strict=True)]
         return Padded(whole, model.device).run(
             model, [range(len(s), len(w)) for s, w in zip(starts, whole, strict=True)]
@@ -60,7 +62,8 @@ def test_any_rows_in_any_blocks_give_the_padded_logits_and_gradients(
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
 
     pasts = [rng.choices(range(300), k=rng.choice([0, 4, 30])) for _ in rows]
-    past = PastKeyValues(prefill(model, prefix), [prefill(model, prefix + own)[len(prefix) :] for own in pasts])
+    own = [prefill(model, a + b).key_values[len(a) :] for a, b in zip(before, pasts, strict=True)]
+    past = PastKeyValues(prefill(model, prefix).key_values, own)
     torch.testing.assert_close(
         Packed([], rows, model.device, past).run(model, keep), padded(pasts), atol=2e-4, rtol=1e-3
     )
@@ -119,21 +122,12 @@ def test_decoding_in_half_precision_is_as_close_to_float32_as_transformers(token
     with torch.no_grad():
         truth, theirs = (model(rows).logits[:, 30:].float() for model in (exact, half))
         assert enable_layouts(half)
-        cache = SlotCache(prefill(half, range(30)), len(rows), 12)
+        cache = SlotCache(prefill(half, range(30)).key_values, len(rows), 12)
         for _ in rows:
             cache.admit()
-        ours = torch.stack([cache.step(half, tokens.tolist()) for tokens in rows.T[30:]], 1).float()
+        ours = torch.stack([cache.step(half, tokens) for tokens in rows.T[30:]], 1).float()
     assert cache.sharing > 1 and ours.isfinite().all()
     assert (ours - truth).norm() < 1.15 * (theirs - truth).norm()
-
-
-def test_batches_follow_a_cards_free_memory(tokenizer, monkeypatch):
-    model, found = tiny_model(tokenizer), []
-    for free in (None, 10**7, 2 * 10**7):
-        monkeypatch.setattr(budgets, "free_bytes", lambda device, free=free: free)
-        found.append([size(model) for size in (budgets.pass_tokens, budgets.cached_tokens, budgets.decoded_rows)])
-    assert found[0] == [1024, 32_768, 128] and found[2] == pytest.approx([2 * size for size in found[1]], abs=1)
-    assert enable_layouts(model) and found[1][1] * prefill(model, [1]).nbytes == pytest.approx(0.4 * 10**7, rel=1e-3)
 
 
 @pytest.mark.parametrize("layers", [None, [2, 3]])

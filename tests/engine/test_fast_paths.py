@@ -8,11 +8,12 @@ from conftest import ARCHITECTURES, rows, tiny_model
 from peft import LoraConfig, get_peft_model
 
 from conftuner_trl import ConfTunerConfig, ConfTunerTrainer
-from conftuner_trl.engine import attention, budgets
+from conftuner_trl.engine import attention, budgets, decoding
 from conftuner_trl.engine.decoding import decode, decode_padded
 from conftuner_trl.engine.frozen import FrozenStates
 from conftuner_trl.engine.key_value_store import KeyValueStore
 from conftuner_trl.engine.layout_trial import enable_layouts
+from conftuner_trl.engine.transfers import HOST
 
 STOP = list(range(0, 420, 9))
 
@@ -35,8 +36,15 @@ def test_decoding_equals_generate_at_any_batch_size(tokenizer, architecture, mon
     padded = continuations(decode_padded, model, 4)
     assert [row.tokens for row in padded] == expected
     assert enable_layouts(model)
-    for batch_size, budget in ((1, 1000), (4, 1000), (64, 1000), (64, 100)):
+    for batch_size, budget, host in (
+        (1, 1000, HOST),
+        (4, 1000, HOST),
+        (4, 1000, None),
+        (64, 1000, None),
+        (64, 100, HOST),
+    ):
         monkeypatch.setattr(budgets, "CACHED_TOKENS", budget)
+        monkeypatch.setattr(decoding, "HOST", host)  # any other device makes several steps before it reads their tokens
         found = continuations(decode, model, batch_size)
         assert [row.tokens for row in found] == expected
         assert sum((row.logprobs for row in found), []) == pytest.approx(
@@ -44,7 +52,9 @@ def test_decoding_equals_generate_at_any_batch_size(tokenizer, architecture, mon
         )
 
 
-def test_decoding_with_an_adapter_that_starts_at_the_cue(tokenizer):
+@pytest.mark.parametrize("host", [HOST, None])
+def test_decoding_with_an_adapter_that_starts_at_the_cue(tokenizer, host, monkeypatch):
+    monkeypatch.setattr(decoding, "HOST", host)
     base = tiny_model(tokenizer)
     before = continuations(decode_padded, base, 4)
     config = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1], init_lora_weights=False, lora_alpha=64)
@@ -58,7 +68,9 @@ def loss_and_gradients(tokenizer, architecture, layers, batch_size, tmp_path, **
     args = ConfTunerConfig(tmp_path, max_steps=1, learning_rate=0, save_strategy="no", probe_init=False, **settings)
     lora = LoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], layers_to_transform=layers)
     model = tiny_model(tokenizer, architecture)
-    trainer = ConfTunerTrainer(model, args, train_dataset=rows(), processing_class=tokenizer, peft_config=lora)
+    varied = [row | {"row_opening": [], "row_origin": "varied"} for row in rows(2)]
+    given = [*rows()[:2], *varied, *rows()[2:]]
+    trainer = ConfTunerTrainer(model, args, train_dataset=given, processing_class=tokenizer, peft_config=lora)
     trainer.train()
     torch.manual_seed(1)
     trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
@@ -88,6 +100,7 @@ def test_same_loss_and_gradients(tokenizer, architecture, layers, batch_size, se
     trainer, fast = loss_and_gradients(*common, **settings)
     plain_trainer, plain = loss_and_gradients(*common, fast_paths=False, **settings)
     assert trainer.cached_forward.packed and not plain_trainer.cached_forward.packed
+    assert len(trainer.cached_forward.prefix) > len(trainer.rows[2].prompt_ids) / 2
     assert trainer.cached_forward.depth == (layers[0] if layers else 0)
     assert trainer.cached_forward.cache.used <= trainer.args.frozen_cache_gb * 1e9
     assert plain[1:].norm() > 0.1 and (fast - plain).norm() < 1e-3 * plain.norm()
@@ -115,7 +128,7 @@ def test_an_attention_option_that_packing_would_ignore_is_found_by_trial(tokeniz
 
 @pytest.mark.parametrize(("drops_oldest", "known"), [(True, [1, 1, 3, 3]), (False, [3, 3, 1, 1])])
 def test_a_full_store_drops_its_oldest_rows_or_takes_no_more(drops_oldest, known):
-    store, prefix = KeyValueStore(24, drops_oldest), torch.zeros(1)
+    store, prefix = KeyValueStore(24, drops_oldest), FrozenStates(key_values=torch.zeros(1))
     for number in range(4):
         store.add([9, number, 7], prefix, FrozenStates(key_values=torch.full([2], float(number))))
     assert [store.known([9, number, 7]) for number in range(4)] == known and store.used == 20

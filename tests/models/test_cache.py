@@ -6,7 +6,7 @@ from conftuner_trl.models.cache import cached
 
 
 def test_a_models_fingerprint_follows_its_weights(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     prints = set()
     for content in (b"a", b"b", b"a"):
         (tmp_path / "model.safetensors").write_bytes(content)

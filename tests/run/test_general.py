@@ -17,7 +17,7 @@ from conftuner_trl.models.base_pass import read_rows
 from conftuner_trl.models.chat import Completion
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.replies import is_data
-from conftuner_trl.prompting.variety import with_varied_prompts
+from conftuner_trl.prompting.variety import asked_again
 from conftuner_trl.rows.layout import lay_out
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.run.recipe import parse_recipe
@@ -45,6 +45,7 @@ def run(model_dir, tmp_path_factory):
     flags += ["--load_in_4bit", "false", "--p_true", "false", "--cache_dir", str(folder / "cache")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("conftuner_trl.run.sets._REQUEST_TOKENS", 2)
+        patch.setattr("conftuner_trl.rows.origins.has_ended", lambda record: True)
         assert main(["run", "general", *flags, "--train_data", *train, "--eval_data", *test]) == 0
     return folder / "run"
 
@@ -56,7 +57,10 @@ def test_each_set_of_a_mixture_has_its_own_settings(run):
         ("maps", None, 4),
         ("birds", 2, 2),
     }
-    assert len({json.dumps(record.get("row_opening")) for record in records}) > 10
+    varied = read_jsonl(run / "_records/varied.jsonl")
+    assert not any("row_opening" in record for record in records)
+    assert len({json.dumps(record["row_opening"]) for record in varied}) > 8
+    assert {(r["question"], r["row_group"]) for r in varied} < {(r["question"], r["row_group"]) for r in records}
 
 
 def test_a_set_that_asks_for_more_answers_has_them_sampled_bare_and_graded(run):
@@ -130,10 +134,10 @@ def test_what_counts_as_data(reply, expected):
 
 
 def test_some_rows_follow_an_applications_terse_examples_with_no_confidence():
-    rows = with_varied_prompts([{"question": f"What is {i}?"} for i in range(400)], Prompt(), 1.0)
+    rows = asked_again([{"question": f"What is {i}?"} for i in range(400)], Prompt(), 1.0)
     said = [[turn["content"] for turn in row["row_opening"] if turn["role"] == "assistant"] for row in rows]
     terse = [own for own in said if own and all(text[-1].isalnum() for text in own)]
-    assert 60 < len(terse) < 120
+    assert 40 < len(terse) < 110
 
 
 def test_only_prose_is_taught_to_go_on_to_a_confidence(tokenizer):
@@ -162,15 +166,15 @@ def test_a_rows_weight_scales_its_brier_score(tokenizer, tmp_path):
 
 def test_varied_prompts_are_stable_and_leave_given_ones_alone():
     records = questions("it", range(400))
-    varied = with_varied_prompts(records, BARE, 0.5)
-    assert 160 < sum("row_opening" in record for record in varied) < 240
-    assert with_varied_prompts(records[::-1], BARE, 0.5) == varied[::-1]
+    varied = asked_again(records, Prompt(), 0.5)
+    assert 160 < len(varied) < 240 and asked_again(records[::-1], Prompt(), 0.5) == varied[::-1]
+    assert any(not r["row_opening"] for r in varied) and all(r["row_opening"] for r in asked_again(records, BARE, 1))
     earlier = re.findall(r"Confidence: (\d+)%", json.dumps(varied))
     assert min(earlier) < "05" and max(earlier) > "95"
     system = {"role": "system", "content": "Mine."}
     own = [r | {"messages": [system, {"role": "user", "content": r["question"]}]} for r in records]
-    assert all(BARE.messages(record)[0] == system for record in with_varied_prompts(own, BARE, 1))
-    assert with_varied_prompts(logged := [record | {"response": "1"} for record in records], BARE, 1) == logged
+    assert all(BARE.messages(record)[0] == system for record in asked_again(own, BARE, 1))
+    assert asked_again([record | {"response": "1"} for record in records], BARE, 1) == []
 
 
 def sets_of(tmp_path, **keys):

@@ -58,7 +58,7 @@ def test_a_reply_that_goes_in_circles_is_wrong_and_a_given_label_stands(cut_repl
 def test_a_run_with_many_cut_replies_stops_or_counts_them(
     cut_replies_are_ungraded, model_dir, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(LocalModel, "chat", lambda _, *arguments: Wordy().chat(*arguments))
+    monkeypatch.setattr(LocalModel, "chat", lambda _, *arguments: Wordy().chat(*arguments[:4]))
     data = write_jsonl(tmp_path / "a.jsonl", [{"question": str(i), "answer": str(7 + i % 2)} for i in range(30)])
     flags = ["--model_name_or_path", model_dir, "--train_data", data, "--output_dir", str(tmp_path / "run")]
     command = ["run", "smollm2", *flags, "--max_new_tokens", "16", "--max_steps", "1", "--p_true", "false"]
@@ -183,7 +183,7 @@ def test_from_a_dataset_of_questions_to_a_trained_adapter(cut_replies_are_ungrad
     questions = Dataset.from_list([{"ask": str(60 + i), "answer": str(7 + i % 2)} for i in range(6)])
     with pytest.raises(ConfTunerError, match="6 of 6 replies were cut short"):
         answer_and_grade(model_dir, questions, max_new_tokens=4, question_column="ask")
-    monkeypatch.setattr(LocalModel, "chat", lambda _, *arguments: Wordy().chat(*arguments))
+    monkeypatch.setattr(LocalModel, "chat", lambda _, *arguments: Wordy().chat(*arguments[:4]))
     graded = answer_and_grade(model_dir, questions, question_column="ask")
     assert [record["correct"] for record in graded] == [True, False] * 3
     trainer = ConfTunerTrainer(
@@ -198,20 +198,19 @@ def test_from_a_dataset_of_questions_to_a_trained_adapter(cut_replies_are_ungrad
 def test_varied_rows_reach_the_trainer_under_the_prompts_that_asked_them(
     container, model_dir, tokenizer, tmp_path, monkeypatch
 ):
-    asked = {}
+    asked = []
 
     def chat(_, conversations, *__, **___):
-        asked.update({messages[-1]["content"]: messages for messages in conversations})
+        asked.extend(conversations)
         return [Completion("Answer: 7\nConfidence: 90%")] * len(conversations)
 
     monkeypatch.setattr(LocalModel, "chat", chat)
     questions = [{"question": f"What is {i}?", "answer": str(7 + i % 2)} for i in range(16)]
     graded = answer_and_grade(model_dir, questions, varied_prompt_share=0.5)
-    graded.sort(key=lambda record: bool(record.get("row_opening")))  # a `Dataset` takes its columns from the first row
-    conversations = [asked[record["question"]] for record in graded]
-    assert 4 <= sum(messages[:-1] != Prompt().opening() for messages in conversations) <= 12
+    assert [messages[:-1] == Prompt().opening() for messages in asked[:20]] == [True] * 16 + [False] * 4
     args = ConfTunerConfig(tmp_path, max_steps=1)
     trainer = ConfTunerTrainer(model_dir, args, None, container(graded), peft_config=LoraConfig())
     trainer.train()
-    expected = [tokenizer.apply_chat_template(c, add_generation_prompt=True, tokenize=False) for c in conversations]
+    expected = [tokenizer.apply_chat_template(c, add_generation_prompt=True, tokenize=False) for c in asked]
     assert [tokenizer.decode(row.prompt_ids) for row in trainer.rows] == expected
+    assert [row.origin for row in trainer.rows] == ["graded"] * 16 + ["varied"] * (len(asked) - 16)

@@ -22,6 +22,7 @@ from conftuner_trl.models import local
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.recipe import parse_recipe
+from conftuner_trl.run.saved_recipe import load_saved
 
 RECIPES = bundled("recipes")
 
@@ -222,9 +223,33 @@ def test_the_rivals_are_fitted_on_replies_under_the_evaluations_prompt(flags, tm
     assert [r["confidence"] for r in with_varied["logprob"]] == [r["confidence"] for r in without["logprob"]]
 
 
-def test_the_preview_shows_the_whole_conversation(flags, tmp_path, capsys):
+def test_a_system_prompt_is_sent_as_it_is_and_the_run_is_judged_bare_too(flags, tmp_path, capsys):
     assert main(["run", "smollm2", *flags, "--system_prompt", "You are Marlow."]) == 0
-    printed = capsys.readouterr().out
-    system, *examples = json.loads((tmp_path / "run/conftuner.json").read_text())["opening_messages"]
-    assert f"system: {system['content']}" in printed
-    assert all(f"{turn['role']}: {' '.join(turn['content'].split())}" in printed for turn in examples)
+    printed, run, system = capsys.readouterr().out, tmp_path / "run", {"role": "system", "content": "You are Marlow."}
+    assert "system: You are Marlow.\n    user: What is 0 + 1?\n" in printed
+    assert json.loads((run / "conftuner.json").read_text())["opening_messages"] == [system]
+    assert ask.ConfidentModel(run).prompt.opening() == [system]
+    for scale, is_asked in (("percent", False), ("0-9", True)):
+        (opening,) = Experiment(load_saved(str(run), ["--confidence_scale", scale], "job")).spec.prompt.opening()
+        assert opening["content"].startswith("You are Marlow.") and (opening != system) == is_asked
+    assert [record["row_opening"] for record in read_jsonl(run / "_records/bare.jsonl")] == [[]] * 5
+    assert all(
+        "Asked bare" in text for text in (printed, *((run / n).read_text() for n in ("README.md", "report.html")))
+    )
+
+
+def test_the_users_rows_and_their_targets_are_those_of_a_run_under_one_prompt(flags, tmp_path):
+    for share in ("0", "1"):
+        places = ["--output_dir", str(tmp_path / share), "--cache_dir", str(tmp_path / f"cache{share}")]
+        assert main(["run", "smollm2", *flags, *places, "--varied_prompt_share", share]) == 0
+    assert read_jsonl(tmp_path / "0/_records/train.jsonl") == read_jsonl(tmp_path / "1/_records/train.jsonl")
+    alone, beside = (
+        next(
+            found
+            for path in tmp_path.glob(f"cache{share}/studies/*/*.pt")
+            if isinstance(found := torch.load(path), list)
+        )
+        for share in "01"
+    )
+    assert len(alone) == 8 < len(beside)
+    torch.testing.assert_close(alone, beside[:8], atol=1e-3, rtol=1e-3)

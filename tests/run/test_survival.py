@@ -95,7 +95,7 @@ def test_a_finished_run_is_kept_and_says_what_changed(flags, tmp_path, capsys):
     command = ["run", "smollm2", *flags]
     assert main(command) == 0
     before, manifest = metrics(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text())
-    assert (manifest["format_version"], manifest["seed"], manifest["resolved_recipe"]["lora_r"]) == (1, 42, 20)
+    assert (manifest["format_version"], manifest["seed"], manifest["resolved_recipe"]["lora_r"]) == (2, 42, 20)
     assert manifest["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert main(command) == 0 and "finished" in capsys.readouterr().out
     assert main([*command, "--seed", "1"]) == 1 and "different seed" in capsys.readouterr().err

@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 import torch
+from conftest import tiny_model
 
+from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.models.base_pass import RowFeatures
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
@@ -11,7 +13,7 @@ from conftuner_trl.teacher.estimates import fit_teacher
 from conftuner_trl.teacher.targets import reply_targets
 
 
-def test_a_sampled_task_has_its_own_teacher_and_leaves_the_others_alone():
+def test_a_sampled_task_has_its_own_teacher_and_leaves_the_others_alone(tokenizer):
     generator = torch.Generator().manual_seed(0)
     rows, features = [], []
     for i in range(600):
@@ -22,8 +24,12 @@ def test_a_sampled_task_has_its_own_teacher_and_leaves_the_others_alone():
         hidden[0, task] += 3 * correct  # each task shows it in a place of its own
         features.append(RowFeatures(-torch.ones(1), torch.zeros(()), torch.ones(1), hidden, None, None, None))
 
+    forward = CachedForward(tiny_model(tokenizer), [])
+
     def estimates(count):
-        study = SimpleNamespace(rows=rows[:count], read=lambda _: features[:count], forward=None, levels=None, stop=())
+        study = SimpleNamespace(
+            rows=rows[:count], read=lambda _: features[:count], forward=forward, layouts=[], levels=None, stop=()
+        )
         return torch.tensor([row.probabilities for row in reply_targets(study, 3, log_scale=False)])[:300, 0]
 
     before, after = estimates(300), estimates(600)

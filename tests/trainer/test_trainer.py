@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
 
 from conftuner_trl import ConfTunerConfig, ConfTunerError, ConfTunerTrainer, CorrectnessCollator, calibration_metrics
+from conftuner_trl.engine import budgets
 from conftuner_trl.engine.packing import shared_prefix
 from conftuner_trl.rows.origins import made_from, training_records
 from conftuner_trl.teacher import probe_init
@@ -119,7 +120,7 @@ def test_probes_in_several_passes_and_of_a_wide_layer(model_dir, tmp_path, monke
 
     monkeypatch.setattr(probe_init, "_MAX_INPUTS", 40)
     at_once = probes()
-    monkeypatch.setattr(probe_init, "_GRAM_BYTES", 1)
+    monkeypatch.setattr(budgets, "FITTING_BYTES", 1)
     torch.testing.assert_close(probes(), at_once)
     assert "Fitting probes, pass 2 of " in capsys.readouterr().err
     assert at_once[:, :40].any(0).all() and not at_once[:, 40:].any()

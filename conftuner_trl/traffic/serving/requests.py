@@ -182,7 +182,7 @@ class RequestReader:
         if (str(body.messages[-1].get("role")).lower() == "assistant") != ends_with_reply:
             wanted = "the assistant's reply, which is what is rated" if ends_with_reply else "a user's or a tool's turn"
             raise ApiError(400, f"The conversation must end with {wanted}.", "messages")
-        if body.tools and not self.model.prompt.from_application and self.model.prompt.instruction is not None:
+        if body.tools and not self.model.prompt.from_application and self.model.prompt.asks_for_confidence:
             raise ApiError(400, "Tools need a general model, or an adapter that was trained with own_prompt.", "tools")
         (record,) = self.model.read([("The conversation", {"messages": body.messages, "tools": body.tools})])
         self._refuse_far_too_long(record)

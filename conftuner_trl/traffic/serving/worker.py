@@ -185,12 +185,12 @@ class LiveBatch(ContinuousBatch):
         """Queue a prompt for the next step, with room for at most `_GROWTH` new tokens at first."""
         super().add(index, prompt, min(max_new_tokens, _GROWTH))
 
-    def advance(self) -> list[Continuation]:
+    def advance(self, passes: int = 1) -> list[Continuation]:
         """See `ContinuousBatch.advance`."""
         if self.active and max(self.cache.lengths) == self.cache.width:
             width = self.cache.width + _GROWTH
             self.cache.resize(max(len(self.active), min(self.cache.slots, self.cached_tokens // width)), width)
-        return super().advance()
+        return super().advance(passes)
 
     def _admits(self) -> bool:
         needed = max(max(self.cache.lengths, default=0) + 1, self.waiting[0].width)

@@ -32,4 +32,4 @@ class SentenceObjective(Objective):
 
     def stated(self, forks: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
         """Each reply's confidence, which follows from its sentences'."""
-        return values.new_tensor([self.levels.read(own)["stated"][0] for own in forks.detach().split(sizes)])
+        return values.new_tensor([self.levels.read(own)["stated"][0] for own in forks.detach().cpu().split(sizes)])

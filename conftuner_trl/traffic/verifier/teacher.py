@@ -55,13 +55,17 @@ def _sentence_states(
     """Each row's index, and for each sentence the hidden states at its last token beside their mean over it."""
     probed = probed_layers(len(forward.layers))
     forward.freeze_below(min(forward.depth, probed[0]))
-    for batch in forward.batches([layout.tree for layout in layouts]):
+
+    def read(batch: list[int]) -> Tensor:
         replies = [range(len(rows[i].prompt_ids), len(layouts[i].tree.tokens)) for i in batch]
         seen = forward.states([layouts[i].tree for i in batch], replies, [forward.layers[depth] for depth in probed])
-        states = torch.cat([output for _, output in seen], 1).float().cpu()
-        for i, hidden in zip(batch, states.split(list(map(len, replies))), strict=True):
-            sentences = (hidden[part.start : part.stop] for part in rows[i].parts)
-            yield i, [torch.cat([span[-1], span.mean(0)]) for span in sentences]
+        states = torch.cat([output for _, output in seen], 1).float().split(list(map(len, replies)))
+        spans = (own[part.start : part.stop] for i, own in zip(batch, states, strict=True) for part in rows[i].parts)
+        return torch.stack([torch.cat([span[-1], span.mean(0)]) for span in spans]).cpu()
+
+    for batch, pooled in forward.in_batches([layout.tree for layout in layouts], read):
+        for i, sentences in zip(batch, pooled.split([len(rows[i].parts) for i in batch]), strict=True):
+            yield i, [sentence.clone() for sentence in sentences]
 
 
 def fit_sentence_teacher(
