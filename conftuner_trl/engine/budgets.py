@@ -18,7 +18,7 @@ _MOST_DECODED_ROWS = 1_024
 _STORE_SHARE, _FROZEN_SHARE, _DECODING_SHARE, _PASS_SHARE = 0.3, 0.15, 0.3, 0.2
 # Logits in half precision, and three float32 copies on the way to their entropy.
 _BYTES_PER_LOGIT = 14
-_free_at_first: WeakKeyDictionary[torch.nn.Module, int | None] = WeakKeyDictionary()
+_free_at_first: WeakKeyDictionary[torch.nn.Module, dict[torch.device, int | None]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def free_bytes(device: torch.device) -> int | None:
 
 def budget_of(model: Any) -> Budget:
     """The model's limits. They go by what was free when they were first asked for, before any cache had filled."""
-    layers = decoder_layers(model)  # these stay the same when the model is given an adapter
-    if layers not in _free_at_first:
-        _free_at_first[layers] = free_bytes(model.device)
-    config, free = model.config.get_text_config(), _free_at_first[layers]
+    known = _free_at_first.setdefault(decoder_layers(model), {})  # the layers stay when the model is given an adapter
+    if model.device not in known:
+        known[model.device] = free_bytes(model.device)
+    config, free = model.config.get_text_config(), known[model.device]
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     attention_layers = max(1, sum(kind in ATTENTION_LAYERS for kind in kinds))
     if free is None:  # a model with few attention layers has room for more tokens

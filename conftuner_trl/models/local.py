@@ -25,6 +25,7 @@ from conftuner_trl.errors import is_out_of_memory
 from conftuner_trl.models.cache import cached
 from conftuner_trl.models.chat import Completion, Sampling
 from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.long_replies import Write, continued
 from conftuner_trl.models.rating import BaseLevels, base_levels, read_ahead, tuned_levels
 from conftuner_trl.prompting.encoding import ChatEncoder, stop_tokens
 from conftuner_trl.prompting.levels import Levels, LevelTree
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 # An engine's replies are read, and so cached, this many at a time.
 _ENGINE_CHUNK = 256
-# From prompts, a limit and any sampler to their continuations, in any order.
-Write = Callable[[list[list[int]], int, Sampler | None], Iterator[Continuation]]
 # Tokens, and (position, token) pairs: the chance of each token right after that position is wanted.
 Query = tuple[list[int], list[tuple[int, int]]]
 
@@ -121,8 +120,7 @@ class LocalModel:
     ) -> list[Continuation]:
         """Continuations, in order. An activated LoRA acts from the last `invocation_length` tokens on, if any.
 
-        Those that are `begun` go on to twice their length at a time, and end early once they repeat themselves. Any
-        `engine` writes them in this process's place.
+        Those that are `begun` go on from there, and end early if they repeat themselves. Any `engine` writes them.
         """
         adapter_off = self.activated and not invocation_length
         source = replace(self.source, adapter=None) if adapter_off else self.source
@@ -141,42 +139,18 @@ class LocalModel:
             keys = list(map(fingerprint, missing))
             rows = [replace(starts.get(key, Continuation(i)), index=i) for i, key in enumerate(keys)]
             asked = [request[0] for request in missing] if sampling else missing
+            sampler = Sampler(sampling.temperature, sampling.top_k, keys) if sampling else None
+            stop = stop_tokens(self.encoder.tokenizer, self.model)
+
+            def has_ended(tokens: list[int]) -> bool:
+                return tokens[-1] in stop or is_looping(self.encoder.decode(tokens))
+
             with self.model.disable_adapter() if adapter_off else nullcontext():
-                for row in self._continue(asked, rows, max_new_tokens, write, sampling, keys):
+                for row in continued(asked, rows, max_new_tokens, write, sampler, has_ended):
                     yield row.index, [row.tokens, row.logprobs]
 
         results = cached(self.cache_dir, settings, requests, compute, desc)
         return [Continuation(i, *row) for i, row in enumerate(results)]
-
-    def _continue(
-        self,
-        prompts: Sequence[list[int]],
-        rows: list[Continuation],
-        limit: int,
-        write: Write,
-        sampling: Sampling | None,
-        seeds: Sequence[str],
-    ) -> Iterator[Continuation]:
-        """Yield each row once it has ended. Those that haven't yet are all of one length, which may be 0."""
-        stop = stop_tokens(self.encoder.tokenizer, self.model)
-
-        def has_ended(row: Continuation) -> bool:
-            return row.tokens[-1] in stop or len(row.tokens) >= limit or is_looping(self.encoder.decode(row.tokens))
-
-        yield from (row for row in rows if row.tokens and has_ended(row))
-        going = [row for row in rows if not (row.tokens and has_ended(row))]
-        while rows := going:
-            going, length = [], len(rows[0].tokens)
-            texts, more = [prompts[row.index] + row.tokens for row in rows], min(length or limit, limit - length)
-            own = [seeds[row.index] for row in rows]
-            sampler = Sampler(sampling.temperature, sampling.top_k, own, drawn=length) if sampling else None
-            for new in write(texts, more, sampler):
-                old = rows[new.index]
-                row = Continuation(old.index, old.tokens + new.tokens, old.logprobs + new.logprobs)
-                if has_ended(row):
-                    yield row
-                else:
-                    going.append(row)
 
     def _decode(
         self, prompts: list[list[int]], limit: int, sampler: Sampler | None, invocation_length: int = 0
@@ -186,8 +160,9 @@ class LocalModel:
         is_packed = self.fast and enable_layouts(self.model)
         run: Callable[..., Iterator[Continuation]] = partial(decode, store=store) if is_packed else decode_padded
         stop, waiting = stop_tokens(self.encoder.tokenizer, self.model), dict(enumerate(prompts))
+        size = self.batch_size or budget_of(self.model).decoded_rows
         while indices := list(waiting):
-            size = min(self.batch_size or budget_of(self.model).decoded_rows, len(indices))
+            size = min(size, len(indices))
             draws = sampler and replace(sampler, seeds=[sampler.seeds[i] for i in indices])
             try:
                 for row in run(self.model, list(waiting.values()), stop, limit, size, invocation_length, draws):
@@ -198,8 +173,8 @@ class LocalModel:
                     raise
                 if size == 1 and store:
                     store.clear()
-                self.batch_size = max(1, size // 2)
-                logger.warning(f"Out of memory. Answering goes on with at most {self.batch_size} rows at a time.")
+                size = max(1, size // 2)
+                logger.warning(f"Out of memory. Answering goes on with at most {size} rows at a time.")
 
     def _by_engine(
         self, engine: "AnsweringEngine", prompts: list[list[int]], limit: int, sampler: Sampler | None

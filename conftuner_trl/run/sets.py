@@ -102,7 +102,7 @@ def select_sets(
 
     if prompt_variants is None:
         varied = sum(len(asked_again(questions.records, spec.prompt, run.varied_prompt_share)) for questions in train)
-        varied *= varied * _REQUESTS_PER_ROW >= _FEWEST_REQUESTS
+        varied = varied if _REQUESTS_PER_ROW * varied >= _FEWEST_REQUESTS else 0
     else:
         for questions in train:
             questions.records = with_stored_variants(questions.records, prompt_variants)
