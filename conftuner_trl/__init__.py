@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from conftuner_trl.hub.confident_model import ConfidentModel
     from conftuner_trl.models.roles import Roles
     from conftuner_trl.prompting.prompts import Example, OwnPrompt, Prompt
+    from conftuner_trl.prompting.replies import parse_reply
     from conftuner_trl.run.answer_and_grade import answer_and_grade
     from conftuner_trl.run.recipe import Recipe, parse_recipe
     from conftuner_trl.run.stages import Run
@@ -42,6 +43,7 @@ _MODULES = {
     "calibration_metrics": "evaluation.scores",
     "command_line": "terminal",
     "parse_recipe": "run.recipe",
+    "parse_reply": "prompting.replies",
     "tokenized_brier_score": "trainer.loss",
     "ask_cascade": "paper.cascade",
     "ask_vote": "paper.voting",

@@ -13,9 +13,10 @@ from conftuner_trl.cli.options import (
     roles_of,
     show,
 )
+from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import writing
 from conftuner_trl.prompting.scales import SCALES
-from conftuner_trl.records import counted, failures
+from conftuner_trl.records import Record, counted, failures
 
 
 def grade_arguments(parser: ArgumentParser) -> None:
@@ -39,6 +40,24 @@ def grade(args: Namespace) -> None:
         print(f"No rule can tell which answer {unclear} of the replies gave. Label those, or use --grader judge.")
 
 
+def _with_confidences(args: Namespace, file: str) -> list[Record]:
+    """A graded file's records. Without a column of confidences, each is read from its reply."""
+    from conftuner_trl.prompting.replies import parse_reply
+
+    try:
+        return list(reading_of(args, file, "confidence", "correct").records.values())
+    except ConfTunerError as error:
+        try:
+            reading = reading_of(args, file, "response", "correct")
+        except ConfTunerError:
+            raise error from None
+        records = list(reading.records.values())
+        stated = [parse_reply(record["response"] or "").confidence for record in records]
+        if "confidence" in reading.found or set(stated) == {None}:
+            raise
+        return [record | {"confidence": value} for record, value in zip(records, stated, strict=True)]
+
+
 def score_arguments(parser: ArgumentParser) -> None:
     add(parser, "file", "--json")
 
@@ -47,7 +66,7 @@ def score(args: Namespace) -> None:
     from conftuner_trl.evaluation.formatting import metrics_table
     from conftuner_trl.evaluation.scores import score as score_records
 
-    metrics = score_records(list(reading_of(args, args.file, "confidence", "correct").records.values()))
+    metrics = score_records(_with_confidences(args, args.file))
     print(json.dumps(metrics) if args.json else metrics_table({"stated": metrics}))
 
 
@@ -63,7 +82,7 @@ def report(args: Namespace) -> None:
 
     stems = [Path(file).stem for file in args.files]
     methods = {
-        stem if stems.count(stem) == 1 else file: list(reading_of(args, file, "confidence", "correct").records.values())
+        stem if stems.count(stem) == 1 else file: _with_confidences(args, file)
         for stem, file in zip(stems, args.files, strict=True)
     }
     with writing("report", [args.output], filter(None, [*args.files, args.labels])):

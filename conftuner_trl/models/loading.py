@@ -58,6 +58,11 @@ class ModelSource:
                 raise ConfTunerError(
                     f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
                 ) from error
+            if Path(name, "adapter_config.json").exists():
+                raise ConfTunerError(
+                    f"{name} is an adapter, and model_name_or_path takes a whole model. Merge it into its base with "
+                    "merge_and_unload(), save that with its tokenizer, and name that folder."
+                ) from error
             raise ConfTunerError(
                 f"Could not load the model {name}. Check model_name_or_path and your connection; a private or gated "
                 f"model also needs `hf auth login`. ({str(error).strip().splitlines()[0]})"

@@ -38,20 +38,20 @@ def probe_obstacle(model: Any) -> str | None:
     layers, config = _linear_lora_layers(model).values(), getattr(model, "active_peft_config", None)
     if not layers:
         return "the model has no LoRA adapter on linear modules"
-    if any(list(layer.lora_B) != ["default"] for layer in layers):
-        return "the model has an adapter that isn't named `default`"
     if (start := getattr(config, "init_lora_weights", True)) not in (True, "gaussian"):
         return f"init_lora_weights is {start!r}, which starts the adapter in another way"
-    if any(layer.lora_B["default"].weight.any() for layer in layers):
+    if any(factor.weight.any() for layer in layers for factor in layer.lora_B.values()):
         return "the adapter has been trained already"
     return None
 
 
 def _linear_lora_layers(model: Any) -> dict[str, Any]:
+    """Those that text passes through. A vision tower's would never see a row."""
+    of_text = {*model.get_decoder().modules(), model.get_output_embeddings()}
     return {
         f"{name}.lora_A.default.weight": layer
         for name, layer in model.named_modules()
-        if isinstance(layer, LoraLayer) and isinstance(layer.get_base_layer(), torch.nn.Linear)
+        if layer in of_text and isinstance(layer, LoraLayer) and isinstance(layer.get_base_layer(), torch.nn.Linear)
     }
 
 

@@ -52,6 +52,7 @@ from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.publishing import Publishing
+from conftuner_trl.trainer.starting_model import check_base_is_as_stored, check_is_trainable
 
 logger = logging.getLogger(__name__)
 # A learning rate gets a warning at this many times the usual one, and for an adapter of probes at this share of it.
@@ -102,6 +103,10 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or ConfTunerConfig(output_dir=f"{Path(name).name}-ConfTuner")
         _check_arguments(args, data_collator, kwargs)
+        if not isinstance(model, str) and (peft_config or is_peft_model(model)):
+            check_base_is_as_stored(
+                model, spec.base_revision if spec else (args.model_init_kwargs or {}).get("revision")
+            )
         data_collator = data_collator or _default_collator(name, processing_class, args)
         self.spec = spec or args.spec(data_collator.prompt)
         peft_config = self.spec.adapter(peft_config, data_collator.levels)
@@ -134,6 +139,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
             **kwargs,
         )
         _check_adapter(getattr(self.model, "active_peft_config", None), self.spec)
+        if train_dataset is not None:
+            check_is_trainable(self.model)
         keep_trainable(self.model)
         settle_parameters(self.model, args.compute_dtype, args.shards_weights)
         self._settle_start()

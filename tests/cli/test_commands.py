@@ -50,6 +50,23 @@ def test_score_counts_records_that_have_nothing(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["n"] == 2
 
 
+def test_score_reads_a_confidence_from_each_reply_unless_the_file_has_a_column_of_them(tmp_path, capsys):
+    replies = {"Answer: Oslo\nConfidence: 90%": True, "Answer: Rome\nProbability: 0.3": False, "Bern": True}
+    graded = [{"response": text, "correct": correct} for text, correct in replies.items()]
+    for more, brier, unparsed in (({}, 0.05, 1), ({"confidence": 0.5}, 0.25, 0)):
+        assert main(["score", write_jsonl(tmp_path / "a.jsonl", [row | more for row in graded]), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        assert (round(found["brier"], 6), found["unparsed"]) == (brier, unparsed)
+    assert main(["score", write_jsonl(tmp_path / "b.jsonl", graded[2:])]) == 1
+    assert "confidence" in capsys.readouterr().err
+
+
+def test_parse_reply_imports_no_torch():
+    reply = "conftuner_trl.parse_reply('Answer: Oslo\\nConfidence: 80%')"
+    code = f"import sys, conftuner_trl; r = {reply}; print(r.answer, r.confidence, 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "Oslo 0.8 False\n"
+
+
 def test_light_commands_import_no_torch(tmp_path):
     path = write_jsonl(tmp_path / "log.jsonl", rows(2))
     commands = [["grade", path, "--output", f"{path}.csv"], ["score", f"{path}.csv"], ["recipes", "quickstart"]]
