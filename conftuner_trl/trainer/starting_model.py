@@ -10,8 +10,8 @@ from transformers.utils import cached_file
 
 from conftuner_trl.errors import ConfTunerError
 
-# A merged LoRA changes every row of a matrix, so this many are enough to compare.
-_ROWS_COMPARED = 2
+# A merged LoRA changes every entry of a matrix, so a corner is enough to compare.
+_CORNER = slice(8), slice(8)
 
 
 def check_base_is_as_stored(model: Any, revision: str | None) -> None:
@@ -34,7 +34,7 @@ def check_base_is_as_stored(model: Any, revision: str | None) -> None:
         with safe_open(file, "pt") as stored:
             for key in matrices.keys() & set(stored.keys()):
                 weight, part = matrices[key], stored.get_slice(key)
-                if part.get_shape() == list(weight.shape) and _differs(weight[:_ROWS_COMPARED], part[:_ROWS_COMPARED]):
+                if part.get_shape() == list(weight.shape) and _differs(weight[_CORNER], part[_CORNER]):
                     raise ConfTunerError(
                         f"The model's weights are no longer those of {name}, as after merge_and_unload(), and an "
                         "adapter would be saved for the wrong ones. Save the model with save_pretrained, load it from "
