@@ -1,6 +1,6 @@
 # Llama-3.1-8B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/llama.yaml
-# Hardware: one GPU with 24 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 24 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
 # The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 

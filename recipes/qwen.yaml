@@ -1,6 +1,6 @@
 # Qwen2.5-7B in QLoRA, trained on HotpotQA.
 # accelerate launch recipes/run.py recipes/qwen.yaml
-# Hardware: one GPU with 24 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 24 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0. Not gated.
 # The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
 

@@ -1,6 +1,6 @@
 # The verifier, with SmolLM3-3B as its base.
 # accelerate launch recipes/run.py recipes/verifier-smollm3.yaml --train_data log.jsonl
-# Hardware: one GPU with 16 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 16 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0. Not gated.
 
 # Model

@@ -1,6 +1,6 @@
 # The paper's Ensemble baseline, which averages sampled confidences.
 # accelerate launch recipes/run.py recipes/baselines/ensemble.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
 # Nothing is trained: train_data only fits `constant` and `logprob`. docs/paper/guide.md lists the deviations.
 method: ensemble

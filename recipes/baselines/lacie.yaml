@@ -1,6 +1,6 @@
 # The paper's LACIE baseline, which trains by DPO for a listener.
 # accelerate launch recipes/run.py recipes/baselines/lacie.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
 # The published sizes. docs/paper/guide.md lists the deviations.
 method: lacie

@@ -1,6 +1,6 @@
 # The paper's SaySelf baseline, which trains on reflections and then by RL.
 # accelerate launch recipes/run.py recipes/baselines/sayself.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
 # It needs the `baselines` extra. docs/paper/guide.md lists the deviations.
 method: sayself

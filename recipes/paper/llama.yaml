@@ -1,6 +1,6 @@
 # The paper's own loss and protocol, on Llama-3.1-8B.
 # accelerate launch recipes/run.py recipes/paper/llama.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
 # The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 

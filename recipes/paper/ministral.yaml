@@ -1,6 +1,6 @@
 # The paper's own loss and protocol, on Ministral-8B.
 # accelerate launch recipes/run.py recipes/paper/ministral.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
 # The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 

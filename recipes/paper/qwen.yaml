@@ -1,6 +1,6 @@
 # The paper's own loss and protocol, on Qwen2.5-7B.
 # accelerate launch recipes/run.py recipes/paper/qwen.yaml
-# Hardware: one GPU with 40 GB, estimated from the size of its weights. Not run on one.
+# Hardware: one GPU with 40 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0. Not gated.
 # The published settings. docs/paper/guide.md lists where a run differs from the paper's.
 
