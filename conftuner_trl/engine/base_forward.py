@@ -107,13 +107,17 @@ class BaseForward:
         if not all(map(self.has_read, rows)):
             self.cache.keep_only({_key(row, self._start(row)) for row in rows})
 
+    def has_prefix(self, tokens: Sequence[int]) -> bool:
+        """Whether the tokens start with the prefix."""
+        return list(tokens[: len(self.prefix)]) == self.prefix
+
     def has_read(self, row: TokenTree) -> bool:
         """Whether an earlier pass has kept the row's frozen states."""
         return bool(self._in_memory(row, self._start(row)))
 
     def share_prefixes(self, prompts: Sequence[Sequence[int]]) -> None:
         """Prefill `reuse.store`, if there is one, with each long passage that some prompts share after the prefix."""
-        prompts = [prompt for prompt in prompts if list(prompt[: len(self.prefix)]) == self.prefix]
+        prompts = list(filter(self.has_prefix, prompts))
         if self.reuse.store and len(prompts) > 1:
             # An empty prefix still has a shape.
             states = self._prefix_states() if self.prefix else prefill(self.model, (), **self._adapter_on_last([0]))
@@ -156,7 +160,7 @@ class BaseForward:
         store = self.reuse.store
         held = bool(self.cache.used or self.cache.used_on_card or (store and store.used))
         self.cache.clear()
-        self.cache.card_budget = min(1, self.cache.card_budget)
+        self.cache.card_budget = min(1, self.cache.card_budget)  # 0 would mean that there is no card to spill from
         if store:
             store.clear()
         return held
@@ -203,7 +207,7 @@ class BaseForward:
     def _start(self, row: TokenTree, read: Iterable[int] = ()) -> int:
         """Where the row's own tokens start: after the prefix, if it has that before any position `read` or adapted."""
         length = len(self.prefix)
-        follows = length <= min([*read, self._invocation_start(row)]) and list(row.tokens[:length]) == self.prefix
+        follows = length <= min([*read, self._invocation_start(row)]) and self.has_prefix(row.tokens)
         return length if follows else 0
 
     def _starts(self, rows: Sequence[TokenTree], keep: Positions) -> list[int]:

@@ -3,9 +3,9 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -116,17 +116,21 @@ class Endpoint:
         if self._version_note:
             write_text(self._version_note, version)
 
-    def _send_all(self, requests: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
+    def concurrently(self, send: Callable[[Any], Any], requests: Sequence[Any]) -> Generator[tuple[int, Any]]:
+        """Each request's index and what `send` gives for it, as they come. Closing this cancels the rest."""
         pool = ThreadPoolExecutor(self.concurrency)
         try:
-            futures = {pool.submit(self._send, request): i for i, request in enumerate(requests)}
-            for future in as_completed(futures):
-                completion, version = future.result()
-                if version and version != self._latest_version:
-                    self._note_version(version)
-                yield futures[future], asdict(completion) | {"model": version}
+            futures = {pool.submit(send, request): i for i, request in enumerate(requests)}
+            yield from ((futures[future], future.result()) for future in as_completed(futures))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _send_all(self, requests: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
+        with closing(self.concurrently(self._send, requests)) as replies:
+            for index, (completion, version) in replies:
+                if version and version != self._latest_version:
+                    self._note_version(version)
+                yield index, asdict(completion) | {"model": version}
 
     def _send(self, request: dict[str, Any]) -> tuple[Completion, str | None]:
         """The reply, and the exact name that the endpoint gives for the model that wrote it."""

@@ -1,7 +1,6 @@
 """vLLM or llama.cpp's server as the base model's decoder. It takes and returns tokens, so no template differs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +43,9 @@ class AnsweringEngine:
         self, prompts: Sequence[list[int]], stop: Collection[int], limit: int, sampler: Sampler | None = None
     ) -> Iterator[tuple[int, list[int]]]:
         """Each prompt's index and new tokens, in any order. They end with one of `stop`, or else at the `limit`."""
-        pool = ThreadPoolExecutor(self.endpoint.concurrency)
-        try:
-            futures = {
-                pool.submit(self._tokens, prompt, stop, limit, _drawing(sampler, i)): i
-                for i, prompt in enumerate(prompts)
-            }
-            yield from ((futures[future], future.result()) for future in as_completed(futures))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return self.endpoint.concurrently(
+            lambda i: self._tokens(prompts[i], stop, limit, _drawing(sampler, i)), range(len(prompts))
+        )
 
     def _tokens(self, prompt: list[int], stop: Collection[int], limit: int, drawing: dict[str, Any]) -> list[int]:
         # Both engines would otherwise take penalties and cut-offs from the model's own files.

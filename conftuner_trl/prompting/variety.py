@@ -11,7 +11,7 @@ from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.scales import get_scale
 from conftuner_trl.records import Message, Record, shown_question
 
-# A reply under another prompt is often longer. It may take this many times the usual limit, and is not continued.
+# A reply under another prompt is often longer. It may take this many times the usual limit, and no more.
 LIMIT_FACTOR = 2
 # Of the varied rows, the shares with no system message, with one that asks for JSON, and with earlier turns.
 _BARE_SHARE, _JSON_SHARE, _EARLIER_SHARE = 0.4, 0.08, 0.45

@@ -166,7 +166,7 @@ def _measure(
     desc: str | None,
 ) -> list[Moments]:
     """One pass over the rows, which gives the moments of each group of layers. `desc` titles the progress bar."""
-    first = next((row for row in rows if list(row.tree.tokens[: len(forward.prefix)]) == forward.prefix), rows[0])
+    first = next((row for row in rows if forward.has_prefix(row.tree.tokens)), rows[0])
     activated = bool(forward.invocation_length)
     # The first token always counts as prefix: all others attend to it, and its states are far larger than theirs.
     start = first.places if activated else range(max(1, min(len(forward.prefix), *first.places)))
