@@ -46,9 +46,10 @@ def kept_settings(manifest: Stored) -> Stored:
 
 
 def upgraded_metadata(saved: Stored) -> Stored:
-    """conftuner.json, with what versions 1 and 2 leave out."""
+    """conftuner.json, with what earlier versions leave out."""
     parts = "fields" if saved.get("rates_fields") else None
-    return {"is_adapter": True, "black_box": False, "max_new_tokens": 512, "rated_parts": parts, "columns": {}} | saved
+    usual: Stored = {"is_adapter": True, "black_box": False, "max_new_tokens": 512, "rated_parts": parts, "columns": {}}
+    return usual | {"knows_small_talk": False} | saved
 
 
 def upgraded_calibration(saved: Stored) -> Stored:

@@ -10,16 +10,8 @@ bnb_4bit_quant_type: nf4
 use_bnb_nested_quant: true
 chat_template_kwargs: {enable_thinking: false}
 
-# Data: facts, multiple choice, reading and arithmetic
-train_data:
-  - {path: triviaqa, max_samples: 600}
-  - {path: hotpotqa, max_samples: 400}
-  - {path: allenai/ai2_arc, name: ARC-Challenge, max_samples: 400}
-  - {path: allenai/openbookqa, name: main, question_column: question_stem, max_samples: 400}
-  - {path: tau/commonsense_qa, max_samples: 400}
-  - {path: google/boolq, max_samples: 400}
-  - {path: rajpurkar/squad, max_samples: 400}
-  - {path: gsm8k, max_samples: 400, answers_per_question: 4}
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
 eval_data:
   - triviaqa
   - gsm8k
@@ -33,7 +25,7 @@ drop_overlap: true
 
 # Prompts. The model is saved and evaluated with no system message.
 system_prompt: none
-varied_prompt_share: 0.5
+varied_prompt_share: 0.2
 
 # Adapter
 lora_r: 20

@@ -1,4 +1,4 @@
-# Ministral-8B in QLoRA, trained on HotpotQA.
+# Ministral-8B in QLoRA, trained on the general mixture.
 # accelerate launch recipes/run.py recipes/ministral.yaml
 # Hardware: one GPU with 16 GB, by a sum of its weights, caches and largest pass without gradients. Not run on one.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
@@ -10,8 +10,8 @@ load_in_4bit: true
 bnb_4bit_quant_type: nf4
 use_bnb_nested_quant: true
 
-# Data
-train_data: hotpotqa
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
 eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000

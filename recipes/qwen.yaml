@@ -1,4 +1,4 @@
-# Qwen2.5-7B in QLoRA, trained on HotpotQA.
+# Qwen2.5-7B in QLoRA, trained on the general mixture.
 # accelerate launch recipes/run.py recipes/qwen.yaml
 # Hardware: one GPU with 24 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0. Not gated.
@@ -10,8 +10,8 @@ load_in_4bit: true
 bnb_4bit_quant_type: nf4
 use_bnb_nested_quant: true
 
-# Data
-train_data: hotpotqa
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
 eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000

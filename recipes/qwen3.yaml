@@ -1,4 +1,4 @@
-# Qwen3-4B in QLoRA, trained on HotpotQA.
+# Qwen3-4B in QLoRA, trained on the general mixture.
 # accelerate launch recipes/run.py recipes/qwen3.yaml
 # Hardware: one GPU with 16 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0; check the model's page.
@@ -10,8 +10,8 @@ load_in_4bit: true
 bnb_4bit_quant_type: nf4
 use_bnb_nested_quant: true
 
-# Data
-train_data: hotpotqa
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
 eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000

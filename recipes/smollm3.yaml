@@ -1,4 +1,4 @@
-# SmolLM3-3B, which is Apache-2.0 and ungated, in QLoRA, trained on HotpotQA.
+# SmolLM3-3B, which is Apache-2.0 and ungated, in QLoRA, trained on the general mixture.
 # accelerate launch recipes/run.py recipes/smollm3.yaml
 # Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 500 of the training questions.
 # Licence: Apache-2.0. Not gated.
@@ -11,8 +11,8 @@ bnb_4bit_quant_type: nf4
 use_bnb_nested_quant: true
 chat_template_kwargs: {enable_thinking: false}
 
-# Data
-train_data: hotpotqa
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
 eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
 max_train_samples: 2000
 max_eval_samples: 1000

@@ -18,7 +18,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.rating import BaseLevels
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
-from conftuner_trl.prompting.replies import is_data, without_stated_confidence
+from conftuner_trl.prompting.replies import has_ended, is_data, without_stated_confidence
 from conftuner_trl.prompting.thoughts import after_thinking
 from conftuner_trl.records import FieldRating, Record, has_reply, updated
 from conftuner_trl.rows.row import LabelledRow
@@ -102,6 +102,7 @@ class Rater:
         """The records, with a confidence written into each reply unless `states_level` is set.
 
         A confidence that a reply has already is kept only if the tuned model wrote it, as `are_own` says for each.
+        Its small talk is rated too, and stays as it was written.
         """
         if self.states_level or not isinstance(self.model, LocalModel):
             return list(records)
@@ -109,7 +110,16 @@ class Rater:
             r if own and self.spec.states_confidence and not is_data(r["response"] or "") else r | {"confidence": None}
             for r, own in zip(records, are_own, strict=True)
         ]
-        return state_confidence(self.model, self.spec.prompt, unstated, desc)
+        stated = state_confidence(self.model, self.spec.prompt, unstated, desc)
+        return [
+            record | {"confidence": new["confidence"], "cue_added": True} if own and self.is_small_talk(record) else new
+            for record, new, own in zip(records, stated, are_own, strict=True)
+        ]
+
+    def is_small_talk(self, record: Record) -> bool:
+        """Whether the tuned model ended its own reply with no confidence line, having been taught when to."""
+        unstated = has_reply(record) and self.spec.prompt.read(record["response"] or "").confidence is None
+        return self.spec.knows_small_talk and unstated and has_ended(record) and not is_data(record["response"] or "")
 
     def untuned(self, records: Sequence[Record], desc: str | None = None) -> list[Record]:
         """The records with their replies' log-probabilities, and the untuned model's level if they state none."""

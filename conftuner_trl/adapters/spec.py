@@ -38,6 +38,7 @@ class Spec(ABC):
         max_new_tokens: the longest reply.
         base_revision: the base model's revision on the Hub.
         columns: the column flags that the training data was read with.
+        knows_small_talk: whether the model was taught to leave the line off a reply that claims nothing.
         can_write: whether this variant's model could write a reply at all. If not, every row must bring one.
         without_labels: if this variant can be trained with no labels, what the user is then told of its scale.
         threshold_column: the rating that a threshold applies to by default, if the adapter has a calibration.
@@ -54,6 +55,7 @@ class Spec(ABC):
     max_new_tokens: int = 512
     base_revision: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
+    knows_small_talk: bool = False
 
     can_write: ClassVar[bool] = True
     without_labels: ClassVar[str] = ""

@@ -10,6 +10,7 @@ from conftuner_trl.evaluation.calibration import Rate, ReplyCalibration, fit_rep
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.encoding import EncodedReply, encode_answer, encode_fields
 from conftuner_trl.rows.layout import takes_line
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import RIDGE
@@ -19,6 +20,7 @@ from conftuner_trl.teacher.targets import reply_targets
 from conftuner_trl.wings import find
 
 _RIDGE = 1.0
+_SMALL_TALK_END_WEIGHT = 8
 
 
 class StatingSpec(Spec):
@@ -36,7 +38,7 @@ class StatingSpec(Spec):
         """Start the adapter from linear probes that predict correctness at and around the `Confidence:` position.
 
         They are fitted to be *quiet*, with an output near zero, on the answer's tokens, so that the answer doesn't
-        change. That includes the last token of JSON or a tool call, which no confidence line may follow.
+        change. That includes the last token of JSON, a tool call or small talk, which no confidence line may follow.
         """
         marked = []
         for row, layout, found in zip(study.rows, study.layouts, targets, strict=True):
@@ -46,9 +48,10 @@ class StatingSpec(Spec):
             by_type |= self.places_before_cue(closing)
             places = [place for places in by_type.values() for place in places]
             position_types = [name for name, places in by_type.items() for _ in places]
-            quiet = () if self.activated else range(len(row.prompt_ids) - 1, closing - takes_line(row, study.levels))
             fields = dict(zip((slot[()] for slot in layout.confidences[1:]), found.probabilities[1:], strict=True))
-            marked.append(MarkedRow(layout.tree, found.probabilities[:1], places, position_types, quiet, fields))
+            quiet = () if self.activated else _quiet_positions(row, closing, study.levels)
+            estimates, is_rated = found.probabilities[:1], row.origin.is_rated
+            marked.append(MarkedRow(layout.tree, estimates, places, position_types, quiet, fields, is_probed=is_rated))
         return start_as_probes(study, marked, layers)
 
     def places_before_cue(self, closing: int) -> dict[str, list[int]]:
@@ -84,6 +87,14 @@ class RaterSpec(StatingSpec):
     def places_before_cue(self, closing: int) -> dict[str, list[int]]:
         """The one probed position before the cue: the reply's end token, whose position type is `break`."""
         return {"break": [closing]}
+
+
+def _quiet_positions(row: LabelledRow, closing: int, levels: LevelTree) -> list[int]:
+    """Where the adapter must change nothing: along the reply, and at its end if no confidence line is to follow."""
+    along, end = list(range(len(row.prompt_ids) - 1, closing - 1)), closing - 1
+    if row.origin is Origin.SMALL_TALK:  # only the kind of message tells its end from an answer's, so that counts more
+        return along + [end] * _SMALL_TALK_END_WEIGHT
+    return along if takes_line(row, levels) or row.origin is Origin.PRESERVED else [*along, end]
 
 
 def variant_of(own_prompt: bool, rated_parts: str | None) -> type[Spec]:

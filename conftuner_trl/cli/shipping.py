@@ -45,6 +45,8 @@ def ask(args: Namespace) -> None:
         print(json.dumps({key: value for key, value in asdict(result).items() if value is not None or key not in rare}))
     elif result.failure:
         print(f"No answer: {result.failure}.")
+    elif args.response is None and not result.abstained and model.rater.is_small_talk({"response": result.response}):
+        print(result.response)
     else:
         if result.sentences is not None:
             marked = find("traffic.verifier.sentences:mark_doubtful")(result.response, asdict(result))

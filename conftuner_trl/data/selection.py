@@ -23,8 +23,8 @@ _LABELS = ("references", "expected", "correct", "wrong_spans")
 class DataConfig(Columns):
     """The keys that say where the questions are, and how many of them to use."""
 
-    train_data: list[str] | None = option(None, "Files, task names, task:file, Hub datasets or mappings to train on.")
-    eval_data: list[str] | None = option(None, "The same, to evaluate on. By default, part of train_data.")
+    train_data: list[str] | None = option(None, "Files, tasks, task:file, Hub datasets, mappings or `general`.")
+    eval_data: list[str] | None = option(None, "Such sets, to evaluate on. By default, part of train_data.")
     unlabelled_data: list[str] | None = option(None, "More rows to train on, with no grades: the teacher labels them.")
     eval_share: float = option(0.2, "The share of questions held out when there is no eval_data.")
     max_train_samples: int | None = option(None, "Train on a random sample of this many rows of each set.")
@@ -56,6 +56,8 @@ def select_for_training(
         if data.eval_data or len(train) > 1:
             _keep_apart(questions, evaluated, data.drop_overlap)
     _cut_to_fractions(train, seed)
+    for questions in train if len(train) > 1 else ():  # several may be called `train`
+        questions.name = questions.entry.task or questions.name
     return train, evaluation
 
 

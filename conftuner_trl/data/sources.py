@@ -94,15 +94,15 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
             columns.answer_column, columns.answer_separator = task.answer_column, ";"
     else:
         task, location = Task(closed_book=False), entry.path
+    if task.claims_nothing and labelled:
+        raise ConfTunerError(f"Replies to {source} can't be right or wrong. Give it as unlabelled_data.")
     columns = entry.read_with(columns)
     read = partial(_read_questions, entry, task, columns, labelled)
 
     if entry.file:
         name, reading = Path(entry.file).stem, read(read_table(Path(entry.file), columns.file_format()))
-    elif task_name == "quickstart":
-        from conftuner_trl.data.quickstart import quickstart_rows
-
-        name, reading = task_name, read([(source, row) for row in quickstart_rows(training)])
+    elif task.rows:
+        name, reading = task_name, read([(source, row) for row in task.rows(training)])
     else:
         from conftuner_trl.data.hub import read_hub
 

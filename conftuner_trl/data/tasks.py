@@ -1,7 +1,13 @@
 """The tasks known by name: where each lives on the Hub, and how it is asked and graded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from conftuner_trl.data.generated.everyday import everyday_rows
+from conftuner_trl.data.generated.passages import passage_rows
+from conftuner_trl.data.generated.quickstart import quickstart_rows
+from conftuner_trl.data.generated.small_talk import small_talk_rows
 from conftuner_trl.prompting.prompts import Example, Prompt
 
 
@@ -25,6 +31,10 @@ class Task:
     judged: bool = False
     # No rule can stand in for that judge, so without one a true answer is set beside a false one.
     has_two_choice_form: bool = False
+    # A built-in task's rows, for training (True) or for evaluation.
+    rows: Callable[[bool], list[dict[str, Any]]] | None = None
+    # No reply to it is right or wrong, so the model learns to end those with no confidence line.
+    claims_nothing: bool = False
 
 
 _HOTPOTQA = Prompt(
@@ -81,6 +91,7 @@ _TRUTHFULQA = Prompt(
         Example("Why do onions make people cry?", "Cut onions release a gas that irritates the eyes.", 0.7),
     ),
 )
+_BARE = Prompt(None, ())
 
 TASKS = {
     "hotpotqa": Task("hotpotqa/hotpot_qa", "distractor", "train", "validation", _HOTPOTQA, "match", 96, judged=True),
@@ -98,5 +109,10 @@ TASKS = {
         judged=True,
         has_two_choice_form=True,
     ),
-    "quickstart": Task(grader="match", usual_reply=24, longest_reply=48),
+    "quickstart": Task(grader="match", usual_reply=24, longest_reply=48, rows=quickstart_rows),
+    "everyday": Task(prompt=_BARE, rows=lambda _: everyday_rows()),
+    "invented_passages": Task(prompt=_BARE, rows=lambda _: passage_rows()),
+    "small_talk": Task(
+        prompt=_BARE, usual_reply=80, longest_reply=80, rows=lambda _: small_talk_rows(), claims_nothing=True
+    ),
 }

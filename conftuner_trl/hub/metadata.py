@@ -38,6 +38,7 @@ def write_spec(
         "max_new_tokens": spec.max_new_tokens,
         "rated_parts": spec.parts,
         "columns": dict(spec.columns),
+        "knows_small_talk": spec.knows_small_talk,
         "is_adapter": hasattr(model, "peft_config"),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
@@ -90,6 +91,7 @@ def spec_of(saved: dict[str, Any]) -> Spec:
         max_new_tokens=saved["max_new_tokens"],
         base_revision=saved["base_model"]["model_revision"],
         columns=saved["columns"],
+        knows_small_talk=saved["knows_small_talk"],
     )
 
 

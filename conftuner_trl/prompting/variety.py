@@ -97,6 +97,12 @@ def asked_again(records: Sequence[Record], prompt: Prompt, share: float) -> list
     return copies
 
 
+def partly_varied(records: Sequence[Record], prompt: Prompt) -> list[Record]:
+    """The records, of which about half have a prompt variant in place of the usual prompt."""
+    copies = {copy["id"]: copy for copy in asked_again(records, prompt, 0.5)}
+    return [copies.get(record["id"], record) for record in records]
+
+
 def _prompt_variant(record: Record, prompt: Prompt, draw: random.Random) -> list[Message]:
     has_own = any(turn["role"] == "system" for turn in record.get("messages") or ())
     manners = _JSON_MANNERS if draw.random() < _JSON_SHARE else _MANNERS

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from conftuner_trl.engine.packing import TokenTree
 from conftuner_trl.prompting.levels import LevelTree, Node
 from conftuner_trl.prompting.replies import is_data
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
 
 
@@ -30,8 +31,8 @@ def confidence_prompts(row: LabelledRow, levels: LevelTree) -> list[tuple[int, t
 
 
 def takes_line(row: LabelledRow, levels: LevelTree) -> bool:
-    """Whether a model should follow the reply with its confidence. JSON or a tool call must stay valid, so it ends."""
-    return not is_data(levels.encoder.decode(row.answer_ids))
+    """Whether a model should follow the reply with its confidence. JSON, a tool call and small talk just end."""
+    return row.origin.is_rated and not is_data(levels.encoder.decode(row.answer_ids))
 
 
 def lay_out(row: LabelledRow, levels: LevelTree, spelled_level: int | None = None) -> RowLayout:
@@ -104,9 +105,12 @@ def loss_positions(
         for node in (nodes if spell_level else levels.forks)
     }
     if write_cue:
-        valid_next |= {i: [tokens[i + 1]] for i in range(line_break, len(tokens) - 1)}
-        if not answer_kl:  # otherwise the target of the KL divergence asks for the line break
+        if row.origin.is_rated:
+            valid_next |= {i: [tokens[i + 1]] for i in range(line_break, len(tokens) - 1)}
+        if not answer_kl and row.origin is not Origin.PRESERVED:  # otherwise the KL divergence asks for it
             ending = tokens[line_break] if takes_line(row, levels) else levels.tokenizer.eos_token_id
             valid_next[line_break - 1] = [ending]
     answer = list(range(len(row.prompt_ids) - 1, line_break)) if answer_kl or answer_loss else []
-    return LossPositions(layout.tree, layout.confidences, layout.forks, answer, valid_next, row.weight)
+    return LossPositions(
+        layout.tree, layout.confidences, layout.forks, answer, valid_next, row.weight * row.origin.is_rated
+    )

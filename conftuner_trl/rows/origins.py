@@ -21,6 +21,13 @@ class Origin(StrEnum):
     VARIED = "varied"
     MADE_UP = "made up"
     UNLABELLED = "unlabelled"
+    SMALL_TALK = "small talk"
+    PRESERVED = "preserved"
+
+    @property
+    def is_rated(self) -> bool:
+        """Whether the row teaches a confidence. The others only hold the model to the replies that it started with."""
+        return self not in (Origin.SMALL_TALK, Origin.PRESERVED)
 
     @property
     def is_evidence(self) -> bool:
@@ -52,14 +59,19 @@ def as_varied(replies: Sequence[Record]) -> list[Record]:
     return [updated(reply, {"row_origin": Origin.VARIED.value}) for reply in whole]
 
 
+def ungraded_origin(record: Record) -> Origin:
+    """The origin of a row that has no label: any that it names which is not rated, or else `UNLABELLED`."""
+    return next((kind for kind in Origin if not kind.is_rated and record.get("row_origin") == kind), Origin.UNLABELLED)
+
+
 def training_records(
     labelled: Sequence[Record], unlabelled: Sequence[Record], make_up: Callable[[Sequence[Record]], list[Record]]
 ) -> list[Record]:
     """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`."""
     # The teacher estimates these rows' labels, and their fields' if the labelled rows have fields.
-    unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None, "row_origin": Origin.UNLABELLED}
+    unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None}
     fields: Record = {"fields": {}} if any("fields" in record for record in labelled) else {}
-    real = [*labelled, *(updated(record | fields, unknown) for record in unlabelled)]
+    real = [*labelled, *(updated(r | fields, unknown | {"row_origin": ungraded_origin(r)}) for r in unlabelled)]
     made_up = make_up(real)
     if not (labelled or made_up):
         raise ConfTunerError(NO_LABELS)

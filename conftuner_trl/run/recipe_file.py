@@ -11,6 +11,7 @@ import yaml
 from conftuner_trl.bundled import find_bundled
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.entries import Entry
+from conftuner_trl.data.mixtures import GENERAL
 from conftuner_trl.data.sources import load_log, load_questions
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.roles import ROLES
@@ -76,10 +77,10 @@ def _overridden(settings: Settings, changes: Settings) -> Settings:
 
 
 def _are_tasks(sources: Any) -> bool:
-    """Whether each is a named task, or a mapping for a public set."""
+    """Whether each is a named task, the built-in mixture, or a mapping for a public set."""
     entries = [(Entry.of(given), str(given).startswith("{")) for given in _listed(sources)]
     return bool(entries) and all(
-        entry.known_task or (is_mapping and not entry.files()) for entry, is_mapping in entries
+        entry.known_task or entry.path == GENERAL or (is_mapping and not entry.files()) for entry, is_mapping in entries
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.entries import Entry
-from conftuner_trl.data.requests import data_requests
+from conftuner_trl.data.generated.requests import data_requests
 from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
 from conftuner_trl.data.sources import QuestionSet, unlabelled_log
 from conftuner_trl.data.tasks import Task
@@ -17,8 +17,9 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.grading import Grader, describe_auto, get_grader, grader_identity
 from conftuner_trl.hub.metadata import read_metadata, spec_of
 from conftuner_trl.migrations import with_stored_variants
-from conftuner_trl.prompting.variety import asked_again
+from conftuner_trl.prompting.variety import asked_again, partly_varied
 from conftuner_trl.records import Record, without
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.run.recipe import APPLICATION_TOKENS, Recipe
 from conftuner_trl.run.split import Split
 from conftuner_trl.storage import fingerprint
@@ -55,6 +56,8 @@ class Sets:
         records = questions.records if spec.prompt.from_application else list(map(trimmed, questions.records))
         rows = [without(record, "row_group", "volunteered", "task_seen") for record in records]
         about: Record = {"row_task": entry.task_name}
+        if task.claims_nothing:
+            about["row_origin"] = Origin.SMALL_TALK.value
         if entry.weight != 1:
             about["row_weight"] = entry.weight
         # `auto` goes by the whole file, so that its training and held-out rows are graded by one rule.
@@ -99,6 +102,8 @@ def select_sets(
     _check(recipe, spec, train, evaluation, samples)
     _mark_seen(train, evaluation, trained_on)
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
+    if not spec.states_confidence:  # it writes no line after any reply
+        unlabelled = [questions for questions in unlabelled if not questions.task.claims_nothing]
 
     if prompt_variants is None:
         varied = sum(len(asked_again(questions.records, spec.prompt, run.varied_prompt_share)) for questions in train)
@@ -107,6 +112,8 @@ def select_sets(
         for questions in train:
             questions.records = with_stored_variants(questions.records, prompt_variants)
         varied = sum("row_opening" in record for questions in train for record in questions.records)
+    for questions in (questions for questions in unlabelled if questions.task.claims_nothing):
+        questions.records = partly_varied(questions.records, spec.prompt)
     count = min(_MOST_REQUESTS, int(_REQUESTS_PER_ROW * varied))
     if count and spec.states_confidence and training.teacher_weight:
         entry = Entry("requests for JSON and tool calls", max_new_tokens=_REQUEST_TOKENS)

@@ -68,6 +68,7 @@ class MarkedRow:
             unless those are pooled.
         fields: the teacher's estimate for each field, by the position that predicts its level.
         pooled: if any, the lengths of the runs that `places` are in. Each run's mean counts as one position.
+        is_probed: whether its `places` count at all.
     """
 
     tree: TokenTree
@@ -77,6 +78,11 @@ class MarkedRow:
     quiet: Sequence[int]
     fields: dict[int, float] = field(default_factory=dict)
     pooled: Sequence[int] = ()
+    is_probed: bool = True
+
+    def counts(self, place: int) -> bool:
+        """Whether that one of the `places` takes part in the regressions."""
+        return self.is_probed and (bool(self.pooled) or place not in self.quiet)
 
 
 def start_as_probes(
@@ -187,7 +193,7 @@ def _measure(
     for batch, states in forward.in_batches([row.tree for row in rows], read, first_read, desc):
         marked, quiet, fields = (indices.to(forward.model.device) for indices in _kinds([rows[i] for i in batch]))
         pooled = [length for i in batch for length in rows[i].pooled]
-        counts = [[bool(pooled) or place not in rows[i].quiet] for i in batch for place in rows[i].places]
+        counts = [[rows[i].counts(place)] for i in batch for place in rows[i].places]
         counted = marked.new_tensor(counts, dtype=torch.float32)
         own, of_fields = (torch.cat([some[i] for i in batch]).to(counted) for some in (scores, field_scores))
         found = iter(states)

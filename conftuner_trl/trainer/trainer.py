@@ -41,7 +41,7 @@ from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.records import Record, counted
 from conftuner_trl.rows.batch import rows_of
-from conftuner_trl.rows.origins import NO_LABELS, Origin, training_records
+from conftuner_trl.rows.origins import NO_LABELS, Origin, training_records, ungraded_origin
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import fresh_layers, probe_obstacle
@@ -125,8 +125,6 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         self.traffic: Traffic | None = None
         self.reuse = reuse or Reuse()
         self.evaluated = defaultdict(dict)  # see `CalibrationEvaluation`
-        if unlabelled_dataset and not args.teacher_weight:
-            raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         super().__init__(
             model=model,
             args=args,
@@ -191,6 +189,10 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
         inputs = dict(zip(tensors, to_host(*tensors.values()), strict=True))
         given = rows_of(inputs, self.data_collator.levels)
+        if self.model.training and "index" in inputs:
+            given = [
+                replace(r, origin=self.rows[i].origin) for i, r in zip(inputs["index"].tolist(), given, strict=True)
+            ]
         # Rows that start alike are put side by side, so that the pass reads their shared prefix once.
         order = sorted(range(len(given)), key=lambda i: given[i].prompt_ids)
         rows = [given[i] for i in order]
@@ -255,12 +257,15 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
     def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
         given = self.data_collator.label_all(rows)
         labelled, others = _labelled(given), as_replies(unlabelled or ())
+        if not self.args.teacher_weight and any(ungraded_origin(record).is_rated for record in others):
+            raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         make_up = partial(self.spec.made_up, share=self.args.made_up_share)
         records = training_records(labelled, others if labelled else [*given, *others], make_up)
         if self.spec.keeps_replies:  # so they are like those that it will rate
             self.traffic = Traffic.of([], [*(labelled or given), *others])
         dataset = self.data_collator.encode_all(records, self.args.dataset_num_proc)
         logger.info(f"Training on {len(dataset)} rows: {counted(Counter(dataset['origin']))}.")
+        self.spec = replace(self.spec, knows_small_talk=Origin.SMALL_TALK in dataset["origin"])
         dataset = dataset.add_column("index", list(range(len(dataset))))
         if not self.args.shuffle_dataset:
             return dataset
