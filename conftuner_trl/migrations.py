@@ -49,7 +49,7 @@ def upgraded_metadata(saved: Stored) -> Stored:
     """conftuner.json, with what earlier versions leave out."""
     parts = "fields" if saved.get("rates_fields") else None
     usual: Stored = {"is_adapter": True, "black_box": False, "max_new_tokens": 512, "rated_parts": parts, "columns": {}}
-    return usual | {"knows_small_talk": False} | saved
+    return usual | {"knows_small_talk": False, "has_starting_adapter": False} | saved
 
 
 def upgraded_calibration(saved: Stored) -> Stored:

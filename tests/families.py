@@ -12,6 +12,8 @@ TEXT = {
     "phi3": {},
     "granite": {},
     "olmo2": {},
+    "olmo3": {"sliding_window": 16},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
     "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
@@ -24,6 +26,23 @@ WITH_VISION = {
             "linear_num_value_heads": 4,
         },
         {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    ),
+    "mistral3": (
+        {"model_type": "ministral3"},
+        {"model_type": "pixtral", "num_hidden_layers": 4, "num_attention_heads": 2, "head_dim": 32},
+    ),
+    "gemma4": (
+        {
+            "sliding_window": 16,
+            "layer_types": ["sliding_attention", "full_attention"] * 3,
+            "num_hidden_layers": 6,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 32,
+            "pad_token_id": 0,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": 512,
+        },
+        {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32},
     ),
     "gemma3": (
         {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2},

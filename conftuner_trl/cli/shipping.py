@@ -109,7 +109,7 @@ def calibrate(args: Namespace) -> None:
 def export_arguments(parser: ArgumentParser) -> None:
     add(parser, "model", "--base_model")
     parser.add_argument("--output", required=True, help="the folder to write")
-    parser.add_argument("--engine", choices=["llama.cpp", "vllm"], help="write what this engine loads, and don't merge")
+    parser.add_argument("--engine", choices=["llama.cpp", "ollama", "vllm"], help="write what this engine loads")
     parser.add_argument("--llama_cpp", metavar="FOLDER", help="a clone of llama.cpp, for its converters")
     parser.add_argument("--data", help="a file of questions to measure on; by default, the run's evaluation")
     parser.add_argument("--max_samples", type=int, default=200, help="how many questions to measure on")
@@ -117,6 +117,14 @@ def export_arguments(parser: ArgumentParser) -> None:
 
 
 def export(args: Namespace) -> None:
+    if args.engine and (args.data or args.dtype):
+        raise ConfTunerError("--data and --dtype are for a plain merge, and don't go with --engine.")
+    if args.engine == "ollama":
+        from conftuner_trl.hub.ollama import export_ollama
+
+        llama_cpp = Path(args.llama_cpp) if args.llama_cpp else None
+        commands = export_ollama(args.model, Path(args.output), llama_cpp, args.base_model)
+        return print(f"The files are in {args.output}. Serve them with:\n\n  {commands}")
     if args.engine or args.llama_cpp:
         return find("traffic.commands:export_for_engine", "--engine")(args)
 

@@ -40,6 +40,7 @@ class Entry:
         grader: its grader, in place of the run's.
         max_new_tokens: its longest reply, in place of the run's.
         answers_per_question: how many answers to each of its questions are trained on, in place of the run's.
+        preserve: whether its rows are ungraded conversations, on which the model is held to the starting one.
         flags: its column flags, in place of the run's.
     """
 
@@ -57,6 +58,7 @@ class Entry:
     grader: str | None = None
     max_new_tokens: int | None = None
     answers_per_question: int | None = None
+    preserve: bool = False
     flags: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -81,6 +83,8 @@ class Entry:
     def __post_init__(self) -> None:
         if not isinstance(cut := self.flags.get("correct_from", 0), int | float):
             raise ConfTunerError(f"correct_from of {self.path} is {cut!r}. Give a number, such as 4.")
+        if not isinstance(self.preserve, bool):
+            raise ConfTunerError(f"preserve of {self.path} is {self.preserve!r}. It must be true or false.")
         for key in ("weight", "fraction", *_COUNTS):
             value, is_count = getattr(self, key), key in _COUNTS
             if value is not None and not (type(value) in (int, int if is_count else float) and 0 < value < 1e12):

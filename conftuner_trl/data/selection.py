@@ -15,7 +15,7 @@ from conftuner_trl.options import option
 from conftuner_trl.records import Record, has_label, without
 
 logger = logging.getLogger(__name__)
-_MOST_WITHOUT_LABELS, _FEWEST_LABELS = 4_000, 30
+_MOST_WITHOUT_LABELS, _FEWEST_LABELS, _MOST_HELD_OUT = 4_000, 30, 100
 _LABELS = ("references", "expected", "correct", "wrong_spans")
 
 
@@ -115,6 +115,13 @@ def select_unlabelled(data: DataConfig, evaluated: list[Record]) -> list[Questio
         chosen = sample(questions.records, questions.entry.max_samples, 0)
         questions.records = [without(record, *_LABELS) for record in chosen]
     return sets
+
+
+def hold_out(questions: QuestionSet, share: float, seed: int) -> QuestionSet:
+    """Take that share of the conversations out of the set, and return some as a set with no replies."""
+    questions.records, held = split_by_question(with_groups(questions.records), share, seed, questions.source)
+    chosen = [without(record, "response", "tool_calls") for record in sample(held, _MOST_HELD_OUT, seed)]
+    return replace(questions, records=chosen)
 
 
 def select_for_evaluation(data: DataConfig, seed: int, trained_on: list[Record]) -> list[QuestionSet]:

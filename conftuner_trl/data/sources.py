@@ -96,6 +96,8 @@ def load_questions(given: Any, training: bool, columns: Columns | None = None, l
         task, location = Task(closed_book=False), entry.path
     if task.claims_nothing and labelled:
         raise ConfTunerError(f"Replies to {source} can't be right or wrong. Give it as unlabelled_data.")
+    if entry.preserve and labelled:
+        raise ConfTunerError(f"{source} has `preserve`, so it is not graded and can't be evaluated on.")
     columns = entry.read_with(columns)
     read = partial(_read_questions, entry, task, columns, labelled)
 

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +52,16 @@ _PARTS = {
 
 
 def write_report(
-    path: str | Path, sets: dict[str, dict[str, list[Record]]], by: Sequence[str] = (), about: str = "", bare: str = ""
+    path: str | Path,
+    sets: dict[str, dict[str, list[Record]]],
+    by: Sequence[str] = (),
+    about: str = "",
+    findings: Iterable[str] = (),
 ) -> None:
     """Write the HTML report on `sets`, records by evaluation set and scorer. `about` names the model and labels.
 
     The scorer judged is a verifier's `calibrated`, or else `tuned`, or else the first. The results are broken down by
-    the columns `by`, or else by every column that has few distinct values. `bare` says how it did with no prompt.
+    the columns `by`, or else by every column that has few distinct values. Any `findings` are shown first.
     """
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"figure": figure, "accepted": accepted}
@@ -69,7 +73,7 @@ def write_report(
     has_sentences = any(isinstance(record.get("sentences"), list) for record in records)
     marking = find("traffic.verifier.sentences", "A verifier's report") if has_sentences else None
     page = templates.get_template("report.html")
-    write_text(path, page.render(sections=sections, about=about, bare=bare, marking=marking))
+    write_text(path, page.render(sections=sections, about=about, findings=findings, marking=marking))
 
 
 def verdicts(sets: dict[str, dict[str, list[Record]]]) -> dict[str, str]:

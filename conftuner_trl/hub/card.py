@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from conftuner_trl.evaluation.bare import bare_finding
 from conftuner_trl.evaluation.figures import save_reliability
 from conftuner_trl.evaluation.formatting import metrics_table, set_title, summary_table
 from conftuner_trl.evaluation.overview import overall_verdict, task_means
+from conftuner_trl.evaluation.preserved import preserved_finding
 from conftuner_trl.evaluation.report import verdicts
 from conftuner_trl.evaluation.scores import columns, complete
 from conftuner_trl.hub.calibration_file import read_calibration
@@ -24,6 +26,9 @@ from conftuner_trl.prompting.scales import CUE
 from conftuner_trl.storage import read_json, read_own_records, write_text
 
 DIAGRAM = "reliability.png"
+# What is said of a run besides its metrics, by the name of the records that it is said from.
+FINDINGS: dict[str, Callable[[Any], str]] = {"bare": bare_finding, "preserved": preserved_finding}
+_VISION_CLASS = "AutoModelForImageTextToText"
 _METRICS = {"accuracy": "Accuracy", "ece": "Expected calibration error", "auroc": "AUROC", "brier": "Brier score"}
 # They may hold a token, or say where things lie on the user's machine or network.
 _PRIVATE = re.compile(
@@ -32,7 +37,7 @@ _PRIVATE = re.compile(
 
 
 def results_of(run: Path) -> dict[str, Any]:
-    """The `metrics` by set and method, and any `verdicts`, `tasks` and `bare` finding, of a run or a model."""
+    """The `metrics` by set and method, and any `verdicts`, `tasks` and `FINDINGS`, of a run or a model."""
     folder = RunFolder(str(run))
     if not ((manifest := folder.read()) and (run / "metrics.json").exists()):
         return read_metadata(str(run)).get("results", {})
@@ -44,8 +49,13 @@ def results_of(run: Path) -> dict[str, Any]:
         if all(path.exists() for path in files.values())
     }
     found = {"metrics": metrics, "verdicts": verdicts(records), "tasks": manifest.get("tasks", {})}
-    bare = folder.records_path("bare")
-    return found | ({"bare": bare_finding(read_own_records(bare))} if bare.exists() else {})
+    return found | findings_in(folder)
+
+
+def findings_in(folder: RunFolder) -> dict[str, str]:
+    """Each of the `FINDINGS` that the run has records for."""
+    paths = {name: folder.records_path(name) for name in FINDINGS}
+    return {name: FINDINGS[name](read_own_records(path)) for name, path in paths.items() if path.exists()}
 
 
 def write_card(target: Path, run: Path, name: str) -> None:
@@ -56,7 +66,7 @@ def write_card(target: Path, run: Path, name: str) -> None:
     results = found.get("metrics", {})
     base = saved["base_model"]
     on_hub = not Path(base["model_name_or_path"]).is_absolute() and not base.get("is_local")
-    licence = _licence(base)
+    licence, is_vision_only = _licence(base), base.get("auto_class") == _VISION_CLASS
     recipe = {
         key: _public(key, value) for key, value in manifest.get("recipe", {}).items() if not _PRIVATE.fullmatch(key)
     }
@@ -90,7 +100,8 @@ def write_card(target: Path, run: Path, name: str) -> None:
         black_box=saved["black_box"],
         tables={set_title(set_name, methods): metrics_table(methods) for set_name, methods in results.items()},
         verdicts=[found.get("verdicts", {}).get(set_name) for set_name in results],
-        bare=found.get("bare"),
+        findings=[found[name] for name in FINDINGS if name in found],
+        auto_class=_VISION_CLASS if is_vision_only else "AutoModelForCausalLM",
         means=summary_table(means) if (means := task_means(results)) else None,
         overall_verdict=overall_verdict(results),
         unchecked=None if getattr(read_calibration(str(target)), "is_checked", True) else spec_of(saved).without_labels,

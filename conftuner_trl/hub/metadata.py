@@ -10,8 +10,9 @@ from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.adapters.variants import variant_of
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.migrations import upgraded_metadata
-from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.loading import ModelSource, auto_class
 from conftuner_trl.models.precision import device
+from conftuner_trl.models.starting_adapter import starting_layers
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.storage import read_json, write_json
@@ -40,9 +41,11 @@ def write_spec(
         "columns": dict(spec.columns),
         "knows_small_talk": spec.knows_small_talk,
         "is_adapter": hasattr(model, "peft_config"),
+        "has_starting_adapter": bool(starting_layers(model)),
         "base_model": {
             "model_name_or_path": str(base.resolve()) if base.is_dir() else model.config.name_or_path,
             "model_revision": None if base.is_dir() else _commit(model.config.name_or_path, spec.base_revision),
+            "auto_class": auto_class(model.config).__name__,
             "trained_in": str(model.dtype).removeprefix("torch."),
             "load_in_4bit": getattr(quantization, "load_in_4bit", False),
             "load_in_8bit": getattr(quantization, "load_in_8bit", False),

@@ -12,14 +12,15 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.errors import ConfTunerError, is_out_of_memory
 from conftuner_trl.hub.checks import unrated_checks
-from conftuner_trl.hub.metadata import source_of
+from conftuner_trl.hub.metadata import read_metadata, source_of, spec_of
+from conftuner_trl.hub.model_files import check_was_trained
 from conftuner_trl.models.loading import ModelSource
 from conftuner_trl.models.precision import device
+from conftuner_trl.models.starting_adapter import starting_layers
 from conftuner_trl.prompting.encoding import ChatEncoder
 
 _ROWS, _POSITIONS = 4, 16
@@ -39,7 +40,8 @@ class Outputs:
         encoder: its tokenizer and chat template.
         rows: each conversation's tokens, up to where the confidence is stated.
         probabilities: for each row, the [positions, vocabulary] distribution of the next token at its last positions.
-        adapter_size: the norm of all that its LoRA layers put out on those rows, if it has any.
+        adapter_size: the norm of all that its LoRA layers put out on those rows, if it has any and no
+            starting adapter, which would be saved among them.
         precisions: the names of the dtypes that went into them.
     """
 
@@ -63,9 +65,19 @@ def source_on_card(name: str, saved: dict[str, Any], base_model: str | None = No
     return replace(source_of(name, saved, base_model), dtype=dtype)
 
 
-def check_reloaded(
-    trained: Outputs, source: ModelSource, what: str, advice: str, architecture: Any = AutoModelForCausalLM
-) -> None:
+def open_trained(name: str, base_model: str | None) -> tuple[ModelSource, Spec]:
+    """How to load and to ask a model whose training has finished."""
+    saved = read_metadata(name)
+    check_was_trained(name)
+    return source_on_card(name, saved, base_model), spec_of(saved)
+
+
+def outputs_of_saved(source: ModelSource, spec: Spec) -> Outputs:
+    """Load a model, and run it."""
+    return outputs_of(source.load(), spec, ChatEncoder.for_prompt(source.tokenizer(), spec.prompt))
+
+
+def check_reloaded(trained: Outputs, source: ModelSource, what: str, advice: str, architecture: Any = None) -> None:
     """Load `source`, and raise a `ConfTunerError` unless it gives the `trained` outputs, within rounding.
 
     Args:
@@ -73,7 +85,7 @@ def check_reloaded(
         source: the saved model.
         what: the error's name for it.
         advice: the error's last sentence, if the weights give other outputs.
-        architecture: the class that loads the weights.
+        architecture: the class that loads the weights, if not the usual one.
     """
     clear_device_cache(garbage_collection=True)
     try:
@@ -135,7 +147,7 @@ def _run(model: Any, rows: list[list[int]]) -> tuple[list[Tensor], float | None]
             tokens = torch.tensor([row], device=device())
             logits = model(input_ids=tokens, use_cache=False, logits_to_keep=_POSITIONS).logits
             probabilities.append(logits[0, -_POSITIONS:].float().softmax(-1).cpu())
-    return probabilities, math.hypot(*map(float, sizes)) if last_factors else None
+    return probabilities, math.hypot(*map(float, sizes)) if last_factors and not starting_layers(model) else None
 
 
 def _precisions(model: Any) -> set[str]:

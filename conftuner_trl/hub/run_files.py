@@ -18,7 +18,7 @@ _MODEL_FILES = (
 )
 _RESULTS = (
     r"(metrics|reference)\.json|report\.html|reliability\.png|"
-    r"_records/(train|samples|varied|bare|unlabelled|skipped|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
+    r"_records/(train|samples|varied|bare|preserved|unlabelled|skipped|(lacie|sayself|sayself_rl)(_tokens)?)\.jsonl"
 )
 _CHECKPOINTS = r"(checkpoint-\d+|_sft)/.+"
 _IN_CHECKPOINTS = rf"{_MODEL_FILES}|.*\.(pt|pth|bin|distcp)|trainer_state\.json|latest|zero_to_fp32\.py|[._].*"

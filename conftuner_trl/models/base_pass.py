@@ -11,6 +11,7 @@ from conftuner_trl.engine.transfers import HOST, to_host
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.rows.layout import RowLayout, takes_line
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
 
 TOP_TOKENS = 16
@@ -156,7 +157,9 @@ def _at_ends(
         moved = logprobs.masked_fill(mask, -torch.inf).scatter_(1, closing, any_ending[:, None])
         logprobs = torch.where(mask.new_tensor([[takes_line(row, levels)] for row in rows]), moved, logprobs)
     likeliest = logprobs.topk(TOP_TOKENS)
-    return ending, likeliest.indices, likeliest.values
+    # After a preserved reply the model may stop or state a confidence, whichever the other rows teach.
+    is_free = logprobs.new_tensor([[row.origin is Origin.PRESERVED] for row in rows], dtype=torch.bool)
+    return ending, likeliest.indices, likeliest.values.masked_fill(is_free, torch.nan)
 
 
 def _probed(row: LabelledRow, layout: RowLayout, hidden: Tensor) -> Tensor:

@@ -10,17 +10,29 @@ import psutil
 import torch
 from huggingface_hub.errors import GatedRepoError
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.utils import cached_file
 from trl import ModelConfig, get_quantization_config
 
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.models.precision import default_dtype, device, has_fast_bfloat16
+from conftuner_trl.models.starting_adapter import adapter_settings, load_starting_adapter
 from conftuner_trl.storage import default_cache_dir, digest, fingerprint, read_json, write_text
 
 _HASHED_BYTES = 2**28
 _WEIGHTS = (".safetensors", ".bin")
+# A checkpoint in one of these forms, such as gpt-oss, has no backward pass until it is dequantised.
+_EXPANDED: dict[str, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,19 @@ class ModelSource:
     trust_remote_code: bool = False
     model_init_kwargs: dict[str, Any] | None = None
     adapter: str | None = None
+    # A user's own adapter with its revision. An `adapter` that was trained on it includes it, and takes its place.
+    starting_adapter: tuple[str, str | None] | None = None
+
+    def behind_any_adapter(self) -> "ModelSource":
+        """If `model_name_or_path` names an adapter, its base model with that as the `starting_adapter`."""
+        name, revision = self.model_name_or_path, self.model_revision
+        if not (settings := adapter_settings(name, revision)):
+            return self
+        if not (base := settings.get("base_model_name_or_path")):
+            raise ConfTunerError(f"{name} is an adapter, and its adapter_config.json has no base_model_name_or_path.")
+        return replace(
+            self, model_name_or_path=base, model_revision=settings.get("revision"), starting_adapter=(name, revision)
+        )
 
     @property
     def is_quantized(self) -> bool:
@@ -58,10 +83,10 @@ class ModelSource:
                 raise ConfTunerError(
                     f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
                 ) from error
-            if Path(name, "adapter_config.json").exists():
+            if self.starting_adapter:
                 raise ConfTunerError(
-                    f"{name} is an adapter, and model_name_or_path takes a whole model. Merge it into its base with "
-                    "merge_and_unload(), save that with its tokenizer, and name that folder."
+                    f"Could not load {name}, the base model of {self.starting_adapter[0]}. Correct "
+                    "base_model_name_or_path in its adapter_config.json, or check your connection."
                 ) from error
             raise ConfTunerError(
                 f"Could not load the model {name}. Check model_name_or_path and your connection; a private or gated "
@@ -74,7 +99,17 @@ class ModelSource:
         if self.adapter:
             return AutoTokenizer.from_pretrained(self.adapter, mistral_format=False)
         self.config()
+        if self.starting_adapter and self._starting_file("tokenizer_config.json"):
+            name, revision = self.starting_adapter
+            return AutoTokenizer.from_pretrained(name, mistral_format=False, revision=revision)
         return AutoTokenizer.from_pretrained(self.model_name_or_path, mistral_format=False, **self._hub_arguments())
+
+    def _starting_file(self, name: str) -> Path | None:
+        with suppress(OSError):
+            if self.starting_adapter:
+                path = cached_file(self.starting_adapter[0], name, revision=self.starting_adapter[1])
+                return Path(path) if path else None
+        return None
 
     def resolved_dtype(self) -> str:
         """The name of the dtype to load in. By default, the one that the device is fast in."""
@@ -86,7 +121,8 @@ class ModelSource:
         """The architecture, without weights."""
         unset_hf_deepspeed_config()
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config(), trust_remote_code=self.trust_remote_code)
+            config = self.config()
+            return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
 
     def check_memory(self) -> None:
         """Refuse a model whose weights alone would not fit."""
@@ -104,7 +140,7 @@ class ModelSource:
                 f"{'GPU' if on_gpu else 'CPU'} has {free / 1e9:.1f} GB free. {fix}."
             )
 
-    def load(self, architecture: Any = AutoModelForCausalLM) -> Any:
+    def load(self, architecture: Any = None) -> Any:
         """Load a whole copy of the model on this process's device. Any sharding happens when training starts."""
         unset_hf_deepspeed_config()
         dtype = self.resolved_dtype()
@@ -116,11 +152,21 @@ class ModelSource:
         }
         if quantization := get_quantization_config(ModelConfig(**options | {"dtype": dtype})):
             arguments["quantization_config"] = quantization
+        config = self.config()
+        if expanding := _EXPANDED.get((getattr(config, "quantization_config", None) or {}).get("quant_method", "")):
+            if self.is_quantized:
+                raise ConfTunerError(
+                    f"{self.model_name_or_path} is quantised already, in a form that can't be trained on, so it is "
+                    "expanded to 16 bits. Set load_in_4bit: false, or name a 16-bit checkpoint."
+                )
+            arguments["quantization_config"] = expanding(dequantize=True)
         arguments |= self._hub_arguments() | (self.model_init_kwargs or {})
-        model = architecture.from_pretrained(self.model_name_or_path, **arguments)
+        model = (architecture or auto_class(config)).from_pretrained(self.model_name_or_path, **arguments)
         keep_trainable(model)
         if self.adapter:
             model = PeftModel.from_pretrained(model, self.adapter, torch_device=str(device()))
+        elif self.starting_adapter:
+            model = load_starting_adapter(model, *self.starting_adapter)
         return model.eval()
 
     def fingerprint(self) -> str:
@@ -129,13 +175,17 @@ class ModelSource:
         assert config is not None
         folder = Path(config).parent  # for a Hub model, it is named after the commit
         weights = _stamp(folder, "*") if os.path.isdir(self.model_name_or_path) else folder.name
-        adapter = None
-        if self.adapter:
-            adapter = _stamp(Path(cached_file(self.adapter, "adapter_config.json") or "").parent, "adapter_model*")
         settings = replace(
             self, model_revision=None, dtype=self.resolved_dtype(), adapter=None, bnb_4bit_quant_storage=None
         )
-        return fingerprint([asdict(settings), weights, adapter])
+        adapter = None
+        if self.adapter:
+            adapter = _stamp(Path(cached_file(self.adapter, "adapter_config.json") or "").parent, "adapter_model*")
+        elif self.starting_adapter:
+            files = map(self._starting_file, ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"))
+            adapter = [_digest_once(path) for path in files if path]
+        described = {key: value for key, value in asdict(settings).items() if key != "starting_adapter"}
+        return fingerprint([described, weights, adapter])
 
     def digests(self) -> dict[str, str]:
         """Content hashes of the `adapter`, and of the `base model` if it is a folder. A Hub commit never changes."""
@@ -165,6 +215,13 @@ class ModelSource:
         if not note.exists():
             write_text(note, content)
         return key if note.read_text(encoding="utf-8") == content else fingerprint([key, content])
+
+
+def auto_class(config: Any) -> Any:
+    """The class that loads a checkpoint for chat. Some with a vision tower, such as Ministral 3, have no causal one."""
+    kind = type(config)
+    is_vision_only = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_vision_only else AutoModelForCausalLM
 
 
 def _digest_once(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.mixtures import with_mixture
 from conftuner_trl.data.selection import DataConfig
 from conftuner_trl.errors import ConfTunerError
@@ -40,6 +41,8 @@ class RunConfig(DataConfig, Roles):
             if not 0 < getattr(self, name) <= 1:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be above 0 and at most 1.")
         train, unlabelled = with_mixture(self.train_data or [], self.unlabelled_data or [], self.max_train_samples)
+        unlabelled = unlabelled + [given for given in train if Entry.of(given).preserve]
+        train = [given for given in train if not Entry.of(given).preserve]
         self.train_data, self.unlabelled_data = train or None, unlabelled or None
         if not 0 <= self.varied_prompt_share <= 1:
             raise ConfTunerError(f"varied_prompt_share is {self.varied_prompt_share}. It must be from 0 to 1.")

@@ -22,6 +22,7 @@ from conftuner_trl.models.chat import Log, Writer
 from conftuner_trl.models.loading import context_length
 from conftuner_trl.models.local import LocalModel
 from conftuner_trl.models.precision import device
+from conftuner_trl.models.starting_adapter import check_can_be_joined
 from conftuner_trl.prompting.encoding import ChatEncoder, with_fixed_date
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.records import labelled
@@ -49,6 +50,7 @@ class Experiment:
         train_sets: the training sets. A job that evaluates an adapter has none.
         eval_sets: the evaluation sets.
         unlabelled_sets: more training sets, which have no grades.
+        held_out_sets: the part of each set to preserve that is not trained on.
         earlier_replies: the training records of an adapter that is only evaluated, if its folder has them.
         trained_on: those of them that are graded.
         readings: how each file was read.
@@ -76,7 +78,7 @@ class Experiment:
         self.earlier_replies = RunFolder(run.adapter).training_records() if run.adapter else []
         self.trained_on = labelled(self.earlier_replies)
         chosen = select_sets(recipe, self.trained_on, samples, grader, prompt_variants)
-        sets = chosen.train, chosen.evaluation, chosen.unlabelled
+        sets = chosen.train, chosen.evaluation, chosen.unlabelled, chosen.held_out
 
         self.spec = recipe.spec(chosen.usual, (chosen.train or chosen.evaluation)[0].records)
         self.source, tokenizer = recipe.source(), recipe.tokenizer()
@@ -86,6 +88,9 @@ class Experiment:
             tokenizer.chat_template = with_fixed_date(tokenizer.chat_template)  # it is saved with the adapter
         skeleton = self.source.skeleton()
         self.peft_config: LoraConfig | None = recipe.peft_config(skeleton) if trains else None
+        if trains and self.source.starting_adapter:
+            is_plain = not self.spec.activated and run.method == "conftuner"
+            check_can_be_joined(self.peft_config if is_plain else None)
         self.source.check_memory()
         self.reuse = Reuse() if samples else self._reuse(skeleton)
         self.encoder = ChatEncoder.for_prompt(tokenizer, self.spec.prompt)
@@ -98,12 +103,12 @@ class Experiment:
                 questions.keep_only(Log().check)
         self.readings = list({id(found.reading): found.reading for found in chain(*sets) if found.reading}.values())
         judge = cache(lambda: get_grader("judge", run))
-        self.train_sets, self.eval_sets, self.unlabelled_sets = (
+        self.train_sets, self.eval_sets, self.unlabelled_sets, self.held_out_sets = (
             [chosen.split(q, judge) for q in some] for some in sets
         )
         for split in self.unlabelled_sets:  # their replies have the parts that labelled ones do
             split.spec = replace(split.spec, parts=next(filter(None, (s.spec.parts for s in self.train_sets)), None))
-        splits = self.train_sets + self.eval_sets + self.unlabelled_sets
+        splits = self.train_sets + self.eval_sets + self.unlabelled_sets + self.held_out_sets
         for split in splits:
             split.spec = replace(split.spec, max_new_tokens=self._longest_reply(split, limit))
         if not (chosen.train or chosen.evaluation)[0].entry.max_new_tokens:  # a set's own limit is not the model's

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -72,13 +73,17 @@ class Recipe:
             **options,
             trust_remote_code=self.training.trust_remote_code,
             model_init_kwargs=dict(self.training.model_init_kwargs or {}),
-        )
+        ).behind_any_adapter()
         mixed = self.training.compute_dtype
         if mixed and not source.dtype and device().type == "cuda":
             source = replace(source, dtype=mixed)
         if source.load_in_4bit and self.training.shards_weights:
             source = replace(source, bnb_4bit_quant_storage=sharded_storage(mixed, source.bnb_4bit_quant_storage))
         return source
+
+    @cached_property
+    def _base_revision(self) -> str | None:
+        return self.source().model_revision
 
     def spec(self, task: Task, records: Sequence[Record] = (), max_new_tokens: int | None = None) -> Spec:
         """How those records of a task are asked and rated. Nothing after this reads the keys that decide it."""
@@ -89,7 +94,7 @@ class Recipe:
             writes=spec.writes and not self.run.black_box,
             parts=spec.parts or ("fields" if has_fields else None),
             max_new_tokens=max_new_tokens or self.run.max_new_tokens or task.longest_reply,
-            base_revision=self.model.model_revision,
+            base_revision=self._base_revision,
             columns=self.run.remembered(),
         )
 

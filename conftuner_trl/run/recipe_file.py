@@ -104,7 +104,8 @@ def check_files(settings: Settings) -> None:
             if key == "train_data" and settings.get("rated_parts") and Entry.of(given).file:
                 load_log(given, Columns(**named))
             elif Entry.of(given).file:
-                load_questions(given, key != "eval_data", Columns(**named), labelled=key != "unlabelled_data")
+                is_ungraded = key == "unlabelled_data" or (key == "train_data" and Entry.of(given).preserve)
+                load_questions(given, key != "eval_data", Columns(**named), labelled=not is_ungraded)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

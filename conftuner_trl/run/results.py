@@ -1,10 +1,11 @@
 """The end of a run: its records, metrics, report and card, and what it prints."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from conftuner_trl.distributed import print_main, run_on_main
-from conftuner_trl.evaluation.bare import bare_finding
 from conftuner_trl.evaluation.diagnosis import result_warnings
 from conftuner_trl.evaluation.drift import Traffic
 from conftuner_trl.evaluation.formatting import metrics_table, set_title, summary_table
@@ -12,7 +13,7 @@ from conftuner_trl.evaluation.overview import Results, overall_verdict, task_mea
 from conftuner_trl.evaluation.report import write_report
 from conftuner_trl.evaluation.scores import score
 from conftuner_trl.evaluation.verdict import next_step
-from conftuner_trl.hub.card import results_of, write_card
+from conftuner_trl.hub.card import FINDINGS, findings_in, results_of, write_card
 from conftuner_trl.hub.drift_baseline import write_drift_baseline
 from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.records import TRANSIENT, Record, failures, labelled
@@ -26,9 +27,12 @@ def save_results(
     folder: RunFolder,
     methods: dict[str, RecordsByMethod],
     replies: list[Record],
-    bare: list[Record],
+    others: Mapping[str, Sequence[Any]],
 ) -> None:
-    """Write all that follows from each set's records by method, the training `replies` and any `bare` ones."""
+    """Write all that follows from each set's records by method, the training `replies` and the `others`.
+
+    Those are the records behind each of the `FINDINGS`.
+    """
     print_main("Writing the report.")
     folder.check_no_file_was_added()
     graded, spec = labelled(replies), experiment.spec
@@ -43,9 +47,9 @@ def save_results(
     results = {name: {method: score(rows) for method, rows in by_method.items()} for name, by_method in methods.items()}
     write_json(folder.path / "metrics.json", results)
     about = f"{_about(experiment, graded)} {overall_verdict(results)}".strip()
-    if bare:
-        write_records(folder.records_path("bare"), bare)
-    write_report(folder.path / "report.html", methods, about=about, bare=bare_finding(bare) if bare else "")
+    for name in filter(others.get, others):
+        write_records(folder.records_path(name), others[name])
+    write_report(folder.path / "report.html", methods, about=about, findings=findings_in(folder).values())
     if experiment.peft_config:
         write_card(folder.path, folder.path, str(folder.final_path))
         folder.reach("trained")
@@ -68,8 +72,8 @@ def print_results(results: Results, folder: RunFolder, has_adapter: bool) -> Non
         print_main(f"\n{summary_table(means)}\n{overall_verdict(results)}")
     print_main(f"\n{'The adapter, ' if has_adapter else ''}metrics.json and report.html are in {folder.path}.")
     found = run_on_main(lambda: results_of(folder.path)) if has_adapter else {}
-    if bare := found.get("bare"):
-        print_main(f"\n{bare}")
+    for finding in filter(None, map(found.get, FINDINGS)):
+        print_main(f"\n{finding}")
     if verdicts := found.get("verdicts"):
         print_main("\n" + "\n".join(f"{name}: {verdict}" for name, verdict in verdicts.items()))
         print_main(f"Next: {next_step(verdicts.values())}")

@@ -9,7 +9,7 @@ from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.data.conversations import trimmed
 from conftuner_trl.data.entries import Entry
 from conftuner_trl.data.generated.requests import data_requests
-from conftuner_trl.data.selection import select_for_evaluation, select_for_training, select_unlabelled
+from conftuner_trl.data.selection import hold_out, select_for_evaluation, select_for_training, select_unlabelled
 from conftuner_trl.data.sources import QuestionSet, unlabelled_log
 from conftuner_trl.data.tasks import Task
 from conftuner_trl.data.two_choice import as_two_choices
@@ -38,6 +38,7 @@ class Sets:
     train: list[QuestionSet]
     evaluation: list[QuestionSet]
     unlabelled: list[QuestionSet]
+    held_out: list[QuestionSet]
     usual: Task
     grader: str | Callable[..., bool | None] | None
 
@@ -58,6 +59,8 @@ class Sets:
         about: Record = {"row_task": entry.task_name}
         if task.claims_nothing:
             about["row_origin"] = Origin.SMALL_TALK.value
+        if entry.preserve:  # they are the user's own conversations, which get no prompt of ours
+            about |= {"row_origin": Origin.PRESERVED.value, "row_opening": []}
         if entry.weight != 1:
             about["row_weight"] = entry.weight
         # `auto` goes by the whole file, so that its training and held-out rows are graded by one rule.
@@ -104,6 +107,11 @@ def select_sets(
     unlabelled = select_unlabelled(run, [record for q in evaluation for record in q.records]) if train else []
     if not spec.states_confidence:  # it writes no line after any reply
         unlabelled = [questions for questions in unlabelled if not questions.task.claims_nothing]
+    preserved = [questions for questions in unlabelled if questions.entry.preserve]
+    if preserved and (spec.activated or not training.answer_kl_weight or run.method != "conftuner"):
+        why = "This adapter can't change a reply" if spec.activated else "This loss has no answer KL to hold a reply"
+        raise ConfTunerError(f"{why}, so {preserved[0].source} has nothing to do. Remove that entry.")
+    held_out = [hold_out(questions, run.eval_share, seed) for questions in preserved]
 
     if prompt_variants is None:
         varied = sum(len(asked_again(questions.records, spec.prompt, run.varied_prompt_share)) for questions in train)
@@ -118,7 +126,7 @@ def select_sets(
     if count and spec.states_confidence and training.teacher_weight:
         entry = Entry("requests for JSON and tool calls", max_new_tokens=_REQUEST_TOKENS)
         unlabelled.append(QuestionSet(entry.path, entry, usual, data_requests(count)))
-    return Sets(recipe, train, evaluation, unlabelled, usual, grader)
+    return Sets(recipe, train, evaluation, unlabelled, held_out, usual, grader)
 
 
 def _in_gradable_form(recipe: Recipe, questions: QuestionSet, grader: Any) -> QuestionSet:

@@ -23,11 +23,14 @@ from conftuner_trl.run.answers import Answers, for_trainer, training_replies
 from conftuner_trl.run.evaluator import RecordsByMethod
 from conftuner_trl.run.experiment import Experiment
 from conftuner_trl.run.other_prompts import bare_answers, varied_answers
+from conftuner_trl.run.preserving import preserved_pairs, replies_to_preserved
 from conftuner_trl.run.recipe import Recipe
 from conftuner_trl.run.results import print_results, save_results
 from conftuner_trl.run.samples import fixed_rows
 from conftuner_trl.run.saved_adapter import check_adapter, save_adapter
 from conftuner_trl.run.saved_recipe import as_begun
+from conftuner_trl.run.split import Split
+from conftuner_trl.run.tracking import Trackers
 from conftuner_trl.run.trial import try_out
 from conftuner_trl.storage import read_json, write_records
 from conftuner_trl.trainer.checkpoints import last_checkpoint
@@ -69,6 +72,7 @@ class Run(Experiment):
         if trains and self.baseline:
             self.baseline.prepare(self)
         self._trained: Outputs | None = None
+        self._trackers: Trackers | None = None
 
     def __enter__(self) -> Self:
         recipe, asked = self.recipe, self.folder
@@ -114,6 +118,7 @@ class Run(Experiment):
 
     def save(self, trainer: Any) -> None:
         """Save the trainer's adapter. Then let go of the trainer, so that the weights are not in memory twice."""
+        self._trackers = Trackers.of(trainer)
         self._trained = save_adapter(trainer, self, self.folder.path)
         if getattr(trainer, "calibration", None) and not trainer.calibration.uses_level:
             print_main("Warning: tuning adds nothing to the free signals here, so `calibrated` leaves the level out.")
@@ -132,11 +137,13 @@ class Run(Experiment):
         if self.needs_training:
             self._finish_training()
         if self._stage != "finished":
-            untuned = self._untuned
+            untuned, starting = self._untuned, self._starting_preserved
             methods = self.compare(untuned) if not self.baseline else self.baseline.evaluate(self, untuned)
             bare = bare_answers(self) if self.peft_config and not self.baseline else []
+            others: dict[str, Any] = {"bare": bare, "preserved": preserved_pairs(self, starting)}
             self.tuned.unload()
-            run_on_main(lambda: save_results(self, self.folder, methods, self._replies, bare))
+            run_on_main(lambda: save_results(self, self.folder, methods, self._replies, others))
+            run_on_main(self._track)
             self.folder = run_on_main(self.folder.put_in_place)
         results: Results = run_on_main(lambda: read_json(self.folder.path / "metrics.json"))
         print_results(results, self.folder, has_adapter=bool(self.peft_config))
@@ -146,6 +153,10 @@ class Run(Experiment):
         """Upload the adapter and its card to the recipe's `hub_model_id`. No question or answer is uploaded."""
         destination = destination_of(self.recipe.training, self.recipe.run.hub_base_model)
         print_main(f"Uploaded to {run_on_main(lambda: destination.upload(self.folder.path))}.")
+
+    def _track(self) -> None:
+        args = self.training_args
+        (self._trackers or Trackers.started(args)).log(args, read_json(self.folder.path / "metrics.json"))
 
     def _manifest(self) -> dict[str, Any]:
         """What run.json records."""
@@ -196,8 +207,15 @@ class Run(Experiment):
         taught = labelled(self._replies) or self.spec.made_up(self._replies, self.recipe.training.made_up_share)
         return {split.name: self.evaluator.untuned(split, taught, self.recipe.run.p_true) for split in self.eval_sets}
 
+    @cached_property
+    def _starting_preserved(self) -> list[Split]:
+        return replies_to_preserved(self, self.base, "starting model")
+
     def _start_training(self) -> None:
-        _ = self._untuned  # the base model is evaluated now, since training puts the adapter into it
+        _ = (
+            self._untuned,
+            self._starting_preserved,
+        )  # the base model is evaluated now, since training puts the adapter into it
         run_on_main(self.folder.check_no_file_was_added)
         self._started = time.monotonic()
 

@@ -122,8 +122,6 @@ def monitor(args: Namespace) -> int:
 def export_for_engine(args: Namespace) -> None:
     if (args.engine == "llama.cpp") != bool(args.llama_cpp):
         raise ConfTunerError("--engine llama.cpp goes with --llama_cpp, the folder of a clone of llama.cpp.")
-    if args.data or args.dtype:
-        raise ConfTunerError("--data and --dtype are for merging, and don't go with --engine.")
 
     from conftuner_trl.traffic.serving.engine_export import export_llama_cpp, export_vllm
 

@@ -13,6 +13,7 @@ from conftuner_trl.hub.checks import write_checks
 from conftuner_trl.hub.drift_baseline import write_drift_baseline
 from conftuner_trl.hub.metadata import FILE_NAME, read_metadata, source_of, write_spec
 from conftuner_trl.hub.model_files import destination_of, remove_weights_files
+from conftuner_trl.models.starting_adapter import join_saved, starting_layers
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Publishing:
         """Write our files and the model card beside the weights, and delete those of any earlier weights."""
         parts = self.spec.parts or ("fields" if any(row.parts for row in self.rows) else None)
         remove_weights_files(folder)
+        if starting_layers(self.model):
+            join_saved(Path(folder), self.model)
         write_spec(folder, self.model, replace(self.spec, parts=parts), self.data_collator.levels, self.results())
         if self.calibration:
             saved = source_of(folder, read_metadata(folder))

@@ -1,17 +1,38 @@
-"""Refuse, before training starts, a model whose saved files would not be the model that was trained."""
+"""Settle which model training starts from, and refuse one whose saved files would not be what was trained."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from transformers.utils import cached_file
 
 from conftuner_trl.errors import ConfTunerError
+from conftuner_trl.models.loading import ModelSource
+from conftuner_trl.models.starting_adapter import build_in
 
 # A merged LoRA changes every entry of a matrix, so a corner is enough to compare.
 _CORNER = slice(8), slice(8)
+
+
+def with_any_adapter_built_in(model: Any, peft_config: Any, args: Any) -> Any:
+    """The model to give TRL: if a new adapter is to go on top of the user's, a plain one with theirs built in."""
+    if isinstance(model, str):
+        given = dict(args.model_init_kwargs or {})
+        revision, trusted = given.pop("revision", None), args.trust_remote_code
+        source = ModelSource(model, revision, trust_remote_code=trusted, model_init_kwargs=given).behind_any_adapter()
+        if not source.starting_adapter:
+            return model
+        args.model_init_kwargs = {"revision": source.model_revision} if source.model_revision else None
+        return source.load()
+    if peft_config and isinstance(model, PeftModel):
+        return build_in(model)
+    if peft_config and any(isinstance(module, LoraLayer) for module in model.modules()):
+        raise ConfTunerError("The model holds an adapter, and is no PeftModel. Load it with PeftModel.from_pretrained.")
+    return model
 
 
 def check_base_is_as_stored(model: Any, revision: str | None) -> None:

@@ -37,9 +37,10 @@ from conftuner_trl.hub.model_files import destination_of
 from conftuner_trl.models.loading import keep_trainable
 from conftuner_trl.models.precision import settle_parameters
 from conftuner_trl.models.rating import tuned_levels
+from conftuner_trl.models.starting_adapter import check_can_be_joined, resume_own_ranks, starting_layers
 from conftuner_trl.prompting.encoding import stop_tokens
 from conftuner_trl.prompting.levels import LevelTree
-from conftuner_trl.records import Record, counted
+from conftuner_trl.records import Record, counted, is_gradable, updated
 from conftuner_trl.rows.batch import rows_of
 from conftuner_trl.rows.origins import NO_LABELS, Origin, training_records, ungraded_origin
 from conftuner_trl.rows.row import LabelledRow
@@ -52,7 +53,7 @@ from conftuner_trl.trainer.config import ConfTunerConfig
 from conftuner_trl.trainer.evaluation import CalibrationEvaluation
 from conftuner_trl.trainer.objective import LossWeights, Objective
 from conftuner_trl.trainer.publishing import Publishing
-from conftuner_trl.trainer.starting_model import check_base_is_as_stored, check_is_trainable
+from conftuner_trl.trainer.starting_model import check_base_is_as_stored, check_is_trainable, with_any_adapter_built_in
 
 logger = logging.getLogger(__name__)
 # A learning rate gets a warning at this many times the usual one, and for an adapter of probes at this share of it.
@@ -64,11 +65,11 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
     """Teaches a model to state how likely its answer is to be right. `compute_loss` leads to the loss.
 
     Args:
-        model: a causal language model, or its name.
+        model: a causal language model, or its name. With a `peft_config` it may be your own LoRA, to train on top of.
         args: a `ConfTunerConfig`.
         data_collator: a `CorrectnessCollator`, to choose the prompt or the grader.
         train_dataset: a `Dataset` or a list of rows, with the columns that a file may have. Each needs a reply,
-            and a label or what to grade it by. A verifier's may all lack labels.
+            and a label or what to grade it by. One that has neither is preserved. A verifier's may all lack labels.
         eval_dataset: the same, or a mapping of names to such datasets.
         processing_class: the tokenizer. By default, the collator's or the model's.
         compute_metrics: given the stated confidences and the labels. Its metrics are logged beside ours.
@@ -103,6 +104,7 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or ConfTunerConfig(output_dir=f"{Path(name).name}-ConfTuner")
         _check_arguments(args, data_collator, kwargs)
+        model = with_any_adapter_built_in(model, peft_config, args)
         if not isinstance(model, str) and (peft_config or is_peft_model(model)):
             check_base_is_as_stored(
                 model, spec.base_revision if spec else (args.model_init_kwargs or {}).get("revision")
@@ -110,6 +112,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         data_collator = data_collator or _default_collator(name, processing_class, args)
         self.spec = spec or args.spec(data_collator.prompt)
         peft_config = self.spec.adapter(peft_config, data_collator.levels)
+        if has_start := not isinstance(model, str) and bool(starting_layers(model)):
+            check_can_be_joined(peft_config)
         tokenizer = processing_class or data_collator.encoder.tokenizer
         tokenizer.pad_token = args.pad_token or tokenizer.pad_token or tokenizer.eos_token
         if args.push_to_hub:
@@ -139,6 +143,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         _check_adapter(getattr(self.model, "active_peft_config", None), self.spec)
         if train_dataset is not None:
             check_is_trainable(self.model)
+        if has_start:
+            resume_own_ranks(self.model)
         keep_trainable(self.model)
         settle_parameters(self.model, args.compute_dtype, args.shards_weights)
         self._settle_start()
@@ -256,7 +262,13 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
 
     def _training_set(self, rows: Any, unlabelled: Any) -> Dataset:
         given = self.data_collator.label_all(rows)
-        labelled, others = _labelled(given), as_replies(unlabelled or ())
+        others = as_replies(unlabelled or ())
+        if self.objective.weights.answer_kl and any(record["correct"] is not None for record in given):
+            others += [
+                updated(r, {"row_origin": Origin.PRESERVED, "row_opening": []}) for r in given if _is_plain_chat(r)
+            ]
+            given = [record for record in given if not _is_plain_chat(record)]
+        labelled = _labelled(given)
         if not self.args.teacher_weight and any(ungraded_origin(record).is_rated for record in others):
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
         make_up = partial(self.spec.made_up, share=self.args.made_up_share)
@@ -309,6 +321,10 @@ class _NamedProgress(TrainerCallback):
         for callback in self.bars:
             if callback.training_bar is not None:
                 callback.training_bar.set_description("Training")
+
+
+def _is_plain_chat(record: Record) -> bool:
+    return record["correct"] is None and not is_gradable(record) and "prompt_ids" not in record
 
 
 def _labelled(records: Sequence[Record]) -> list[Record]:

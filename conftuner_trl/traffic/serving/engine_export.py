@@ -2,8 +2,6 @@
 
 import shlex
 import shutil
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +9,14 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils.memory import clear_device_cache
 from safetensors.torch import load_file, save_file
 
-from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.engine.layers import layers_name
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.hub.metadata import read_metadata, spec_of
-from conftuner_trl.hub.model_files import check_was_trained, model_folder
-from conftuner_trl.hub.reloading import Outputs, check_reloaded, outputs_of, source_on_card
-from conftuner_trl.models.loading import ModelSource
-from conftuner_trl.models.merging import expanded_base
+from conftuner_trl.hub.gguf import check_converters, convert, fill_for_converter
+from conftuner_trl.hub.model_files import model_folder
+from conftuner_trl.hub.reloading import check_reloaded, open_trained, outputs_of_saved
 from conftuner_trl.outputs import new_folder
-from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.storage import read_json, saving, write_json, write_text
 from conftuner_trl.traffic.serving.dialects import llama_cpp_invocation
 
@@ -32,59 +25,20 @@ _CONFIG, _WEIGHTS, _TEMPLATE = "adapter_config.json", "adapter_model.safetensors
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
 
-def _open(model: str, base_model: str | None) -> tuple[ModelSource, Spec]:
-    saved = read_metadata(model)
-    check_was_trained(model)
-    return source_on_card(model, saved, base_model), spec_of(saved)
-
-
-def _outputs(source: ModelSource, spec: Spec) -> Outputs:
-    return outputs_of(source.load(), spec, ChatEncoder.for_prompt(source.tokenizer(), spec.prompt))
-
-
 def export_llama_cpp(model: str, output: Path, llama_cpp: Path, base_model: str | None = None) -> str:
     """Write 16-bit GGUF files, with the converters in that clone of llama.cpp. Returns llama-server's command."""
-    if not (llama_cpp / "convert_lora_to_gguf.py").is_file():
-        raise ConfTunerError(f"{llama_cpp} has no convert_lora_to_gguf.py. Give a clone of llama.cpp as --llama_cpp.")
-    source, spec = _open(model, base_model)
+    check_converters(llama_cpp)
+    source, spec = open_trained(model, base_model)
     command = ["llama-server", "--model", output / "model.gguf", "--jinja", "--chat-template-file", output / _TEMPLATE]
     with new_folder(output) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
-        base = _base_for_converter(source, spec, Path(scratch, "model"))
+        base = fill_for_converter(source, spec, Path(scratch, "model"))
         if source.adapter:
             adapter = _for_converter(model_folder(source.adapter), base, source.config(), Path(scratch))
-            _convert(llama_cpp / "convert_lora_to_gguf.py", folder / "adapter.gguf", "f32", adapter, "--base", adapter)
+            convert(llama_cpp / "convert_lora_to_gguf.py", folder / "adapter.gguf", "f32", adapter, "--base", adapter)
             command += ["--lora", output / "adapter.gguf"]
-        _convert(llama_cpp / "convert_hf_to_gguf.py", folder / "model.gguf", "f16", base)
+        convert(llama_cpp / "convert_hf_to_gguf.py", folder / "model.gguf", "f16", base)
         write_text(folder / _TEMPLATE, source.tokenizer().get_chat_template())
     return shlex.join(map(str, command))
-
-
-def _base_for_converter(source: ModelSource, spec: Spec, folder: Path) -> Path:
-    """Fill `folder` with the base model as it was trained on: with any rounding, our end token, and no sampling."""
-    base = model_folder(source.model_name_or_path, source.model_revision)
-    config = read_json(base / "config.json")
-    left_out = {"config.json", "tokenizer_config.json", "generation_config.json"}
-    folder.mkdir()
-    if source.is_quantized:
-        trained = _outputs(source, spec)
-        clear_device_cache(garbage_collection=True)
-        model = expanded_base(source)
-        with saving(folder):
-            model.save_pretrained(folder)
-        del model
-        expanded = replace(source, model_name_or_path=str(folder), load_in_4bit=False, load_in_8bit=False)
-        advice = "Nothing was exported. Serve it embedded."
-        check_reloaded(trained, expanded, "The adapter on its expanded base model", advice)
-        (folder / "generation_config.json").unlink()
-        config.pop("quantization_config", None)
-        left_out |= {path.name for path in base.iterdir() if {".safetensors", ".bin"} & set(path.suffixes)}
-    for path in base.iterdir():
-        if path.name not in left_out:
-            (folder / path.name).symlink_to(path.resolve())
-    write_json(folder / "config.json", config)
-    ending = {"eos_token": source.tokenizer().eos_token}
-    write_json(folder / "tokenizer_config.json", read_json(base / "tokenizer_config.json") | ending)
-    return folder
 
 
 def _for_converter(adapter: Path, base: Path, loaded_config: Any, scratch: Path) -> Path:
@@ -104,16 +58,9 @@ def _for_converter(adapter: Path, base: Path, loaded_config: Any, scratch: Path)
     return scratch
 
 
-def _convert(script: Path, output: Path, dtype: str, *arguments: str | Path) -> None:
-    command = [sys.executable, script, *arguments, "--outfile", output, "--outtype", dtype]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise ConfTunerError(f"llama.cpp's {script.name} failed: {done.stderr.strip().splitlines()[-1:]}")
-
-
 def export_vllm(model: str, output: Path, base_model: str | None = None) -> str:
     """Write the adapter under the names that vLLM looks for. Returns vLLM's command."""
-    source, spec = _open(model, base_model)
+    source, spec = open_trained(model, base_model)
     if not source.adapter:
         raise ConfTunerError(f"{model} is a whole model, which vLLM loads as it is.")
     if spec.activated:
@@ -141,7 +88,7 @@ def export_vllm(model: str, output: Path, base_model: str | None = None) -> str:
         write_text(folder / _TEMPLATE, source.tokenizer().get_chat_template())
         advice = "Nothing was exported. Export it without --engine, and give vLLM the merged model."
         exported = replace(source, adapter=str(folder))
-        check_reloaded(_outputs(source, spec), exported, "The adapter for vLLM", advice, architecture)
+        check_reloaded(outputs_of_saved(source, spec), exported, "The adapter for vLLM", advice, architecture)
     rank = next((rank for rank in _VLLM_RANKS if rank >= settings["r"]), settings["r"])
     command = ["vllm", "serve", source.model_name_or_path, "--chat-template", output / _TEMPLATE, "--port", 8080]
     # Otherwise the checkpoint's sampling defaults apply, and for Mistral a tokenizer that ignores the template.

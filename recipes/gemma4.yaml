@@ -1,0 +1,36 @@
+# Gemma 4 E4B in QLoRA, with thinking off, trained on the general mixture.
+# accelerate launch recipes/run.py recipes/gemma4.yaml
+# Hardware: one GPU with 24 GB, by estimate alone. It has run only on a tiny random model of this architecture.
+# Licence: check the model's page.
+
+# Model
+model_name_or_path: google/gemma-4-E4B-it
+load_in_4bit: true
+bnb_4bit_quant_type: nf4
+use_bnb_nested_quant: true
+chat_template_kwargs: {enable_thinking: false}
+
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
+eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
+max_train_samples: 2000
+max_eval_samples: 1000
+drop_overlap: true
+varied_prompt_share: 0.2
+
+# Adapter
+lora_r: 20
+lora_alpha: 40
+lora_dropout: 0.0
+lora_layer_share: 0.4
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+# Training
+output_dir: runs/gemma4
+warmup_steps: 8
+adam_beta2: 0.99
+num_train_epochs: 2
+per_device_train_batch_size: 16
+activation_checkpointing: true
+save_steps: 50
+save_total_limit: 2

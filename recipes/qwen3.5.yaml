@@ -1,0 +1,34 @@
+# Qwen3.5-2B in LoRA, with thinking off, trained on the general mixture.
+# accelerate launch recipes/run.py recipes/qwen3.5.yaml
+# Hardware: one GPU with 16 GB, by estimate alone. It has run only on a tiny random model of this architecture.
+# Licence: Apache-2.0; check the model's page.
+# Its linear-attention layers are very slow without their kernels: pip install flash-linear-attention causal-conv1d
+
+# Model
+model_name_or_path: Qwen/Qwen3.5-2B
+chat_template_kwargs: {enable_thinking: false}
+
+# Data. `general` is the built-in mixture of tasks, which docs/recipes.md lists.
+train_data: general
+eval_data: [hotpotqa, gsm8k, triviaqa, strategyqa, truthfulqa]
+max_train_samples: 2000
+max_eval_samples: 1000
+drop_overlap: true
+varied_prompt_share: 0.2
+
+# Adapter
+lora_r: 20
+lora_alpha: 40
+lora_dropout: 0.0
+lora_layer_share: 0.4
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+# Training
+output_dir: runs/qwen3.5
+warmup_steps: 8
+adam_beta2: 0.99
+num_train_epochs: 2
+per_device_train_batch_size: 16
+activation_checkpointing: true
+save_steps: 50
+save_total_limit: 2
