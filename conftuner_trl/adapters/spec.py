@@ -15,7 +15,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import LevelTree
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.scales import get_scale
-from conftuner_trl.records import Record
+from conftuner_trl.records import Message, Record
 from conftuner_trl.rows.encoding import EncodedReply
 from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow
@@ -113,10 +113,14 @@ class Spec(ABC):
 
     def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:
         """Tokenize a record that has a reply, with its labels, group, task and label source."""
-        asked, (answer, parts) = levels.encoder.prompt(self.prompt.messages(record)), self.encode_reply(record, levels)
+        asked, (answer, parts) = levels.encoder.prompt(self.conversation(record)), self.encode_reply(record, levels)
         about = record.get("row_group"), record.get("row_task"), record.get("row_origin", Origin.GIVEN)
         weight = float(record.get("row_weight") or 1)
         return LabelledRow(tuple(asked), tuple(answer), record.get("correct"), tuple(parts), *about, weight)
+
+    def conversation(self, record: Mapping[str, Any]) -> list[Message]:
+        """What the model reads before a reply that it rates."""
+        return self.prompt.messages(record)
 
     @abstractmethod
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:

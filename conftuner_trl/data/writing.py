@@ -10,12 +10,14 @@ from typing import Any
 from conftuner_trl.data.cells import as_json
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.delimited import FORMULA
+from conftuner_trl.data.files import MAX_CELL_CHARACTERS
 from conftuner_trl.data.reading import Reading
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import writing
 from conftuner_trl.storage import replacing, well_formed, write_json, write_records
 
 Rows = Sequence[Mapping[str, Any]]
+_SPREADSHEETS = (".csv", ".tsv", ".xlsx")
 _LONGEST_XLSX_CELL = 32_767
 # A piece fits a cell even if each of its characters is escaped.
 _PIECE = re.compile(rf".{{1,{_LONGEST_XLSX_CELL // 7}}}", re.S)
@@ -30,10 +32,20 @@ def check_suffix(path: str | Path) -> None:
         raise ConfTunerError(f"Can't write {path} in that format. Use .jsonl, .json, .csv, .tsv or .xlsx.")
 
 
+def check_can_be_read_back(path: str | Path, rows: Rows) -> None:
+    """Refuse to write a spreadsheet with a cell that is too long for our reader. A conversation is a single cell."""
+    for row in rows if Path(path).suffix.lower() in _SPREADSHEETS else ():
+        if any(len(str(cell)) >= MAX_CELL_CHARACTERS for cell in _flat(row).values()):
+            raise ConfTunerError(
+                f"Row {row.get('id')} would have a cell of over {MAX_CELL_CHARACTERS:,} characters, and {path} could "
+                "not be read again. Write a .jsonl file."
+            )
+
+
 def write_table(path: str | Path, rows: Rows) -> None:
     """Write the rows. In a spreadsheet, nested values become JSON, and a reply's `fields` get columns of their own."""
     suffix = Path(path).suffix.lower()
-    if suffix not in (".csv", ".tsv", ".xlsx"):
+    if suffix not in _SPREADSHEETS:
         return write_json(path, rows) if suffix == ".json" else write_records(path, rows)
     flat = [well_formed(_flat(row)) for row in rows]
     flat = list(map(_in_pieces, flat)) if suffix == ".xlsx" else flat

@@ -29,6 +29,14 @@ def after_thinking(text: str) -> str:
     return text[max((outside.rfind(end) + len(end) for end in KNOWN_TAGS.values() if end in outside), default=0) :]
 
 
+def after_thought_block(text: str) -> str:
+    """The text after a thought that opens it and is closed. A closing tag alone, or a later block, hides nothing."""
+    for start, end in KNOWN_TAGS.items():
+        if text.lstrip().startswith(start) and end in text:
+            return text.partition(end)[2]
+    return text
+
+
 def is_thinking(text: str) -> bool:
     """Whether the text ends inside a thinking block."""
     rest = _outside_json(after_thinking(text))

@@ -5,7 +5,7 @@ import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,7 @@ def threshold_arguments(parser: ArgumentParser) -> None:
 
 
 def threshold(args: Namespace) -> None:
+    from conftuner_trl.traffic.logs.gaps import gap_among
     from conftuner_trl.traffic.watch.guarantee import find_threshold
 
     args.confidence_column = args.confidence_column or (None if args.column == "confidence" else args.column)
@@ -96,6 +97,7 @@ def threshold(args: Namespace) -> None:
         result = choose_and_save(records, args.save, column, args.max_error, args.probability, args.base_model)
     else:
         result = find_threshold(records, args.max_error, args.probability)
+    result = replace(result, explanation=f"{result.explanation} {gap_among(records)}".strip())
     print(json.dumps(asdict(result)) if args.json else result.explanation)
     if args.save and result.threshold is None:
         raise ConfTunerError(f"There is no threshold to save, so {args.save} is as it was.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from conftuner_trl.data.files import BadRow, Table
 from conftuner_trl.data.json_files import parse_line
+from conftuner_trl.traffic.logs.gaps import unlogged_since
 
 logger = logging.getLogger(__name__)
 _NAMING = ("id", "reply_id", "choice")
@@ -32,7 +33,10 @@ def read_served_log(path: Path, lines: list[tuple[int, str]]) -> Table | None:
             logger.warning(f"{path}, line {number}, was cut short, and is passed over.")
         else:
             table.append((f"line {number}", row))
-    return _replies_with_labels(table)
+    replies = _replies_with_labels(table)
+    if replies and (count := unlogged_since(path)):
+        replies[-1][1]["unlogged"] = replies[-1][1].get("unlogged", 0) + count
+    return replies
 
 
 def _replies_with_labels(lines: Table) -> Table:

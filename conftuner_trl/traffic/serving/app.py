@@ -101,6 +101,8 @@ def build_app(
                 await backend.check_health()
         except ConfTunerError:
             return ApiError(503, "The model can't be reached.").response()
+        if log and log.unlogged:  # replies still go out, and a restart would free no disk
+            return JSONResponse({"status": "degraded", "unlogged": log.unlogged})
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

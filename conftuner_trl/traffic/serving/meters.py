@@ -18,7 +18,7 @@ class Meters:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self._requests = Counter("conftuner_requests", "Requests.", ["route", "status"], registry=registry)
-        self._failures = Counter("conftuner_failures", "Failed requests, and ratings.", ["kind"], registry=registry)
+        self._failures = Counter("conftuner_failures", "Failures of each kind.", ["kind"], registry=registry)
         self._seconds = Histogram(
             "conftuner_request_seconds", "A request's latency.", ["route"], buckets=_SECONDS, registry=registry
         )
@@ -35,7 +35,7 @@ class Meters:
         self._out_of_range = Counter("conftuner_out_of_range", "Replies unlike any fitted on.", registry=registry)
         self._rated = self._below = 0
         self._told: set[str] = set()
-        for kind in ("request", "rating"):
+        for kind in ("request", "rating", "log"):
             self._failures.labels(kind)
 
     def request(self, path: str, status: int, seconds: float) -> None:
@@ -52,6 +52,10 @@ class Meters:
         if route not in self._told:
             self._told.add(route)
             logger.warning(f"Warning: requests to the writer's route '{route}' pass unrated and unlogged.")
+
+    def logged(self, is_written: bool) -> None:
+        """Count a reply that the log could not take."""
+        self._failures.labels("log").inc(not is_written)
 
     def rating(self, rating: Rating, has_failed: bool) -> None:
         """Count a reply's rating."""

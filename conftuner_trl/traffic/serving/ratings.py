@@ -45,7 +45,7 @@ class Ratings:
         if self.log:
             identity = self.model and self.model.identity
             marks = {"reply_id": name.reply_id, "choice": name.choice or None, "logprobs_of": identity}
-            self.log.write(name.id, updated(record, marks))
+            self.meters.logged(self.log.write(name.id, updated(record, marks)))
         self._recent[name] = {**(rating or {}), **failure}
         for key in _keys(name):
             self._names.setdefault(key, set()).add(name)

@@ -20,6 +20,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.prompting.json_replies import turn_with_calls, with_calls
 from conftuner_trl.records import Record
 from conftuner_trl.storage import depth, resolved, well_formed
+from conftuner_trl.traffic.logs.gaps import note_unlogged, unlogged_since
 from conftuner_trl.traffic.logs.served_log import is_served_line
 from conftuner_trl.traffic.logs.spans import check_spans, read_spans
 
@@ -53,7 +54,10 @@ class AmbiguousIdError(ConfTunerError):
 
 
 class ReplyLog:
-    """Appends to a JSON Lines file, which must be new or an earlier log. Only its owner may read it."""
+    """Appends to a JSON Lines file, which must be new or an earlier log. Only its owner may read it.
+
+    `unlogged` counts the replies that could not be written since the last that was. The next row records it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path = resolved(path)
@@ -64,17 +68,24 @@ class ReplyLog:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._turn = threading.Lock()
         self._append(b"")
+        self.unlogged = unlogged_since(path)
 
-    def write(self, request_id: str, record: Record) -> None:
-        """Add a row whose `correct` is left to be filled in. A failure doesn't fail the request."""
+    def write(self, request_id: str, record: Record) -> bool:
+        """Add a row whose `correct` is left to be filled in. A failure gives False, and doesn't fail the request."""
         row = {"id": request_id, "served_at": _now(), "correct": None}
         kept = {key: value for key in _RECORD_KEYS if (value := record.get(key)) not in (None, [])}
         if calls := record.get("tool_calls"):  # as a turn, so that training writes them as the chat template does
             kept["messages"] = [*record["messages"], turn_with_calls(str(kept.pop("response")), calls)]
+        gap = {"unlogged": self.unlogged} if self.unlogged else {}
         try:  # in ASCII, so that a kill can't leave half of a character
-            self._append(json.dumps(well_formed(row | kept)).encode() + b"\n")
+            self._append(json.dumps(well_formed(row | kept | gap)).encode() + b"\n")
+            self.unlogged = 0
         except OSError as error:
             logger.warning(f"Could not write to {self.path}: {error.strerror}. A reply is missing from it.")
+            self.unlogged += 1
+        if gap or self.unlogged:
+            note_unlogged(self.path, self.unlogged)
+        return not self.unlogged
 
     def label(self, label: dict[str, Any]) -> bool:
         """Add a line that labels an earlier row, and wait until it is on the disk. False if there is no such row."""

@@ -18,7 +18,7 @@ from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
-from conftuner_trl.traffic.verifier.claims import claim_of
+from conftuner_trl.traffic.verifier.claims import admits_ignorance, claim_of
 from conftuner_trl.traffic.verifier.conflicts import CONFLICTS, conflicts
 from conftuner_trl.traffic.verifier.novelty import NOVELTY, novelty
 from conftuner_trl.traffic.verifier.source import Source
@@ -60,15 +60,19 @@ def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEnc
     source, texts = Source(text_of(row.prompt_ids, encoder)), [text_of(span, encoder) for span in spans]
     claims = list(map(claim_of, texts[1:]))
     claims.insert(0, "\n".join(claims))
+    # To say only that the source has no answer is to deny one that it has.
+    is_evasive = not any(claims[1:]) and source.answers_last_question()
+    denials = [is_evasive and admits_ignorance(text) for text in texts]
+    signs = [_signs(source, claim, is_denial) for claim, is_denial in zip(claims, denials, strict=True)]
     found = zip(
-        log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), claims, strict=True
+        log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), signs, strict=True
     )
-    return [[level, *overlap, *new, *_signs(source, claim)] for level, overlap, new, claim in found]
+    return [[level, *overlap, *new, *own] for level, overlap, new, own in found]
 
 
-def _signs(source: Source, claim: str) -> list[float]:
-    conflicting = conflicts(source, claim)
-    return [*conflicting, float(not claim), float(source.quotes(claim) and not any(conflicting))]
+def _signs(source: Source, claim: str, is_denial: bool) -> list[float]:
+    conflicting = [0.0, 0.0, 1.0] if is_denial else conflicts(source, claim)
+    return [*conflicting, float(not claim and not is_denial), float(source.quotes(claim) and not any(conflicting))]
 
 
 def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:

@@ -6,7 +6,7 @@ Only citation marks are known in every language. The phrases are English, and wh
 import re
 
 from conftuner_trl.evaluation.overlap import words_of
-from conftuner_trl.prompting.thoughts import after_thinking
+from conftuner_trl.prompting.thoughts import after_thought_block
 
 
 def _any_of(*forms: str) -> re.Pattern[str]:
@@ -30,7 +30,7 @@ _SAYS = r"(?:say|state|mention|note|indicate|explain|confirm|show|suggest|specif
 _STATED_IN = r"as (?:stated|mentioned|noted|indicated|explained|shown|specified|listed|described) (?:in|on|by)"
 
 _CITATIONS = _any_of(
-    r"\[\^?\d+(?:, ?\d+)*\]|【[^】]{1,40}】",
+    r"\[\^?(?:(?:, ?)?(?:[^\W\d]{1,12}[ :#-]?)?\d++){1,9}\]|【[^】]{1,40}】",
     r"\A\W{0,9}(?:step )?\d+[.):]\W{0,9}\s",  # the number of a list's item
     rf"[(\[](?:{_KIND}:[^()\[\]]{{1,60}}|(?:see )?(?:{_DOCUMENT}|(?:\w+ ){{0,2}}{_KIND}))[)\]]",
     rf"(?:\b(?:according to|as per|{_STATED_IN})|\A(?:based on|going by)) (?:{_DOCUMENT}|{_SOURCE}(?=[,.:)]))",
@@ -80,6 +80,11 @@ def claim_of(text: str) -> str:
     return claim if claim == said or set(words_of(claim)).difference(_CONNECTIVES) else ""
 
 
+def admits_ignorance(text: str) -> bool:
+    """Whether it says that the source, or the writer, has no answer."""
+    return any(map(_ADMISSION.search, _CLAUSE_BREAK.split(_COURTESIES.sub("\n", text.replace("’", "'").strip()))))
+
+
 def claims_nothing(reply: str) -> bool:
     """Whether a reply has no word, apart from thinking and courtesies. To say that one doesn't know is an answer."""
-    return not words_of(_COURTESIES.sub("", after_thinking(reply).replace("’", "'")))
+    return not words_of(_COURTESIES.sub("", after_thought_block(reply).replace("’", "'")))

@@ -6,7 +6,8 @@ Counting new words misses these, since one word decides, and so does a linear pr
 import re
 from collections.abc import Callable, Iterable
 
-from conftuner_trl.traffic.verifier.source import Source, names_in, numbers_in, stems_of, terms_of
+from conftuner_trl.traffic.verifier.numbers import lacking, numbers_in
+from conftuner_trl.traffic.verifier.source import Source, names_in, stems_of, terms_of
 
 CONFLICTS = ("other number", "other name", "other polarity")
 # It is no denial of a fact to say that the source doesn't give it, or to open with "No,".
@@ -31,7 +32,7 @@ def conflicts(source: Source, claim: str) -> list[float]:
     stems = stems_of(_NEGATION.sub("", claim))
     match, share = source.match(stems)
     # One is put in another's place: the claim has a new one, and lacks one of its match's.
-    number = source.new_numbers(claim) and numbers_in(match) - numbers_in(claim)
+    number = source.new_numbers(claim) and lacking(numbers_in(match), numbers_in(claim))
     name = source.new_names(claim) and names_in(f"_ {match}") - stems and share >= _NAME_MATCH
     polarity = share >= _POLARITY_MATCH and _differs_in_polarity(claim, match)
     # Writers often add a name that is right, so one counts only as far as the rest of the claim follows its match.

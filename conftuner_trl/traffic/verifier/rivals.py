@@ -21,8 +21,8 @@ def by_sentence(records: Sequence[Record]) -> list[Record]:
     kept, found = ("id", "row_group", "question", "messages", "tools", "context", "model"), []
     for record in filter(has_reply, records):
         reply = record["response"] or ""
-        spans = split_sentences(reply)
-        ratings = record.get("sentences") or [{}] * len(spans)
+        ratings: Any = record.get("sentences") or [{"start": a, "end": b} for a, b in split_sentences(reply)]
+        spans = [(rating["start"], rating["end"]) for rating in ratings]
         for (start, end), correct, rating in zip(spans, sentence_grades(record, spans), ratings, strict=True):
             own: dict[str, Any] = {
                 "sentence": [start, end],

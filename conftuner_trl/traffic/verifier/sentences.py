@@ -8,7 +8,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from sentencex import get_sentence_boundaries
 
-from conftuner_trl.prompting.thoughts import after_thinking
+from conftuner_trl.prompting.thoughts import after_thought_block
 
 # A sentence that is rated below this is shown as doubtful.
 DOUBTFUL = 0.75
@@ -33,7 +33,7 @@ def split_sentences(text: str) -> list[tuple[int, int]]:
     code. A stretch with no letter or digit, such as a rule, is no sentence unless it is the whole reply. Nor is any
     thinking before the reply.
     """
-    said = after_thinking(text)
+    said = after_thought_block(text)
     starts = {len(text) - len(said) + start for start in _starts(said)}
     spans = [_stripped(text, start, end) for start, end in pairwise(sorted({*starts, len(text)}))]
     worded = [(start, end) for start, end in spans if any(map(str.isalnum, text[start:end]))]

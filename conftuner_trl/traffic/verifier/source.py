@@ -1,23 +1,21 @@
 """A conversation, indexed so that the sentence which is most like a claim is quick to find."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 
 from conftuner_trl.evaluation.overlap import words_of
+from conftuner_trl.traffic.verifier.numbers import Number, lacking, numbers_in
 
 _BREAK = re.compile(r"(?<=[^\W\d][.!?])\s+|(?<=\d[.!?])\s+(?=[A-Z])|\n")
 _NAME = re.compile(r"(?<=[\w,] )(?!\w\w-)[^\W\d_]{2,}|\b[^\W\d_]{2,}(?= [A-Z][a-z])")
 # A state's code, as in "Fresno, CA", which stands for a name that starts so.
 _CODE = re.compile(r'(?:[a-z], |": ")([A-Z]{2})\b')
 _AFTERNOON = re.compile(r"\b(1[3-9]|2[0-3]):([0-5]?\d)\b|\b(1[01]|[1-9])(?::([0-5]\d))? ?p\.?m\b", re.I)
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*(?::[0-5]\d)?")
 _CALENDAR = words_of(
     "Monday Tuesday Wednesday Thursday Friday Saturday Sunday "
     "January February March April June July August September October November December"
 )
-_SPELLED = {
-    word: str(n) for n, word in enumerate(words_of("two three four five six seven eight nine ten eleven twelve"), 2)
-}
 _FUNCTION_WORDS = set(
     words_of(
         "a an the and or but if then than that this these those there here is are was were be been being am has have "
@@ -26,6 +24,7 @@ _FUNCTION_WORDS = set(
         "some any each other both not no yes s t ll re ve however additionally overall therefore including"
     )
 )
+_ASKING = {"how", "much", "many", "long", "why", "i", "me", "my", "tell", "pleas", "time", "user", "assis"}
 # Words are compared by this many first letters, and weigh as many as they have up to that.
 _STEM = 5
 _ENDING = re.compile(r"(?<=[a-z]{3})(?:ing|ed|(?:ie|e|y)?s?)\Z")
@@ -41,18 +40,19 @@ class Source:
         self.stems |= {_stem(word) for word in _CALENDAR if word[:3] in self.stems}
         self._numbers, self._codes = numbers_in(text), tuple({code.casefold() for code in _CODE.findall(text)})
         self._sentences = [piece for piece in _BREAK.split(text) if "?" not in piece]  # a question states nothing
+        self._last_question = next((piece for piece in reversed(_BREAK.split(text)) if "?" in piece), "")
         self._having = defaultdict(list)
         for index, sentence in enumerate(self._sentences):
             for stem in stems_of(sentence):
                 self._having[stem].append(index)
 
-    def new_numbers(self, claim: str) -> set[str]:
+    def new_numbers(self, claim: str) -> set[Number]:
         """The claim's numbers that the source lacks. A time counts as known on either the 12- or the 24-hour clock."""
 
         def unless_known(time: re.Match[str]) -> str:
-            return "" if numbers_in(_on_other_clock(time)) <= self._numbers else time[0]
+            return time[0] if lacking(numbers_in(_on_other_clock(time)), self._numbers) else ""
 
-        return numbers_in(_AFTERNOON.sub(unless_known, claim)) - self._numbers
+        return lacking(numbers_in(_AFTERNOON.sub(unless_known, claim)), self._numbers)
 
     def new_names(self, claim: str) -> set[str]:
         """The stems of the claim's names that the source lacks, even as a state's code such as "CA"."""
@@ -60,9 +60,18 @@ class Source:
 
     def quotes(self, claim: str) -> bool:
         """Whether one sentence has the claim word for word. A term or two could be there by chance."""
-        said, sentence = words_of(claim), words_of(self.match(stems_of(claim))[0])
+        said, sentence = words_of(claim), words_of(self.match_of(claim))
         wanted = " ".join(said[said[:1] == ["that"] :])  # left over from "the text says that"
         return len(terms_of(claim)) > 2 and f" {wanted} " in f" {' '.join(sentence)} "
+
+    def match_of(self, claim: str) -> str:
+        """The sentence that is most like the claim."""
+        return self.match(stems_of(claim))[0]
+
+    def answers_last_question(self) -> bool:
+        """Whether one sentence has every term of the conversation's last question."""
+        asked = set(terms_of(self._last_question)) - _ASKING
+        return len(asked) > 1 and self.match(asked)[1] == 1
 
     def match(self, stems: set[str]) -> tuple[str, float]:
         """The sentence that has most of those stems, and the share of them that it has."""
@@ -88,15 +97,6 @@ def terms_of(text: str) -> list[str]:
     return [_stem(word) for word in words_of(text) if word not in _FUNCTION_WORDS]
 
 
-def numbers_in(text: str) -> set[str]:
-    """The text's numbers in one spelling, so that 1,000 is 1000, 12,50 is 12.5, and 17:00 is 17."""
-    found = {_SPELLED[word] for word in words_of(text) if word in _SPELLED}
-    for number in _NUMBER.findall(text):
-        whole, _, fraction = re.sub("[,:]", ".", re.sub(r"(?<!\A0)[.,](?=\d{3}\b)", "", number)).partition(".")
-        found.add(f"{whole.lstrip('0')}.{fraction.rstrip('0')}".rstrip(".") or "0")
-    return found
-
-
 def names_in(text: str) -> set[str]:
     """The stems of the capitalised words that follow another word, or come before another of their kind."""
     names = [word for word in _NAME.findall(text) if word.istitle()]
@@ -104,4 +104,4 @@ def names_in(text: str) -> set[str]:
 
 
 def _stem(word: str) -> str:
-    return _ENDING.sub("", word[: 2 * _STEM])[:_STEM]
+    return _ENDING.sub("", unicodedata.normalize("NFKC", word[: 2 * _STEM]))[:_STEM]

@@ -14,6 +14,7 @@ from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.evaluation.calibration import Rate, ReplyCalibration
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
+from conftuner_trl.prompting.prompts import Conversation
 from conftuner_trl.prompting.scales import Scale, get_scale
 from conftuner_trl.records import Record, has_label, updated
 from conftuner_trl.rows.encoding import EncodedReply
@@ -22,6 +23,7 @@ from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import MarkedRow
 from conftuner_trl.teacher.study import Study
 from conftuner_trl.traffic.verifier.calibration import fit_sentence_calibration
+from conftuner_trl.traffic.verifier.evidence import as_evidence
 from conftuner_trl.traffic.verifier.made_up import has_no_source, made_up_rows
 from conftuner_trl.traffic.verifier.objective import SentenceObjective
 from conftuner_trl.traffic.verifier.rater import VerifierRater
@@ -78,6 +80,11 @@ class VerifierSpec(Spec):
         return [
             updated(row, {"row_weight": _WEIGHT_BESIDE_LABELS}) for row in made_up_rows(records, self.prompt, share)
         ]
+
+    def conversation(self, record: Mapping[str, Any]) -> Conversation:
+        """The conversation, less what is no evidence for a reply."""
+        messages = self.prompt.messages(record)
+        return Conversation(as_evidence(messages), getattr(messages, "tools", None))
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
         """The tokens of the reply as it was logged, and a part for each of its sentences."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conftuner_trl.data.cells import read_grade
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_rows
@@ -18,6 +19,7 @@ from conftuner_trl.hub.drift_baseline import read_drift_baseline
 from conftuner_trl.hub.provenance import rater_name
 from conftuner_trl.records import Record
 from conftuner_trl.storage import read_json
+from conftuner_trl.traffic.logs.gaps import gap_among
 from conftuner_trl.traffic.watch.current_ratings import unseen, with_current_ratings
 from conftuner_trl.traffic.watch.error_check import highest_rate, is_exceeded
 from conftuner_trl.traffic.watch.evidence import DRAW_AN_AUDIT, Evidence, effective_size
@@ -72,9 +74,14 @@ def judge(
         records: rated replies in the order that they were given, of which some may be labelled.
         column: the rating that is deployed.
         promise: the saved threshold's fields, if there is one.
-        reference: the drift baseline: what such replies were like when the rater was measured.
+        baseline: what such replies were like when the rater was measured.
     """
     status, found, said = _check_promise(records, column, promise)
+    if gap := gap_among(records):
+        status, said = "unknown" if status == "holds" else status, [*said, gap]
+    # Training leaves out a reply that can't be rated, such as a dropped stream, so the baseline has none.
+    rows, records = len(records), [record for record in records if not read_grade(record.get("unratable"))]
+    said += [f"{rows - len(records)} replies could not be rated, and say nothing of drift."] * (rows > len(records))
     now = Traffic.of(records)
     other = "confidence" if column == "calibrated" else "calibrated"
     if drift := drifted(baseline, replace(now, traits={k: v for k, v in now.traits.items() if k != other})):
@@ -92,7 +99,7 @@ def judge(
     return {
         "status": status,
         "holds": status == "holds",
-        "rows": len(records),
+        "rows": rows,
         **found,
         "drifted": bool(drift),
         "drift": drift,

@@ -9,11 +9,12 @@ from typing import Any
 from conftuner_trl.data.columns import Columns
 from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_records, read_rows
-from conftuner_trl.data.writing import check_suffix, inputs_of, outputs_of, write_rows
+from conftuner_trl.data.writing import check_can_be_read_back, check_suffix, inputs_of, outputs_of, write_rows
 from conftuner_trl.errors import ConfTunerError
 from conftuner_trl.outputs import check_outputs
 from conftuner_trl.records import Record, without
 from conftuner_trl.storage import fingerprint
+from conftuner_trl.traffic.logs.gaps import gap_among, unlogged_among
 from conftuner_trl.traffic.logs.prepare import plain_row
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,12 @@ def sample_file(
         logger.info(f"{len(latest) - len(replies)} replies are in the earlier samples, and are not drawn again.")
     picked = random.Random(seed).sample(replies, min(size, len(replies)))
     name = fingerprint([seed, list(map(_identity, replies))])[:8]
-    write_rows("sample", output, [_to_label(r, f"s{name}-{number}") for number, r in enumerate(picked, 1)], reading)
+    rows = [_to_label(record, f"s{name}-{number}") for number, record in enumerate(picked, 1)]
+    if rows and (gap := gap_among(latest)):
+        logger.warning(f"Warning: {gap}")
+        rows[0]["unlogged"] = unlogged_among(latest)
+    check_can_be_read_back(output, rows)
+    write_rows("sample", output, rows, reading)
     return len(picked)
 
 
@@ -66,7 +72,7 @@ def check_count(flag: str, value: int | None) -> None:
 
 def _to_label(record: Record, draw: str) -> dict[str, Any]:
     """A record as a row to label: question and reply first, and ratings, which could sway a labeller, later."""
-    row = plain_row(without(record, "volunteered"))
+    row = plain_row(without(record, "volunteered", "unlogged"))
     first = {"id": row["id"], "question": record["question"], "response": record["response"], "correct": None}
     first |= {"wrong_spans": None, "audit": True, "draw": draw}
     if record.get("tool_calls"):  # the last turn then stands for the reply, calls and all

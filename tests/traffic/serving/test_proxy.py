@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import errno
 import json
 import os
 import queue
@@ -26,7 +27,10 @@ from test_vllm import Vllm
 from conftuner_trl import ConfidentModel
 from conftuner_trl.adapters.rater import Rater
 from conftuner_trl.cli import main
+from conftuner_trl.data.columns import Columns
+from conftuner_trl.data.files import read_table
 from conftuner_trl.data.reading import read_records
+from conftuner_trl.data.writing import write_table
 from conftuner_trl.traffic.serving import ratings
 from conftuner_trl.traffic.serving.reply_log import ReplyLog
 from conftuner_trl.traffic.serving.written import RatedReplies
@@ -263,6 +267,31 @@ def test_with_no_model_it_only_logs_and_takes_feedback(stream, tmp_path):
     (logged,) = read_records(log.path, ["response"])
     assert logged["response"].endswith("That is all.") and logged["correct"] is False
     assert not {"confidence", "abstained", "rating_failure"} & set(json.loads(log.path.read_text().splitlines()[0]))
+
+
+def test_a_full_disk_shows_everywhere_even_after_a_restart(tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with proxied(None, log=(log := ReplyLog(path := tmp_path / "log.jsonl"))) as (client, _):
+        root = str(client.base_url).removesuffix("v1/")
+        ask(client, chat(1))
+        monkeypatch.setattr(log, "_append", full)
+        assert all(ask(client, chat(number)).choices for number in (2, 3))
+        assert client.get(f"{root}health", cast_to=object) == {"status": "degraded", "unlogged": 2}
+        assert 'conftuner_failures_total{kind="log"} 2.0' in client.get(f"{root}metrics", cast_to=str)
+    assert [record["unlogged"] for record in read_records(path, ["response"])] == [2]
+    with proxied(None, log=ReplyLog(path)) as (client, _):
+        ask(client, chat(4))
+    assert [record.get("unlogged") for record in read_records(path, ["response"])] == [None, 2]
+    assert main(["sample", str(path), "--size", "1", "--output", sheet := str(tmp_path / "audit.csv")]) == 0
+    assert "2 replies could not be written" in capsys.readouterr().err
+    write_table(
+        sheet,
+        [row | {"correct": True, "confidence": 0.9} for _, row in read_table(Path(sheet), Columns().file_format())],
+    )
+    main(["threshold", sheet, "--max_error", "0.1"])
+    assert "2 replies could not be written" in capsys.readouterr().out
 
 
 def test_a_server_needs_a_model_or_something_to_log(capsys):

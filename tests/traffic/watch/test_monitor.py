@@ -46,6 +46,24 @@ def test_the_status_follows_the_error_rate(error, status):
     assert found.count(status) >= 36 and (status == "alarm" or "alarm" not in found)
 
 
+def test_dropped_streams_are_no_drift_and_a_gap_is_no_proof():
+    whole = traffic(0, 400, 0.0)
+    dropped = [row | {"response": "", "calibrated": None, "audit": None, "unratable": True} for row in traffic(1, 100)]
+    found = judge(dropped + whole, "calibrated", PROMISE, Traffic.of(whole))
+    assert (found["status"], found["rows"]) == ("holds", 500) and "100 replies could not be" in found["explanation"]
+    assert (
+        judge([whole[0] | {"unlogged": 9}, *whole[1:]], "calibrated", PROMISE, Traffic.of(whole))["status"] == "unknown"
+    )
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl"])
+def test_no_audit_sheet_is_written_that_could_not_be_read(suffix, tmp_path, capsys):
+    turns = [{"role": role, "content": "so " * 200_000} for role in ("system", "user")]
+    log = write_jsonl(tmp_path / "log.jsonl", [{"messages": [*turns, {"role": "assistant", "content": "No."}]}])
+    status = main(["sample", log, "--size", "1", "--output", str(sheet := tmp_path / f"audit.{suffix}")])
+    assert (status == 0) == sheet.exists() == (suffix == "jsonl") != ("Write a .jsonl" in capsys.readouterr().err)
+
+
 def test_traffic_is_compared_as_it_is():
     def with_popular(rows, share):
         return [
