@@ -2,9 +2,7 @@
 
 import json
 import logging
-import re
 import shlex
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from conftuner_trl.hub.reloading import open_trained
 from conftuner_trl.outputs import new_folder
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.prompts import Prompt
-from conftuner_trl.storage import saving, write_text
+from conftuner_trl.storage import write_text
 
 logger = logging.getLogger(__name__)
 _MARK = "\U0010fffa"
@@ -23,32 +21,27 @@ _GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1}
 
 
 def export_ollama(model: str, output: Path, llama_cpp: Path | None, base_model: str | None = None) -> str:
-    """Write the folder, and return Ollama's commands. With a clone of `llama_cpp`, the weights are in 16-bit GGUF."""
+    """Write the folder, with the weights in 16-bit GGUF by the converter in `llama_cpp`. Returns Ollama's commands."""
     source, spec = open_trained(model, base_model)
     if not spec.states_confidence:
         raise ConfTunerError(
             "This adapter rates a reply only once it is given the cue, which Ollama can't do. Use `conftuner serve`."
         )
-    if llama_cpp:
-        check_converters(llama_cpp)
+    if not llama_cpp:
+        raise ConfTunerError(
+            "Give a clone of https://github.com/ggml-org/llama.cpp as --llama_cpp, for its converter. Ollama's own "
+            "knows few architectures, and can split a prompt into other tokens than the model was trained on."
+        )
+    check_converters(llama_cpp)
     encoder = ChatEncoder.for_prompt(source.tokenizer(), spec.prompt)
     parameters = _GREEDY | {"stop": f'"{encoder.tokenizer.eos_token}"'}
-    lines = [f"FROM ./model{'.gguf' if llama_cpp else ''}", f'TEMPLATE """{go_template(encoder, spec.prompt)}"""']
+    lines = ["FROM ./model.gguf", f'TEMPLATE """{go_template(encoder, spec.prompt)}"""']
+    lines += [f"PARAMETER {key} {value}" for key, value in parameters.items()]
     with new_folder(output) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         whole = fill_for_converter(source, spec, Path(scratch, "model"), merge=True)
-        if llama_cpp:
-            convert(llama_cpp / "convert_hf_to_gguf.py", folder / "model.gguf", "f16", whole)
-        else:
-            with saving(output):  # Ollama follows no link out of the folder
-                shutil.copytree(whole, folder / "model", ignore=lambda _, names: _unneeded(names))
-        write_text(
-            folder / "Modelfile", "\n".join([*lines, *(f"PARAMETER {k} {v}" for k, v in parameters.items()), ""])
-        )
+        convert(llama_cpp / "convert_hf_to_gguf.py", folder / "model.gguf", "f16", whole)
+        write_text(folder / "Modelfile", "\n".join(lines) + "\n")
     return f"ollama create tuned --file {shlex.quote(str(output / 'Modelfile'))}\n  ollama run tuned"
-
-
-def _unneeded(names: list[str]) -> list[str]:
-    return [name for name in names if not re.fullmatch(r"model.*\.safetensors.*|.*(config|token).*", name)]
 
 
 def go_template(encoder: ChatEncoder, prompt: Prompt) -> str:
