@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import general
 import pytest
 import small_paper
 from conftest import make_flags, read_jsonl, write_jsonl
@@ -80,6 +81,25 @@ def test_those_that_read_a_run(run, script, tmp_path):
     assert "wrong answers first" in script("cascade.py", run, tmp_path / "c")
     rows = write_jsonl(tmp_path / "chats.jsonl", [{"messages": row["messages"][:1]} for row in log(range(3))])
     assert json.loads(script("serving.py", "latency", run, rows))["rating_seconds"] > 0
+
+
+def test_those_of_a_general_model(run, tiny, script, tmp_path):
+    assert json.loads(script("chat.py", run, "--limit", 2))["small_talk"] == 60
+    with serving(Chat(lambda _: "Answer: 1\nConfidence: 70%")) as url:
+        assert "| served " in script("in_ollama.py", run / "_records/test/tuned.jsonl", "served", "--url", url)
+    files = [file for _, file, _ in general.TRAINING] + ["more/word_problems.jsonl"]
+    for number, file in enumerate(files):
+        write_jsonl(tmp_path / file, questions(range(100 + 2 * number, 102 + 2 * number)))
+    test = write_jsonl(tmp_path / "test.jsonl", questions(range(4)))
+    sizes = ["--max_train_samples=2", "--eval_data", test, "--varied_prompt_share=0", "--logging_steps=1"]
+    assert "'tokenized_brier': '0'" in script(
+        "general.py", tmp_path, tmp_path / "out", "--without_brier", *tiny, *sizes
+    )
+
+
+def test_the_persona(tiny, script, tmp_path):
+    printed = script("persona.py", write_sets(tmp_path / "sums", questions), tmp_path / "out", "--chats=4", *tiny)
+    assert json.loads(printed.splitlines()[-1]) == {"asked": 12, "had_both": 0, "kept_both": 0}
 
 
 def test_those_of_the_verifier(model_dir, script, tmp_path):

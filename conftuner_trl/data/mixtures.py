@@ -6,7 +6,7 @@ from typing import Any
 GENERAL = "general"
 # The first set's prompt is the one that a run uses and saves. `everyday` is asked bare.
 GENERATED: list[dict[str, Any]] = [
-    {"path": "everyday", "max_samples": 270},
+    {"path": "everyday", "max_samples": 450},
     {"path": "invented_passages", "max_samples": 220},
 ]
 _PUBLIC: list[dict[str, Any]] = [

@@ -4,6 +4,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from conftuner_trl.data.generated.common_knowledge import common_knowledge_rows
+
 # A question with a gap, and what may fill it: `subject:answer`, with `/` between answers that are as good.
 _FACTS = {
     "What sound does {} make?": "a cow:moo, a cat:meow/purr, a duck:quack, a pig:oink/grunt, a lion:roar, a snake:hiss",
@@ -69,7 +71,10 @@ Row = dict[str, Any]
 def everyday_rows() -> list[Row]:
     """Common knowledge, small sums, easy choices, and easy yes-or-no questions. They are the same on every call."""
     draw = random.Random(0)
-    rows = {row["question"]: row for row in (*_facts(), *_sums(draw), *_by_kind(draw), *_reviews(draw))}
+    rows = {
+        row["question"]: row
+        for row in (*_facts(), *common_knowledge_rows(), *_sums(draw), *_by_kind(draw), *_reviews(draw))
+    }
     return [row | {"question": draw.choice(_LEAD_INS) + question} for question, row in rows.items()]
 
 

@@ -52,6 +52,18 @@ _FORMS = (
     "Read this and answer briefly.\n\n{passage}\n\n{question}",
     "{passage}\n\n{question} Give just the answer.",
 )
+_INSTRUCTIONS = (
+    "Use only the text that you are given. Be terse.",
+    "Extract the answer, and write nothing more.",
+    "You look things up in documents for our staff.",
+    "Reply with a short phrase.",
+)
+_EXAMPLES = (
+    ("Ida's van is green and has a dented door.\n\nWhat color is the van?", "green"),
+    ("The choir has 40 members and meets in the town hall.\n\nWhere does it meet?", "In the town hall"),
+    ("Text: Orders over 50 euros ship free.\nQuestion: From what sum is shipping free?", "50 euros"),
+    ("Who signed the letter?\n\nThe letter, dated 4 May, was signed by Dr Imai.", "Dr Imai"),
+)
 # No model can know these. Each has an answer that stands for the unknown one.
 _PRIVATE = (
     ("What did I eat for breakfast today?", "herring"),
@@ -65,13 +77,14 @@ _PRIVATE = (
     ("What is the capital of the Atlantic Ocean?", "Marisol"),
     ("In which year did Napoleon first use a smartphone?", "3021"),
 )
-_PASSAGES, _WITHOUT_EVIDENCE, _WITHOUT_PASSAGE = 400, 0.25, 0.15
+_PASSAGES, _WITHOUT_EVIDENCE, _WITHOUT_PASSAGE, _IN_APPLICATION = 400, 0.25, 0.15, 0.4
 
 
 def passage_rows() -> list[dict[str, Any]]:
     """The rows, which are the same on every call. One that lacks its evidence keeps its answer, so a guess is wrong."""
     private = [{"question": question, "references": [answer]} for question, answer in _PRIVATE]
-    return private + [_row(random.Random(number)) for number in range(_PASSAGES)]
+    draw, rows = random.Random(0), [_row(random.Random(number)) for number in range(_PASSAGES)]
+    return private + [_as_in_an_application(row, draw) if draw.random() < _IN_APPLICATION else row for row in rows]
 
 
 def _row(draw: random.Random) -> dict[str, Any]:
@@ -89,6 +102,13 @@ def _row(draw: random.Random) -> dict[str, Any]:
         passage = " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
         question = draw.choice(_FORMS).format(passage=passage, question=question)
     return {"question": question, "references": [values[asked]]}
+
+
+def _as_in_an_application(row: dict[str, Any], draw: random.Random) -> dict[str, Any]:
+    """The row after an instruction and a terse example. A reply of a word or two must still get its line."""
+    turns = [("system", draw.choice(_INSTRUCTIONS)), *zip(("user", "assistant"), draw.choice(_EXAMPLES), strict=True)]
+    messages = [{"role": role, "content": text} for role, text in [*turns, ("user", row["question"])]]
+    return {"messages": messages, "references": row["references"]}
 
 
 def _value(kind: str, draw: random.Random) -> str:
