@@ -49,7 +49,7 @@ def settings(data: Path, most: int | None) -> list[str]:
         *("--train_data", *map(json.dumps, capped(train, most))),
         *("--unlabelled_data", *map(json.dumps, capped([SMALL_TALK], most))),
         *("--eval_data", *(source.format(data) for source in UNSEEN)),
-        *("--max_eval_samples", "300", "--frozen_cache_gb", "12"),
+        *("--max_eval_samples", "300", "--num_train_epochs", "1", "--frozen_cache_gb", "5"),
     ]
 
 

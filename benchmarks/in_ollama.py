@@ -42,7 +42,7 @@ def main() -> None:
     def ask(model: str, record: Record) -> Record:
         # This route samples unless it is told not to, whatever the Modelfile says.
         options = {"messages": BARE.messages(record), "max_tokens": args.limit, "temperature": 0}
-        reply = client.chat.completions.create(model=model, **options)  # type: ignore[call-overload]
+        reply = client.chat.completions.create(model=model, **options)
         return with_completion(record, Completion(reply.choices[0].message.content), BARE, None)
 
     adapters = grade([record | {"correct": None} for record in adapters], grader, "percent")
