@@ -5,16 +5,11 @@ python benchmarks/general.py DATA OUT [a run's flags]
 
 import argparse
 import json
-from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
-
-from torch import Tensor
 
 from conftuner_trl import command_line, parse_recipe
 from conftuner_trl.bundled import run_script
 from conftuner_trl.data.mixtures import GENERATED, SMALL_TALK, capped
-from conftuner_trl.trainer.objective import Objective
 
 # Each training set's task, its file in DATA, and how many of its rows are used.
 TRAINING = (
@@ -53,19 +48,14 @@ def settings(data: Path, most: int | None) -> list[str]:
     ]
 
 
-def no_scores(_: Objective, log_q: Tensor, *__: object) -> Tensor:
-    return log_q.new_zeros(len(log_q))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path)
     parser.add_argument("out")
     parser.add_argument("--max_train_samples", type=int, help="the most rows of each training set")
-    parser.add_argument("--without_brier", action="store_true", help="leave the tokenized Brier score out of the loss")
     args, flags = parser.parse_known_args()
     words = [*settings(args.data.resolve(), args.max_train_samples), "--output_dir", args.out, *flags]
-    with command_line(), patch.object(Objective, "brier_scores", no_scores) if args.without_brier else nullcontext():
+    with command_line():
         run_script(parse_recipe(["general", *words]))
 
 

@@ -1,6 +1,8 @@
 """What serving does to the stated confidence: ask Ollama's models the questions that a run was evaluated on."""
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -48,7 +50,9 @@ def main() -> None:
     adapters = grade([record | {"correct": None} for record in adapters], grader, "percent")
     table = [line("The adapter", adapters, adapters)]
     for model in args.models:
-        table.append(line(model, grade([ask(model, record) for record in adapters], grader, "percent"), adapters))
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(partial(ask, model), adapters))
+        table.append(line(model, grade(replies, grader, "percent"), adapters))
     print(markdown_table(HEADINGS, table))
 
 

@@ -9,15 +9,21 @@ import contextlib
 import sys
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
+
+from torch import Tensor
 
 from conftuner_trl.bundled import run_script
 from conftuner_trl.evaluation.formatting import figure, markdown_table
 from conftuner_trl.hub.run_folder import RunFolder
 from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.storage import read_own_records
+from conftuner_trl.trainer.objective import Objective
 
+NO_BRIER = "no Brier score"  # its weight is no key of a recipe
 LOSSES: dict[str, dict[str, object]] = {
     "default": {},
+    NO_BRIER: {},
     "no answer KL": {"answer_kl_weight": 0},
     "no format term": {"format_weight": 0},
     "no probe start": {"probe_init": False},
@@ -43,6 +49,10 @@ def figures(folder: Path, flags: list[str]) -> Figures:
         "Answers kept": fmean(old["answer"] == new["answer"] for old, new in zip(before, after, strict=True)),
         "Accuracy": scored["accuracy"],
     }
+
+
+def no_scores(_: Objective, log_q: Tensor, *__: object) -> Tensor:
+    return log_q.new_zeros(len(log_q))
 
 
 def summary(runs: list[Figures]) -> dict[str, str]:
@@ -76,20 +86,24 @@ def main() -> None:
     parser.add_argument(
         "--repeated", nargs="+", choices=LOSSES, default=list(LOSSES), help="the others get only the first seed"
     )
+    parser.add_argument("--only", nargs="+", choices=LOSSES, default=list(LOSSES), help="the losses to try")
     args, overrides = parser.parse_known_args()
     shared = {"train_data": args.folder / "train.jsonl", "eval_data": args.folder / "validation.jsonl", "data_seed": 0}
 
     rows = []
-    for loss, terms in LOSSES.items():
+    for loss in args.only:
         for rate, epochs in args.paper if loss == "paper" else [args.ours]:
             name = f"{loss}, rate {rate:g}, {epochs} epochs"
             runs: list[Figures] = []
-            keys = shared | terms | {"learning_rate": rate, "num_train_epochs": epochs}
+            keys = shared | LOSSES[loss] | {"learning_rate": rate, "num_train_epochs": epochs}
             flags = [*(f"--{key}={value}" for key, value in keys.items()), "--fit_calibrated=false"]
             for seed in args.seeds if loss in args.repeated else args.seeds[:1]:
                 # data_seed fixes the rows' order as well as their choice, and the probes don't depend on the seed.
                 seeded = [f"--seed={seed}", *(["--shuffle_dataset=true"] if runs else [])]
-                runs.append(figures(args.output / f"{name}, seed {seed}", [*flags, *seeded, *overrides]))
+                with (
+                    patch.object(Objective, "brier_scores", no_scores) if loss == NO_BRIER else contextlib.nullcontext()
+                ):
+                    runs.append(figures(args.output / f"{name}, seed {seed}", [*flags, *seeded, *overrides]))
             rows.append({"Loss": name} | summary(runs))
     print(markdown_table(list(rows[0]), [list(row.values()) for row in rows]))
 

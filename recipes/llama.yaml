@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/llama.yaml
 # Hardware: one GPU with 24 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Llama 3.1 Community License. Gated: accept it on the model's page, then run `hf auth login`.
-# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
+# The settings were chosen on SmolLM2-135M and granite-4.0-350m.
 
 # Model
 model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

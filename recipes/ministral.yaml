@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/ministral.yaml
 # Hardware: one GPU with 16 GB, by a sum of its weights, caches and largest pass without gradients. Not run on one.
 # Licence: Mistral Research License, for research only. If the Hub asks you to accept it, also run `hf auth login`.
-# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
+# The settings were chosen on SmolLM2-135M and granite-4.0-350m.
 
 # Model
 model_name_or_path: mistralai/Ministral-8B-Instruct-2410

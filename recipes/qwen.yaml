@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/qwen.yaml
 # Hardware: one GPU with 24 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0. Not gated.
-# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
+# The settings were chosen on SmolLM2-135M and granite-4.0-350m.
 
 # Model
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct

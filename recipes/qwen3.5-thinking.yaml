@@ -2,7 +2,7 @@
 # accelerate launch recipes/run.py recipes/qwen3.5-thinking.yaml
 # Hardware: one GPU with 48 GB, by estimate alone. Neither added up nor run on one.
 # Licence: Apache-2.0; check the model's page.
-# The settings were chosen on SmolLM2-135M, and tried once on SmolLM3-3B.
+# The settings were chosen on SmolLM2-135M and granite-4.0-350m.
 # Its linear-attention layers are very slow without their kernels: pip install flash-linear-attention causal-conv1d
 
 # Model

@@ -1,8 +1,8 @@
 # SmolLM3-3B, which is Apache-2.0 and ungated, in QLoRA, trained on the general mixture.
 # accelerate launch recipes/run.py recipes/smollm3.yaml
-# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 500 of the training questions.
+# Hardware: one GPU with 12 GB, by estimate. It has run on a CPU, on 500 questions of HotpotQA alone.
 # Licence: Apache-2.0. Not gated.
-# The settings are Ministral's, which were chosen on SmolLM2-135M.
+# The settings were chosen on SmolLM2-135M and granite-4.0-350m.
 
 # Model
 model_name_or_path: HuggingFaceTB/SmolLM3-3B

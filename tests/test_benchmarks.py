@@ -91,10 +91,8 @@ def test_those_of_a_general_model(run, tiny, script, tmp_path):
     for number, file in enumerate(files):
         write_jsonl(tmp_path / file, questions(range(100 + 2 * number, 102 + 2 * number)))
     test = write_jsonl(tmp_path / "test.jsonl", questions(range(4)))
-    sizes = ["--max_train_samples=2", "--eval_data", test, "--varied_prompt_share=0", "--logging_steps=1"]
-    assert "'tokenized_brier': '0'" in script(
-        "general.py", tmp_path, tmp_path / "out", "--without_brier", *tiny, *sizes
-    )
+    sizes = ["--max_train_samples=2", "--eval_data", test, "--varied_prompt_share=0"]
+    assert "calibrated" in script("general.py", tmp_path, tmp_path / "out", *tiny, *sizes)
 
 
 def test_the_persona(tiny, script, tmp_path):

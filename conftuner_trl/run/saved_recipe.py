@@ -34,10 +34,12 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         source = saved["base_model"]
         settings = {key: source[key] for key in source if key in ModelSource.__dataclass_fields__}
         settings["chat_template_kwargs"] = json.dumps(saved["prompt"]["chat_template_kwargs"])
+    if not (saved["has_starting_adapter"] and manifest):  # otherwise the recipe names the adapter that it started from
+        settings |= {key: saved["base_model"][key] for key in ("model_name_or_path", "model_revision")}
+        if saved["has_starting_adapter"] and "model_name_or_path" not in overridden({}, overrides):
+            print_main("`base` lacks the adapter that this one started from. Name that as --model_name_or_path.")
     settings |= {
         "adapter": adapter,
-        "model_name_or_path": saved["base_model"]["model_name_or_path"],
-        "model_revision": saved["base_model"]["model_revision"],
         "confidence_scale": saved["prompt"]["scale"],
         "black_box": saved["black_box"],
         "preserve_answers": saved["preserve_answers"],

@@ -43,6 +43,7 @@ def run(model_dir, tmp_path_factory):
     train[0] = json.dumps({"path": train[0], "answers_per_question": 3})
     test = [write_jsonl(folder / f"{name}_test.jsonl", questions(name, range(50, 56))) for name in ("sums", "poems")]
     flags += ["--load_in_4bit", "false", "--p_true", "false", "--cache_dir", str(folder / "cache")]
+    flags += ["--varied_prompt_share", "0.5"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("conftuner_trl.run.sets._REQUEST_TOKENS", 2)
         patch.setattr("conftuner_trl.rows.origins.has_ended", lambda record: True)

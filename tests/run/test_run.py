@@ -41,7 +41,7 @@ def loaded(monkeypatch):
 def test_every_recipe_trains_two_steps(name, flags, loaded, tmp_path, capsys):
     assert main(["run", name, *flags]) == 0
     quantized = any(type(module).__name__ == "Linear4bit" for module in loaded[0].modules())
-    assert quantized == (name.startswith(("general", "llama", "qwen", "ministral", "smollm3")))
+    assert quantized != (name in ("quickstart", "smollm2", "qwen3.5", "gpt-oss") or name.startswith("paper/"))
     assert weights(tmp_path / "run").any()
     results, printed = metrics(tmp_path / "run")["test"], capsys.readouterr().out
     for method in ("base", "tuned", "constant", "logprob"):

@@ -97,6 +97,9 @@ def test_a_recipe_answers_with_the_users_adapter_and_includes_it(in_4bit, lora, 
     assert answers(f"--model_name_or_path={lora}") != answers()
     run = ConfidentModel(tmp_path / "run1")
     assert run.local.source.model_name_or_path == model_dir and run.ask("Why?").calibrated
+    assert main(["evaluate", str(tmp_path / "run1"), f"--output_dir={tmp_path}/again"]) == 0
+    first, again = (read_jsonl(tmp_path / name / "_records/test/base.jsonl") for name in ("run1", "again"))
+    assert [record["response"] for record in first] == [record["response"] for record in again]
     lowest = "base_model.model.model.layers.0.mlp.down_proj.lora_A.weight"
     theirs, saved = (load_file(folder / "adapter_model.safetensors")[lowest] for folder in (lora, tmp_path / "run1"))
     assert saved[-6:].equal(theirs) and "on top of another adapter" in (tmp_path / "run1/README.md").read_text()
