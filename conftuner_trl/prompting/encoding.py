@@ -61,9 +61,9 @@ class ChatEncoder:
         self.chat_template_kwargs = chat_template_kwargs or {}
         added = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self.special_tokens = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._tags = tags = ThoughtTags.of(self.render, added)
-        special = {token: tokenizer.added_tokens_decoder[token].content for token in self._special}
+        special = {token: tokenizer.added_tokens_decoder[token].content for token in self.special_tokens}
         self._in_tags = {token: text for token, text in special.items() if text in tags.start or text in tags.end}
         self._has_own_tags = bool(self._in_tags) or KNOWN_TAGS.get(tags.start) != tags.end
         # A template that writes the think tag leaves the model to close it. Replies are stored with that `think_tag`.
@@ -162,14 +162,14 @@ class ChatEncoder:
         Those that were `generated` are kept if they spell the text. Tool calls are written as the chat template does.
         """
         if generated and self.decode(generated) == text:
-            return list(generated[:-1] if generated[-1] in self._special else generated)
+            return list(generated[:-1] if generated[-1] in self.special_tokens else generated)
         if tool_calls and self._tool_support.fitted([turn := turn_with_calls(text, tool_calls)]) == [turn]:
             before, turn, tools = self._defused([self.fitted(messages), turn, getattr(messages, "tools", None)])
             asked, answered = self.render(before, tools), self.render([*before, turn], tools, to_answer=False)
             written = answered.removeprefix(asked)
             if written != answered and tool_calls[0]["function"]["name"] in written:
                 tokens = self._encode(written.rstrip())
-                return tokens[:-1] if tokens[-1] in self._special else tokens
+                return tokens[:-1] if tokens[-1] in self.special_tokens else tokens
         return self.written(text)
 
     def written(self, text: str) -> list[int]:
@@ -200,7 +200,7 @@ class ChatEncoder:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The reply that generated `tokens` spell."""
-        kept = [token for token in tokens if token not in self._special or token in self._in_tags]
+        kept = [token for token in tokens if token not in self.special_tokens or token in self._in_tags]
         with _TOKENIZER_LOCK:
             text = self.tokenizer.decode(
                 kept, skip_special_tokens=not self._in_tags, clean_up_tokenization_spaces=False

@@ -21,7 +21,7 @@ from conftuner_trl.storage import fingerprint, replacing
 
 logger = logging.getLogger(__name__)
 # Raise this with any change to what the passes compute.
-_VERSION = 8
+_VERSION = 9
 Result = TypeVar("Result")
 
 

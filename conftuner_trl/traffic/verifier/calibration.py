@@ -5,7 +5,7 @@ import zlib
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, compress
+from itertools import accumulate, compress, groupby
 
 import numpy as np
 from scipy.special import expit
@@ -54,10 +54,16 @@ def text_of(tokens: Sequence[int], encoder: ChatEncoder) -> str:
     return encoder.decode(tokens).removeprefix(encoder.think_tag)
 
 
+def source_of(row: LabelledRow, encoder: ChatEncoder) -> str:
+    """The prompt's text. A special token is a line break, since it may be all that parts a role from its message."""
+    runs = groupby(row.prompt_ids, encoder.special_tokens.__contains__)
+    return "\n".join(text_of(list(run), encoder) for is_special, run in runs if not is_special)
+
+
 def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEncoder) -> list[list[float]]:
     """`SENTENCE_FEATURES` for the whole reply and then for each sentence, from each one's mean level."""
     spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
-    source, texts = Source(text_of(row.prompt_ids, encoder)), [text_of(span, encoder) for span in spans]
+    source, texts = Source(source_of(row, encoder)), [text_of(span, encoder) for span in spans]
     claims = list(map(claim_of, texts[1:]))
     claims.insert(0, "\n".join(claims))
     # To say only that the source has no answer is to deny one that it has.

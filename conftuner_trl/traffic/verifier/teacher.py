@@ -18,7 +18,14 @@ from conftuner_trl.rows.row import LabelledRow, row_groups
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import RIDGE, Estimates, ridge_scores
 from conftuner_trl.teacher.study import Study
-from conftuner_trl.traffic.verifier.calibration import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score, text_of
+from conftuner_trl.traffic.verifier.calibration import (
+    FIRST_GUESS,
+    ROUNDS,
+    expected_labels,
+    fit_on_score,
+    source_of,
+    text_of,
+)
 
 
 def sentence_targets(study: Study) -> list[RowTargets]:
@@ -46,7 +53,7 @@ def sentence_targets(study: Study) -> list[RowTargets]:
 def _overlaps(row: LabelledRow, encoder: ChatEncoder) -> list[list[float]]:
     """Each sentence's word overlap with the prompt."""
     sentences = [text_of(row.answer_ids[part.start : part.stop], encoder) for part in row.parts]
-    return overlap_features(text_of(row.prompt_ids, encoder), sentences)
+    return overlap_features(source_of(row, encoder), sentences)
 
 
 def _sentence_states(

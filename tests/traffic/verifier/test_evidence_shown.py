@@ -1,5 +1,7 @@
 """What counts as support for a reply, and what contradicts it, whatever the model makes of it."""
 
+import copy
+
 import pytest
 
 from conftuner_trl import CorrectnessCollator
@@ -58,3 +60,12 @@ def test_these_are_marked(texts, tokenizer):
 )
 def test_these_are_not(texts, tokenizer):
     assert shifts(tokenizer, *texts).min() >= 0
+
+
+@pytest.mark.parametrize("after_role", ["\n", "<|im_end|>"])
+def test_a_messages_first_word_counts_whatever_parts_it_from_the_role(after_role, tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    turn = "<|im_start|>{{ m.role }}" + after_role + "{{ m.content }}<|im_end|>"
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}<|im_start|>assistant" + after_role
+    for source in ("Harlow Footwear accepts returns.", "12 lockers stand by the door."):
+        assert shifts(tokenizer, source, "Well?", source).tolist() == [SIGNS["copied"]]
