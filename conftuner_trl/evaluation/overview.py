@@ -11,13 +11,16 @@ _KEYS = {"AUROC": "auroc", "ECE": "ece", "Brier": "brier"}
 
 
 def task_means(results: Results) -> dict[str, Metrics]:
-    """Each scorer's means over the seen sets and over the unseen. Pooling the sets' rows would flatter them."""
+    """Each scorer's means over the seen sets and over the unseen. Pooling the sets' rows would flatter them.
+
+    A figure that one of the sets lacks has no mean, which would be over other sets than its rivals'.
+    """
     means = {}
     for title, sets in _by_seen(results).items():
         for method in (method for method in _METHODS if all(method in methods for methods in sets.values())):
             values = {name: [methods[method][key] for methods in sets.values()] for name, key in _KEYS.items()}
-            known = {name: [value for value in found if value is not None] for name, found in values.items()}
-            means[f"{title}: {method}"] = {"sets": len(sets)} | {k: fmean(v) if v else None for k, v in known.items()}
+            whole = {name: None if None in found else fmean(found) for name, found in values.items()}
+            means[f"{title}: {method}"] = {"sets": len(sets)} | whole
     return means
 
 
@@ -29,11 +32,7 @@ def overall_verdict(results: Results) -> str:
         if None in (tuned.get("AUROC"), constant.get("Brier")):
             continue
         rival = means.get(f"{title}: logprob", {}).get("AUROC")
-        gaps = {
-            name: methods["tuned"]["brier"] - methods["constant"]["brier"]
-            for name, methods in sets.items()
-            if methods["tuned"]["brier"] is not None
-        }
+        gaps = {name: methods["tuned"]["brier"] - methods["constant"]["brier"] for name, methods in sets.items()}
         worst = sets[name := max(gaps, key=gaps.__getitem__)]
         sentences.append(
             f"On {title} tasks, the stated confidence has a mean AUROC of {tuned['AUROC']:.2f}"

@@ -227,6 +227,10 @@ def test_the_verdict_names_the_mean_and_the_worst_set():
     assert task_means(results)["unseen: tuned"] == pytest.approx({"sets": 2, "AUROC": 0.7, "ECE": 0.1, "Brier": 0.2})
     assert "mean ECE of 0.10. The worst is bad" in overall_verdict(results)
 
+    results["bad"]["tuned"] |= {"auroc": None, "ece": None, "brier": None}  # no reply states a confidence
+    assert task_means(results)["unseen: tuned"] == {"sets": 2, "AUROC": None, "ECE": None, "Brier": None}
+    assert task_means(results)["unseen: constant"]["Brier"] == 0.25 and not overall_verdict(results)
+
 
 @pytest.mark.parametrize("prompt", [Prompt(), OwnPrompt("Be brief.")])
 def test_any_prompt_keeps_the_opening_that_a_reply_was_given_under(prompt):
