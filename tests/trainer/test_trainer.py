@@ -166,11 +166,12 @@ def test_rows_know_their_origin_and_made_up_ones_are_no_evidence(model_dir, tmp_
     assert rated[0] > 0.5  # five of the six real replies are right, and five of all thirty-six
 
 
-def test_ungraded_rows_are_left_out_and_one_class_still_trains(model_dir, tmp_path, caplog):
+def test_ungraded_rows_are_preserved_or_left_out_and_one_class_still_trains(model_dir, tmp_path, caplog):
     data = [{"question": f"{i}?", "response": "" if i else "x", "correct": None if i == 2 else False} for i in range(3)]
     trainer = make(model_dir, tmp_path, data)
     trainer.train()
-    assert len(trainer.train_dataset) == 2 and "1 of 3" in caplog.text and adapter(trainer).isfinite().all()
+    assert trainer.train_dataset["origin"] == ["given", "given", "preserved"] and adapter(trainer).isfinite().all()
+    assert len(make(model_dir, tmp_path, data, answer_kl_weight=0).train_dataset) == 2 and "1 of 3" in caplog.text
 
 
 @pytest.mark.parametrize(
