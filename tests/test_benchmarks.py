@@ -138,7 +138,11 @@ def test_those_that_compare_recipes(tiny, script, tmp_path):
     folder = write_sets(tmp_path / "sets/sums", questions)
     assert "calibrated" in script("applications.py", folder.parent, tmp_path / "a", "--rival_rows", 2, *tiny)
     trial = ["--seeds", 1, "--paper", "1e-4:1", "--varied_prompt_share=0", "--max_train_samples=6"]
-    assert "no probe start" in script("loss_trial.py", folder, tmp_path / "b", *trial, "--max_eval_samples=2", *tiny)
+    trial += ["--max_eval_samples=2", "--logging_steps=1"]
+    assert "no probe start" in script("loss_trial.py", folder, tmp_path / "b", *trial, *tiny)
+    for loss, is_scored in (("default", True), ("no Brier score", False)):
+        (state,) = (tmp_path / "b").glob(f"{loss},*/checkpoint-*/trainer_state.json")
+        assert (json.loads(state.read_text())["log_history"][0]["tokenized_brier"] > 0) == is_scored
 
 
 def test_the_papers_comparison(tiny, tmp_path, monkeypatch, capsys):

@@ -27,7 +27,7 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
     saved = read_metadata(adapter)
     if not saved["is_adapter"]:
         raise ConfTunerError(f"{adapter} is a whole model. Give the adapter that it was made from.")
-    manifest = RunFolder(adapter).read()
+    manifest, given = RunFolder(adapter).read(), overridden({}, overrides)
     if manifest:
         settings = {key: value for key, value in manifest["recipe"].items() if key not in _OF_THAT_RUN}
     else:
@@ -36,7 +36,7 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
         settings["chat_template_kwargs"] = json.dumps(saved["prompt"]["chat_template_kwargs"])
     if not (saved["has_starting_adapter"] and manifest):  # otherwise the recipe names the adapter that it started from
         settings |= {key: saved["base_model"][key] for key in ("model_name_or_path", "model_revision")}
-        if saved["has_starting_adapter"] and "model_name_or_path" not in overridden({}, overrides):
+        if saved["has_starting_adapter"] and "model_name_or_path" not in given:
             print_main("`base` lacks the adapter that this one started from. Name that as --model_name_or_path.")
     settings |= {
         "adapter": adapter,
@@ -52,14 +52,14 @@ def load_saved(adapter: str, overrides: Sequence[str], job: str) -> Recipe:
             "user_template": saved["prompt"]["template"],
         }
     changed = overridden(settings, overrides)
-    if "model_name_or_path" not in overridden({}, overrides):
+    if "model_name_or_path" not in given:
         check_base_is_known(adapter, saved, "--model_name_or_path")
-    if changed.get("eval_data") != settings.get("eval_data") and "labels" not in overridden({}, overrides):
+    if changed.get("eval_data") != settings.get("eval_data") and "labels" not in given:
         # The run's file of labels was for its own rows.
         stale = ("labels", "join", "only_labels", "correct_column") if settings.get("labels") else ()
         changed = overridden({key: value for key, value in settings.items() if key not in stale}, overrides)
     prompt, asks = spec_of(saved).prompt, False
-    if not prompt.from_application and "system_prompt" not in overridden({}, overrides):
+    if not prompt.from_application and "system_prompt" not in given:
         # A model that is not asked states a percentage, and another kind of number has to be asked for. Its word is the
         # one nearest that percentage, which ranks its answers where a word that it is asked for doesn't.
         asks = prompt.asks_for_confidence or changed["confidence_scale"] not in (prompt.scale, "words")
