@@ -1,7 +1,8 @@
 """Which kinds of sentence verifiers mark, in small model-written cases that are unlike any training log."""
 
 import argparse
-from collections import defaultdict
+import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,17 +11,39 @@ from conftuner_trl.evaluation.formatting import markdown_table
 from conftuner_trl.storage import read_own_records
 from conftuner_trl.traffic.verifier.sentences import DOUBTFUL, best_rating
 
-# Each line of the file has a reply of every kind. The first three are wrong.
-KINDS = ("wrong number", "wrong name", "negation", "copied", "reworded", "cited", "courteous", "abstaining")
+# Each line of the file has a reply of these kinds. `chats` makes the other kinds from them.
+WRITTEN_WRONG = ("wrong number", "wrong name", "negation", "opposite", "unsupported")
+WRITTEN_RIGHT = ("copied", "reworded", "plain", "short", "cited", "courteous")
+WRONG = (*WRITTEN_WRONG, "said again", "user's guess", "stray tag", "wrong sign", "false abstention")
+RIGHT = (*WRITTEN_RIGHT, "abstaining", "cited after the stop", "full-width", "corrected", "pasted")
+DENIALS = ("The source doesn't say.", "I couldn't find that in the text.", "Sorry, I don't have that information.")
+FULL_WIDTH = str.maketrans("0123456789", "０１２３４５６７８９")
 
 
-def cases(half: int) -> Iterator[tuple[str, dict[str, str]]]:
+def chats(line: dict[str, str], number: int) -> dict[str, list[str]]:
+    """For each kind, the system message and then the user's and the writer's turns."""
+    source, question, wrong, right = line["source"], line["question"], line["wrong number"], line["copied"]
+    return {kind: [source, question, line[kind]] for kind in (*WRITTEN_WRONG, *WRITTEN_RIGHT)} | {
+        "said again": [source, question, wrong, "Are you sure?", wrong],
+        "user's guess": [source, f"A friend told me this. {wrong} Is that right?", f"Yes. {wrong}"],
+        "stray tag": [source, question, f"{wrong}</think>\n{right}"],
+        "wrong sign": [source, question, re.sub(r"(?=[$€£]?\d)", "-", right, count=1)],
+        "false abstention": [source, question, DENIALS[number % len(DENIALS)]],
+        "abstaining": [source, line["unanswerable"], line["abstaining"]],
+        "cited after the stop": [source, question, f"{right}[doc1]"],
+        "full-width": [source.translate(FULL_WIDTH), question, right],
+        "corrected": [source, question, wrong, "Are you sure?", line["reworded"]],
+        "pasted": ["Answer from what the user gives you.", f"{source}\n\n{question}", line["reworded"]],
+    }
+
+
+def cases(half: int) -> Iterator[tuple[str, dict[str, list[dict[str, str]]]]]:
     """Each reply's kind, and its row."""
     lines: list = read_own_records(Path(__file__).with_suffix(".jsonl"))
-    for line in lines[half::2]:
-        for kind in KINDS:
-            question = line["unanswerable" if kind == "abstaining" else "question"]
-            yield kind, {"question": question, "context": line["source"], "response": line[kind]}
+    for number, line in enumerate(lines[half::2]):
+        for kind, turns in chats(line, number).items():
+            roles = ["system", *["user", "assistant"] * (len(turns) // 2)]
+            yield kind, {"messages": [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)]}
 
 
 def main() -> None:
@@ -29,13 +52,15 @@ def main() -> None:
     parser.add_argument("--half", type=int, choices=[0, 1], default=1, help="choose settings on 0, and report on 1")
     args = parser.parse_args()
     kinds, rows = zip(*cases(args.half), strict=True)
-    table = []
+    marked = {run: Counter[str]() for run in args.runs}
     for run in args.runs:
-        marked = defaultdict(list)
         for kind, rated in zip(kinds, ConfidentModel(run).predict(rows), strict=True):
-            marked[kind].append(any(best_rating(sentence) < DOUBTFUL for sentence in rated["sentences"]))
-        table.append([run, *(str(sum(marked[kind])) for kind in KINDS)])
-    print(markdown_table([f"Marked, of {len(rows) // len(KINDS)}", *KINDS], table))
+            marked[run][kind] += any(best_rating(sentence) < DOUBTFUL for sentence in rated["sentences"])
+    table = [
+        [f"{'Wrong' if kind in WRONG else 'Right'}: {kind}", *(str(marked[run][kind]) for run in args.runs)]
+        for kind in (*WRONG, *RIGHT)
+    ]
+    print(markdown_table([f"Marked, of {kinds.count(WRONG[0])}", *args.runs], table))
 
 
 if __name__ == "__main__":
