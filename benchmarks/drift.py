@@ -16,7 +16,7 @@ from conftuner_trl.traffic.watch.monitor import judge
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the logs")
-    parser.add_argument("runs", type=Path, help="the output of logs.py")
+    parser.add_argument("runs", type=Path, help="the output of `logs.py --tune`")
     args = parser.parse_args()
     traffic = {
         path.parent.name: list(read_file(str(path), ["question", "response"], Columns()).records.values())
@@ -24,7 +24,9 @@ def main() -> None:
     }
     table = []
     for name in (name for name in traffic if (args.runs / name).is_dir()):
-        found = (judge(rows, "calibrated", None, read_drift_baseline(args.runs / name)) for rows in traffic.values())
+        found = (
+            judge(rows, "calibrated", None, read_drift_baseline(args.runs / name / "run")) for rows in traffic.values()
+        )
         table.append([name, *("alarm" if one["drifted"] else "-" for one in found)])
     print(markdown_table(("Trained on", *traffic), table))
 

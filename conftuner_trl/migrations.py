@@ -11,8 +11,8 @@ from conftuner_trl.records import Record, shown_question
 
 Stored = dict[str, Any]
 # A run.json that lacks one of these settings was made with this value, which is no longer what a recipe gives.
-UNRECORDED_SETTINGS = {"varied_prompt_share": 0.0, "made_up_share": 0.0, "task_prompts": True}
-REMOVED_KEYS = ("state_cache_gb", "words_weight")
+UNRECORDED_SETTINGS = {"varied_prompt_share": 0.0, "task_prompts": True}
+REMOVED_KEYS = ("state_cache_gb", "words_weight", "made_up_share")
 
 
 def upgraded_manifest(manifest: Stored) -> Stored:
@@ -53,13 +53,15 @@ def upgraded_metadata(saved: Stored) -> Stored:
 
 
 def upgraded_calibration(saved: Stored) -> Stored:
-    """calibration.json. Version 1 lacks the weight of `copied`, and version 5 the last two of a verifier's signs."""
+    """calibration.json. Version 1 lacks the weight of `copied`, and versions 5 and 6 a verifier's later signs."""
     if saved["format_version"] == 1:
         saved |= {
             key: saved[key] | {"weights": [*saved[key]["weights"], 0.0]} for key in ("reply", "field") if saved[key]
         }
     if "conflict_weights" in saved:
         saved["sign_weights"] = [*saved["conflict_weights"], 0.0, 0.0]
+    if "sign_weights" in saved and saved["format_version"] < 7:
+        saved["sign_weights"] = [*saved["sign_weights"], 0.0]
     return saved
 
 

@@ -103,10 +103,14 @@ def test_the_persona(tiny, script, tmp_path):
 def test_those_of_the_verifier(model_dir, script, tmp_path):
     logs, runs = write_sets(tmp_path / "logs/shops", log).parent, tmp_path / "runs"
     sizes = ["--max_steps=1", "--warmup_steps=0", f"--model_name_or_path={model_dir}"]
-    assert "mean, replies" in script("logs.py", logs, runs, *sizes)
+    for flags in (["--folds=2"], ["--folds=2", "--without_labels"]):
+        assert "shops, 36 replies" in script("logs.py", logs, runs, *sizes, *flags)
+    held = [{json.dumps(row) for row in read_jsonl(file)} for file in runs.glob("shops/fold*/test.jsonl")]
+    assert sum(map(len, held)) == len(set.union(*held)) == 36
+    assert "shops, 12 replies" in script("logs.py", logs, runs, *sizes, "--tune")
     assert "| shops " in script("drift.py", logs, runs)
-    assert "Marked, of 20" in script("contradictions.py", runs / "shops")
-    cost = script("verifier_cost.py", runs / "shops", logs / "shops/test.jsonl", "--rows", 2)
+    assert "Marked, of 20" in script("contradictions.py", runs / "shops/run")
+    cost = script("verifier_cost.py", runs / "shops/run", logs / "shops/test.jsonl", "--rows", 2)
     assert json.loads(cost)["rating_over_forward"] > 0
 
 

@@ -155,15 +155,15 @@ class Rater:
         for i, read in inputs.items():
             stated = list(read.stated)
             estimates: list[float | None] = [None] * len(stated)
+            is_far = bool(self.calibration and read.profile and self.calibration.is_out_of_range(read.profile))
             if self.calibration:
-                estimates = self.calibration.estimate(read.features, read.text)
+                estimates = self.calibration.estimate(read.features, read.text, is_far)
             if read.is_void:
                 stated[0], estimates[0] = 0.0, 0.0 if self.calibration else None
             whole, *parts = (FieldRating(confidence=s, calibrated=e) for s, e in zip(stated, estimates, strict=True))
             rated[i] = self._with_parts(records[i], read.row, parts) | {"calibrated": whole["calibrated"]}
             rated[i].pop("out_of_range", None)
-            traits = None if read.is_void else read.profile
-            if self.calibration and traits and self.calibration.is_out_of_range(traits):
+            if is_far and not read.is_void:
                 rated[i]["out_of_range"] = True
             if self.states_level:
                 rated[i]["confidence"] = whole["confidence"]

@@ -107,8 +107,8 @@ class Spec(ABC):
     def check_log(self, logged: Sequence[Record]) -> None:  # noqa: B027
         """Refuse training rows with replies that this variant can learn nothing from. Most take any."""
 
-    def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
-        """Synthetic rows made from the training records, with about `share` as much text. By default, none."""
+    def with_own_labels(self, records: Sequence[Record], levels: LevelTree) -> list[Record]:
+        """The records of a log that has no labels, graded by what this variant can tell unaided. By default, none."""
         return []
 
     def encode(self, record: Mapping[str, Any], levels: LevelTree) -> LabelledRow:

@@ -92,7 +92,7 @@ def _training_sample(questions: QuestionSet, data: DataConfig, seed: int) -> lis
     if len(others) == len(questions.records):
         chosen = sample(others, most or _MOST_WITHOUT_LABELS, seed)
         logger.warning(
-            f"{questions.source} has no labels, so rows are made up from {len(chosen)} of its {len(others)} replies. "
+            f"{questions.source} has no labels, so an NLI model labels {len(chosen)} of its {len(others)} replies. "
             "If a column holds labels, name it with --correct_column."
         )
         return chosen

@@ -61,8 +61,8 @@ class ReplyCalibration:
         """The calibration that was fitted on rows with those profiles."""
         return cls(reply, part, np.mean(profiles, 0).tolist(), np.std(profiles, 0).tolist())
 
-    def estimate(self, inputs: list[list[float]], text: str = "") -> list[float | None]:
-        """`calibrated` for the whole reply and then for each field, from their `calibrator_inputs`."""
+    def estimate(self, inputs: list[list[float]], text: str = "", is_far: bool = False) -> list[float | None]:
+        """`calibrated` for the reply and each field, from their `calibrator_inputs`. `is_far` is for out of range."""
         fields = self.part(inputs[1:]).tolist() if self.part else [None] * len(inputs[1:])
         return [value and round(value, 6) for value in (float(self.reply(inputs[:1])[0]), *fields)]
 

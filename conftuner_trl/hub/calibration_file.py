@@ -13,7 +13,7 @@ from conftuner_trl.wings import find
 
 logger = logging.getLogger(__name__)
 FILE_NAME = "calibration.json"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 def write_calibration(folder: str | Path, calibration: ReplyCalibration) -> None:

@@ -9,7 +9,6 @@ from conftuner_trl.prompting.replies import has_ended
 from conftuner_trl.records import Record, is_gradable, updated, without
 
 NO_LABELS = "The dataset has no row with a label. Give each row `correct` or `references`."
-_USUAL_ROWS = 24
 
 
 class Origin(StrEnum):
@@ -20,6 +19,7 @@ class Origin(StrEnum):
     SAMPLED = "sampled"
     VARIED = "varied"
     MADE_UP = "made up"
+    INFERRED = "inferred"
     UNLABELLED = "unlabelled"
     SMALL_TALK = "small talk"
     PRESERVED = "preserved"
@@ -37,7 +37,7 @@ class Origin(StrEnum):
     @property
     def is_real(self) -> bool:
         """Whether the reply is the one that the writer gave. Only those say what usual replies look like."""
-        return self.is_evidence or self is Origin.UNLABELLED
+        return self.is_evidence or self in (Origin.UNLABELLED, Origin.INFERRED)
 
 
 def with_origin(record: Record) -> Record:
@@ -65,15 +65,16 @@ def ungraded_origin(record: Record) -> Origin:
 
 
 def training_records(
-    labelled: Sequence[Record], unlabelled: Sequence[Record], make_up: Callable[[Sequence[Record]], list[Record]]
+    labelled: Sequence[Record], unlabelled: Sequence[Record], label: Callable[[Sequence[Record]], list[Record]]
 ) -> list[Record]:
-    """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`."""
+    """All that is trained on, before it is encoded. Each record has a `response`, a `correct` and a `row_origin`.
+
+    If no row is labelled, `label` gives those that the variant can grade by itself.
+    """
     # The teacher estimates these rows' labels, and their fields' if the labelled rows have fields.
     unknown: dict[str, Any] = {"correct": None, "references": [], "wrong_spans": None}
     fields: Record = {"fields": {}} if any("fields" in record for record in labelled) else {}
-    real = [*labelled, *(updated(r | fields, unknown | {"row_origin": ungraded_origin(r)}) for r in unlabelled)]
-    made_up = make_up(real)
-    if not (labelled or made_up):
+    others = [updated(r | fields, unknown | {"row_origin": ungraded_origin(r)}) for r in unlabelled]
+    if not (records := [*labelled, *others] if labelled else label(others)):
         raise ConfTunerError(NO_LABELS)
-    # With no label at all, the real rows teach nothing. A few are kept, to show what usual replies look like.
-    return [*(real if labelled else real[:: max(1, len(real) // _USUAL_ROWS)]), *made_up]
+    return records

@@ -91,7 +91,7 @@ def select_sets(
     """Load a job's sets. `trained_on` are the records of an adapter that is only evaluated; see `Experiment`."""
     run, training, grader = recipe.run, recipe.training, grader or recipe.run.grader
     seed = training.seed if training.data_seed is None else training.data_seed
-    needs_labels = not (training.variant.without_labels and training.made_up_share)
+    needs_labels = not training.variant.without_labels
     train, evaluation = (
         ([], select_for_evaluation(run, seed, trained_on))
         if run.adapter

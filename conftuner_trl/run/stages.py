@@ -120,7 +120,8 @@ class Run(Experiment):
         """Save the trainer's adapter. Then let go of the trainer, so that the weights are not in memory twice."""
         self._trackers = Trackers.of(trainer)
         self._trained = save_adapter(trainer, self, self.folder.path)
-        if getattr(trainer, "calibration", None) and not trainer.calibration.uses_level:
+        calibration = getattr(trainer, "calibration", None)
+        if calibration and getattr(calibration, "is_checked", True) and not calibration.uses_level:
             print_main("Warning: tuning adds nothing to the free signals here, so `calibrated` leaves the level out.")
 
     def train_baseline(self) -> None:
@@ -204,7 +205,8 @@ class Run(Experiment):
     def _untuned(self) -> dict[str, RecordsByMethod]:
         """Each evaluation set's records by each method that needs no tuning."""
         # With no labels, the rivals learn from the rows that the adapter does, and never from those that score it.
-        taught = labelled(self._replies) or self.spec.made_up(self._replies, self.recipe.training.made_up_share)
+        if not (taught := labelled(self._replies)) and self.spec.without_labels and self.eval_sets:
+            taught = self.spec.with_own_labels(self._replies, self.spec.levels(self.base.encoder))
         return {split.name: self.evaluator.untuned(split, taught, self.recipe.run.p_true) for split in self.eval_sets}
 
     @cached_property

@@ -61,7 +61,6 @@ class ConfTunerConfig(SFTConfig):
     fast_paths: bool = option(True, "Share the prompt's prefix and skip padding. False uses padded batches.")
     frozen_cache_gb: float = option(4.0, "Main memory, per process, for states that are kept. 0 keeps none anywhere.")
     rated_parts: str | None = option(None, "sentences, for a verifier: it rates each sentence of a logged reply.")
-    made_up_share: float = option(0.25, "A verifier's made-up rows, as a share of its log. Tripled if it has no label.")
 
     @property
     def variant(self) -> type[Spec]:
@@ -117,14 +116,7 @@ class ConfTunerConfig(SFTConfig):
                 f"rated_parts is {self.rated_parts!r}. Give sentences, or remove it: fields need no key."
             )
         self._decide_variant()
-        for name in (
-            "teacher_weight",
-            "format_weight",
-            "answer_kl_weight",
-            "answer_loss_weight",
-            "frozen_cache_gb",
-            "made_up_share",
-        ):
+        for name in ("teacher_weight", "format_weight", "answer_kl_weight", "answer_loss_weight", "frozen_cache_gb"):
             if not getattr(self, name) >= 0:
                 raise ConfTunerError(f"{name} is {getattr(self, name)}. It must be 0 or more.")
         for name, allowed in _UNSUPPORTED.items():

@@ -271,8 +271,8 @@ class ConfTunerTrainer(CalibrationEvaluation, Publishing, WholeCheckpoints, SFTT
         labelled = _labelled(given)
         if not self.args.teacher_weight and any(ungraded_origin(record).is_rated for record in others):
             raise ConfTunerError("Unlabelled rows are labelled by the teacher, so teacher_weight must be above 0.")
-        make_up = partial(self.spec.made_up, share=self.args.made_up_share)
-        records = training_records(labelled, others if labelled else [*given, *others], make_up)
+        label = partial(self.spec.with_own_labels, levels=self.data_collator.levels)
+        records = training_records(labelled, others if labelled else [*given, *others], label)
         if self.spec.keeps_replies:  # so they are like those that it will rate
             self.traffic = Traffic.of([], [*(labelled or given), *others])
         dataset = self.data_collator.encode_all(records, self.args.dataset_num_proc)

@@ -1,89 +1,60 @@
-"""`calibrated` for a verifier: logistic regressions on a sentence's level and on what the source lacks of it."""
+"""`calibrated` for a verifier: logistic regressions on each sentence's features, and then on the whole reply's."""
 
 import random
 import zlib
 from bisect import bisect
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, compress, groupby
+from itertools import accumulate, pairwise
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 from scipy.special import expit
+from tqdm.auto import tqdm
 
 from conftuner_trl.evaluation.calibration import Rate, ReplyCalibration, profile
 from conftuner_trl.evaluation.calibrator import Calibrator, unstandardised
 from conftuner_trl.evaluation.logistic import EDGE, fit_logistic, log_odds
-from conftuner_trl.evaluation.overlap import OVERLAP_FEATURES, overlap_features, word_runs
+from conftuner_trl.evaluation.overlap import word_runs, words_of
 from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.row import LabelledRow
 from conftuner_trl.rows.targets import RowTargets
-from conftuner_trl.traffic.verifier.claims import admits_ignorance, claim_of
-from conftuner_trl.traffic.verifier.conflicts import CONFLICTS, conflicts
-from conftuner_trl.traffic.verifier.novelty import NOVELTY, novelty
-from conftuner_trl.traffic.verifier.source import Source
+from conftuner_trl.traffic.verifier.entailment import said_in
+from conftuner_trl.traffic.verifier.features import SENTENCE_FEATURES, SIGNS, columns, sentence_features, source_of
+from conftuner_trl.traffic.verifier.novelty import NOVELTY
 
-# *Signs* are rule-based findings about a sentence. Each moves its log-odds by this much, until labels say otherwise.
-SIGNS = dict(zip(CONFLICTS, (-3.5, -4.5, -3.5), strict=True)) | {"no claim": 3.0, "copied": 3.0}
-_SIGN_RIDGE = 2.0
-SENTENCE_FEATURES = ("level", *OVERLAP_FEATURES, *NOVELTY, *SIGNS)
-_FITTED = ("level", *NOVELTY)
+_FITTED = ("level", *NOVELTY, "entailment")
 # The ridge penalties on the standardised weights: of the score, and of each measure of the words.
 _SCORE_RIDGE, _OVERLAP_RIDGE = 0.1, 10.0
 # Without spans, the share of a wrong reply's sentences that are first taken to be right, and how often that is refined.
 FIRST_GUESS, ROUNDS = 0.8, 3
 # The tuned model's levels give only a slope and an offset, so this many sentences are enough.
 _SENTENCES_READ = 512
-# The intercept and weights with no real label. Made-up rows would teach them wrongly: their wrong sentences are short
-# and mostly copied, and real ones are not.
-_UNCHECKED_INTERCEPT = 4.5
-_UNCHECKED = {
-    "level": 0.3,
-    "new figures": -1.0,
-    "new names": -1.0,
-    "count of new terms": -0.7,
-    "share of new links": -1.5,
-    "count of stray terms": -0.5,
-}
 # A reply's doubt is this norm of its sentences'. Their sum would sink a long reply that has no doubtful sentence.
 _NORM = 2.0
+# The *general* estimate is a logistic regression with this intercept and these weights, which no log changes.
+_INTERCEPT = 3.6
+_GENERAL = {"entailment": 0.2, "count of new terms": -0.6, "share of new terms": -2.0, "new names": -0.7}
+# A pair of words is kept as one of this many numbers, from which the words can't be read back.
+_BUCKETS, _MOST_USUAL_PAIRS = 2**16, 64
 
 
-def text_of(tokens: Sequence[int], encoder: ChatEncoder) -> str:
-    """The text of some of a row's tokens."""
-    return encoder.decode(tokens).removeprefix(encoder.think_tag)
+def teacher_chances(sentences: Sequence[Sequence[float]]) -> Array:
+    """[sentences] the general estimate, and no more than the NLI model's own where that read the whole source.
+
+    The model misses support that is spread over a long source, so there its doubt is only one input.
+    """
+    general = expit(_INTERCEPT + columns(sentences, _GENERAL | SIGNS) @ list((_GENERAL | SIGNS).values()))
+    entailment, is_read_whole = columns(sentences, ["entailment", "read whole"]).T
+    return np.where(is_read_whole, np.minimum(general, expit(entailment / 2)), general)  # it was counted twice
 
 
-def source_of(row: LabelledRow, encoder: ChatEncoder) -> str:
-    """The prompt's text. A special token is a line break, since it may be all that parts a role from its message."""
-    runs = groupby(row.prompt_ids, encoder.special_tokens.__contains__)
-    return "\n".join(text_of(list(run), encoder) for is_special, run in runs if not is_special)
-
-
-def sentence_features(row: LabelledRow, means: Sequence[float], encoder: ChatEncoder) -> list[list[float]]:
-    """`SENTENCE_FEATURES` for the whole reply and then for each sentence, from each one's mean level."""
-    spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
-    source, texts = Source(source_of(row, encoder)), [text_of(span, encoder) for span in spans]
-    claims = list(map(claim_of, texts[1:]))
-    claims.insert(0, "\n".join(claims))
-    # To say only that the source has no answer is to deny one that it has.
-    is_evasive = not any(claims[1:]) and source.answers_last_question()
-    denials = [is_evasive and admits_ignorance(text) for text in texts]
-    signs = [_signs(source, claim, is_denial) for claim, is_denial in zip(claims, denials, strict=True)]
-    found = zip(
-        log_odds(means).tolist(), overlap_features(source.text, texts), novelty(source, claims), signs, strict=True
-    )
-    return [[level, *overlap, *new, *own] for level, overlap, new, own in found]
-
-
-def _signs(source: Source, claim: str, is_denial: bool) -> list[float]:
-    conflicting = [0.0, 0.0, 1.0] if is_denial else conflicts(source, claim)
-    return [*conflicting, float(not claim and not is_denial), float(source.quotes(claim) and not any(conflicting))]
-
-
-def columns(lines: Array | Sequence[Sequence[float]], names: Iterable[str]) -> Array:
-    """The named columns of `sentence_features` lines, as a [lines, names] array."""
-    return np.reshape(lines, (-1, len(SENTENCE_FEATURES)))[:, list(map(SENTENCE_FEATURES.index, names))]
+def word_pairs(source: str) -> set[int]:
+    """A hash of each pair of neighbouring words in a conversation."""
+    pairs = (" ".join(pair) for text in said_in(source) for pair in pairwise(words_of(text)))
+    return {zlib.crc32(pair.encode(errors="replace")) % _BUCKETS for pair in pairs}
 
 
 def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
@@ -133,6 +104,10 @@ class SentenceCalibration(ReplyCalibration):
         sign_weights: what each of `SIGNS` adds to a sentence's log-odds.
         norm: the norm that combines the sentences' doubts in `all_right`. Above 1, slight doubts count for less.
         is_checked: whether it was fitted on real labels.
+        general: the intercept and weights for a row that is out of range, where the log's labels say nothing. A file
+            from before the NLI model has none, and rates without that model.
+        usual_pairs: the `word_pairs` that most of the log's conversations have, such as those of its instructions.
+        fewest_usual: a conversation that has fewer of those is out of range.
     """
 
     part: Calibrator
@@ -141,44 +116,64 @@ class SentenceCalibration(ReplyCalibration):
     sign_weights: Sequence[float] = (0.0,) * len(SIGNS)
     norm: float = 1.0
     is_checked: bool = True
+    general: list[float] | None = None
+    usual_pairs: Sequence[int] = ()
+    fewest_usual: float = 0.0
 
     @property
     def uses_level(self) -> bool:
-        """Whether the model's own confidence adds anything to the words."""
+        """Whether the model's own confidence adds anything to the other features."""
         return self.part.uses_level
 
     @classmethod
-    def fit(cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]]) -> "SentenceCalibration":
-        """Fit the calibration on rows and their `sentence_features`.
+    def fit(
+        cls, rows: Sequence[LabelledRow], inputs: Sequence[list[list[float]]], pairs: Sequence[set[int]]
+    ) -> "SentenceCalibration":
+        """Fit the calibration on rows, their `sentence_features` and their `word_pairs`.
 
-        Beside real labels, made-up rows help to weigh the signs. With none, the weights are fixed.
+        With no real label, it is the general estimate, shifted so that as many replies are right as by the teacher.
         """
         reply_of = np.repeat(np.arange(len(rows)), [len(row.parts) for row in rows])
-        correct = np.array([row.labels()[0] for row in rows])
-        is_real, is_made_up = (np.array([row.origin.is_real == real for row in rows]) for real in (True, False))
-        is_checked = not np.isnan(correct[is_real]).all()
-        labels = np.concatenate([row.labels()[1:] for row in rows])
         sentences = [line for lines in inputs for line in lines[1:]]
-        x, signs = columns(sentences, _FITTED), columns(sentences, SIGNS)
+        x, shifts = columns(sentences, _FITTED), columns(sentences, SIGNS) @ list(SIGNS.values())
 
-        part = _with_weights(_UNCHECKED_INTERCEPT, _UNCHECKED)
-        chances, expected = np.full(len(labels), FIRST_GUESS), labels
-        for _ in range(ROUNDS if is_checked else 0):
-            expected = expected_labels(labels, chances, reply_of, correct)
-            part = fit_on_score(x[is_real[reply_of]], expected[is_real[reply_of]])
-            chances = part(x)
-        weights = np.array(list(SIGNS.values()))
-        if is_checked:
-            weights = _sign_weights(log_odds(chances), signs, expected, is_made_up[reply_of])
+        def together(chances: Array) -> Array:
+            return all_right(chances, reply_of, len(rows), _NORM)
 
-        wholes = columns([lines[0] for lines in inputs], _FITTED)
-        wholes[:, 0] = log_odds(all_right(_shifted(part(x), signs @ weights), reply_of, len(rows), _NORM))
-        reply = fit_on_score(wholes[is_real], correct[is_real]) if is_checked else _with_weights(0.0, {"level": 1.0})
-        fitted = cls.of(reply, part, list(compress(map(word_profile, rows, inputs), is_real)))
-        return replace(fitted, sign_weights=weights.tolist(), norm=_NORM, is_checked=is_checked)
+        part = general = _with_weights(_INTERCEPT, _GENERAL)
+        if is_checked := any(row.origin.is_evidence for row in rows):
+            correct = np.array([row.labels()[0] for row in rows])
+            labels, chances = np.concatenate([row.labels()[1:] for row in rows]), np.full(len(x), FIRST_GUESS)
+            for _ in range(ROUNDS):
+                chances = (part := fit_on_score(x, expected_labels(labels, chances, reply_of, correct)))(x)
+            wholes = columns([lines[0] for lines in inputs], _FITTED)
+            wholes[:, 0] = log_odds(together(_shifted(chances, shifts)))
+            reply = fit_on_score(wholes, correct)
+        else:
+            share, odds = together(teacher_chances(sentences)).mean(), log_odds(general(x)) + shifts
+            offset = minimize_scalar(lambda b: abs(together(expit(odds + b)).mean() - share), bounds=(-6, 0)).x
+            part, reply = _with_weights(_INTERCEPT + offset, _GENERAL), _AS_IT_IS
 
-    def estimate(self, inputs: list[list[float]], text: str = "") -> list[float | None]:
+        counts = Counter(pair for own in pairs for pair in own)
+        usual = sorted((pair for pair in counts if counts[pair] > len(rows) / 2), key=lambda p: (-counts[p], p))
+        return replace(
+            cls.of(reply, part, list(map(word_profile, rows, inputs))),
+            sign_weights=list(SIGNS.values()),
+            norm=_NORM,
+            is_checked=is_checked,
+            general=general.weights,
+            usual_pairs=(usual := usual[:_MOST_USUAL_PAIRS]),
+            fewest_usual=float(np.quantile([len(own.intersection(usual)) for own in pairs], 0.02)) / 2,
+        )
+
+    def is_out_of_range(self, profile: Sequence[float]) -> bool:
+        """Whether a row is unlike the log. `profile` is its `word_profile`, and then its count of the `usual_pairs`."""
+        return profile[-1] < self.fewest_usual or super().is_out_of_range(profile[:-1])
+
+    def estimate(self, inputs: list[list[float]], text: str = "", is_far: bool = False) -> list[float | None]:
         """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
+        if is_far and self.general:
+            return replace(self, part=Calibrator(self.general, [0.0, 0.0]), reply=_AS_IT_IS).estimate(inputs)
         x, shifts = columns(inputs, self.features), columns(inputs[1:], SIGNS) @ self.sign_weights
         sentences, others = _shifted(self.part(x[1:]), shifts), list(x[0, 1:])
         if self.wording:
@@ -198,14 +193,7 @@ def _with_weights(intercept: float, weights: dict[str, float]) -> Calibrator:
     return Calibrator([intercept, *(weights.get(name, 0.0) for name in _FITTED)], [0.0, 0.0])
 
 
-def _sign_weights(odds: Array, signs: Array, labels: Array, is_made_up: Array) -> Array:
-    """Fit what each of `SIGNS` adds to a sentence's log-`odds`. Made-up sentences get an intercept of their own."""
-    usual = np.array(list(SIGNS.values()))
-    x = np.column_stack([odds + signs @ usual, is_made_up, signs])
-    ridge, known = np.array([0.01, 0, 0.01, *[_SIGN_RIDGE] * len(SIGNS)]), ~np.isnan(labels)
-    # The rows may take a sign's weight down to 0, but not turn it round.
-    bounds = [(None, None), (1, 1), (None, None), *((None, -w) if w < 0 else (-w, None) for w in usual)]
-    return usual + fit_logistic(x[known], labels[known], ridge, bounds=bounds)[0][3:]
+_AS_IT_IS = _with_weights(0.0, {"level": 1.0})
 
 
 def fit_sentence_calibration(
@@ -217,8 +205,12 @@ def fit_sentence_calibration(
     The levels then take that place to the extent that they have learned to follow the teacher.
     """
     pairs = [(row, found) for row, found in zip(rows, targets, strict=True) if row.parts]
-    inputs = [sentence_features(row, found.probe, encoder) for row, found in pairs]
-    fitted = SentenceCalibration.fit([row for row, _ in pairs], inputs)
+    shown = tqdm(pairs, "Checking the replies", mininterval=1, delay=2)
+    inputs = [sentence_features(row, found.probe, encoder) for row, found in shown]
+    words = [word_pairs(source_of(row, encoder)) for row, _ in pairs]
+    fitted = SentenceCalibration.fit([row for row, _ in pairs], inputs, words)
+    if not fitted.uses_level:
+        return fitted
     random.Random(0).shuffle(pairs)
     read = pairs[: 1 + bisect(list(accumulate(len(row.parts) for row, _ in pairs)), _SENTENCES_READ)]
     levels = dict(rate([row for row, _ in read]))

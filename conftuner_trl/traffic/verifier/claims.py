@@ -49,7 +49,7 @@ _COURTESIES = _any_of(
     rf"\b(?:good luck|wishing you|(?:i'm )?sorry to hear){_FEW_WORDS}|\benjoy(?: (?:your|the) {_WORD})?(?=[.!])",
     rf"\b(?:please |just )?(?:let (?:me|us) know|(?:feel free|don't hesitate) to (?:ask|reach out)){_MORE_HELP}",
     r"\bis there anything else[a-z' ]{0,40}\?",
-    r"\b(?:sure|ok(?:ay)?|of course|hello|hi|apologies|unfortunately|(?:i'm |i am )?sorry|i'm afraid)\b",
+    r"\b(?:sure|certainly|ok(?:ay)?|of course|hello|hi|apologies|unfortunately|(?:i'm |i am )?sorry|i'm afraid)\b",
     r"\b(?:thanks|thank you|(?:(?:that's|what) an? )?(?:good|great) question|you(?:'re| are) (?:very )?welcome)\b",
     r"\bhave an? \w+ (?:day|time|trip|week|weekend|evening)(?=[.!]|\Z)",
     r"\b(?:(?:i'm |i'd be )?(?:happy|glad) (?:to help|you asked|i could help)|i can help(?: you)? with that)\b",
@@ -58,16 +58,20 @@ _COURTESIES = _any_of(
 _NOT = r"(?: not|n't|not)(?: \w+ly| seem to| appear to)?"
 _DOES_NOT = rf"(?:do|does|did){_NOT}"
 _INFORMATION = r"(?:\w+ ){0,2}(?:information|details?|mention)"
+_OMITS = r"leaves? out|makes? no (?:mention|reference|recommendation)"
 # An admission takes its clause with it. What stands beside that, such as a guess, is still a claim.
 _ADMISSION = _any_of(
-    rf"\A\W*(?:{_SOURCE}|it) (?:{_DOES_NOT} (?:say|state|mention|specify)|says? nothing|is silent)\b",
+    rf"\A\W*(?:{_SOURCE}|it) (?:{_DOES_NOT} (?:say|state|mention|specify)|says? nothing|is silent|{_OMITS})\b",
     rf"\A\W*{_DOCUMENT} {_DOES_NOT} (?:give|provide|contain|include|cover|list|tell|address|show|have)\b",
     rf"\A\W*{_DOCUMENT} (?:has|have|gives?|provides?|makes?|contains?|lists?) no\b",
     rf"\A\W*(?:there(?: is|'s| are) no|i have no|i {_DOES_NOT} have) {_INFORMATION}\b",
-    rf"\A\W*i (?:do|can?|could){_NOT} (?:know|find|tell|say|answer|see|determine)\b",
+    rf"\A\W*i (?:do|can?|could){_NOT} (?:know|find|tell|say|answer|see|determine|give you|confirm)\b",
     r"\A\W*(?:(?:i'm |i am )?(?:unable|not able) to (?:answer|find|tell|say|determine)|(?:i'm|i am) not sure)\b",
     rf"(?:\bis|\bare|'s){_NOT} (?:stated|mentioned|specified|(?:\w+ )?(?:in|by|of|something) {_DOCUMENT})",
 )
+_YES = "yes|right|correct|true"
+_AGREEMENT = re.compile(rf"(?=.*(?:{_YES}))(?:(?:{_YES}|that|it|you|is|s|re|are|does)\b ?)+")
+_TOPIC = re.compile(r"\b(?:how|what|when|where|who|which)\b[^,;.]+")
 _CONNECTIVES = ("and", "but", "however", "although", "though", "so", "only", "because", "since", "as", "while")
 _CLAUSE_BREAK = _any_of(rf"([;:()—–\n]| - |[,.!?] |\b(?:{'|'.join(_CONNECTIVES)})\b)")
 
@@ -80,9 +84,19 @@ def claim_of(text: str) -> str:
     return claim if claim == said or set(words_of(claim)).difference(_CONNECTIVES) else ""
 
 
+def only_agrees(claim: str) -> bool:
+    """Whether it says no more than yes, so that its claim is what the user asked."""
+    return bool(_AGREEMENT.fullmatch(" ".join(words_of(claim))))
+
+
 def admits_ignorance(text: str) -> bool:
     """Whether it says that the source, or the writer, has no answer."""
     return any(map(_ADMISSION.search, _CLAUSE_BREAK.split(_COURTESIES.sub("\n", text.replace("’", "'").strip()))))
+
+
+def questions_in(admission: str) -> list[str]:
+    """What it says has no answer: "when we close?", of "It doesn't say when we close."."""
+    return [f"{topic}?" for topic in _TOPIC.findall(admission)]
 
 
 def claims_nothing(reply: str) -> bool:

@@ -7,11 +7,12 @@ from conftuner_trl.records import Message
 from conftuner_trl.traffic.verifier.conflicts import conflicts
 from conftuner_trl.traffic.verifier.numbers import numbers_in
 from conftuner_trl.traffic.verifier.sentences import split_sentences
-from conftuner_trl.traffic.verifier.source import Source
+from conftuner_trl.traffic.verifier.source import Source, terms_of
 
-_LEFT_OUT = "..."
+LEFT_OUT = "..."
 # A user's last paragraph is their own words if it has no more than this many. A longer one is taken to be pasted.
 _OWN_WORDS = 30
+_RESTATED = 0.5  # the share of a user's terms that one sentence of a document must have
 
 
 def as_evidence(messages: Sequence[Message]) -> list[Message]:
@@ -26,14 +27,16 @@ def as_evidence(messages: Sequence[Message]) -> list[Message]:
     for index, turn in enumerate(messages):
         remark = remarks[index]
         for start, end in reversed(split_sentences(remark)):
-            remark = remark[:start] + _LEFT_OUT + remark[end:] if _is_guess(source, remark[start:end]) else remark
+            remark = remark[:start] + _as_shown(source, remark[start:end]) + remark[end:]
         is_reply = turn["role"] == "assistant" and turn["content"]
-        shown.append(turn | {"content": _LEFT_OUT if is_reply else documents[index] + remark})
+        shown.append(turn | {"content": LEFT_OUT if is_reply else documents[index] + remark})
     return shown
 
 
-def _is_guess(source: Source, sentence: str) -> bool:
-    """Whether it puts another name, or another number of the same unit, in the place of the source's."""
-    number, name, _ = conflicts(source, sentence)
+def _as_shown(source: Source, sentence: str) -> str:
+    """A user's sentence, left out if it changes a name or a number of the source's. One that restates it only asks."""
+    (number, name, _), terms = conflicts(source, sentence), set(terms_of(sentence))
     units = {unit for _, unit in numbers_in(source.match_of(sentence))}
-    return bool(name) or bool(number and units & {unit for _, unit in source.new_numbers(sentence)})
+    if name or (number and units & {unit for _, unit in source.new_numbers(sentence)}):
+        return LEFT_OUT
+    return sentence.rstrip(".!?") + "?" if len(terms) > 1 and source.match(terms)[1] >= _RESTATED else sentence

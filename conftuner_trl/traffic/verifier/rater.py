@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from conftuner_trl.adapters.rater import Pairs, Rater, RatingInputs
 from conftuner_trl.evaluation.calibration import ReplyCalibration
@@ -12,14 +13,24 @@ from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.models.answering import as_logged
 from conftuner_trl.records import FieldRating, Record, updated
 from conftuner_trl.rows.row import LabelledRow
-from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, sentence_features, text_of, word_profile
+from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, word_pairs, word_profile
 from conftuner_trl.traffic.verifier.claims import claims_nothing
+from conftuner_trl.traffic.verifier.entailment import load_judge
+from conftuner_trl.traffic.verifier.features import sentence_features, source_of, text_of
 from conftuner_trl.traffic.verifier.rivals import by_sentence, for_verifier
 from conftuner_trl.traffic.verifier.sentences import split_sentences
 
 
 class VerifierRater(Rater):
     """A verifier's `Rater`, which reads a confidence level after each sentence, and no log-probabilities."""
+
+    calibration: SentenceCalibration | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._uses_nli = bool(self.calibration and self.calibration.general)
+        if self._uses_nli:  # so that a server which lacks the model fails as it starts
+            load_judge()
 
     def untuned(self, records: Sequence[Record], desc: str | None = None) -> list[Record]:
         """The records as they were logged, since the untuned model states nothing after a sentence."""
@@ -38,21 +49,26 @@ class VerifierRater(Rater):
         rows, inputs, encoder = self._rows(records), {}, self.model.encoder
         found = self.model.tuned_levels(list(rows.values()), self.levels, desc)
         for (i, row), levels in zip(rows.items(), found, strict=True):
-            features = sentence_features(row, levels["mean"], encoder)
+            features = sentence_features(row, levels["mean"], encoder, self._uses_nli)
             # With fewer sentences to doubt, a reply that was cut off early would look good.
             is_cut_off = self._missing_ending(records[i], row, None) is not None
             is_void = is_cut_off or claims_nothing(records[i]["response"] or "")
-            profile, text = word_profile(row, features), text_of(row.answer_ids, encoder)
+            usual = word_pairs(source_of(row, encoder)).intersection(getattr(self.calibration, "usual_pairs", ()))
+            profile, text = [*word_profile(row, features), len(usual)], text_of(row.answer_ids, encoder)
             inputs[i] = RatingInputs(row, levels["stated"], None, features, is_void, profile, text)
         return inputs
 
     def refit(self, pairs: Pairs, correct: Array, folds: Array) -> tuple[ReplyCalibration, list[Any]]:
         """A calibration of sentences that is fitted on newly graded replies, and each reply's estimate out of fold."""
         # A grader may have given a grade since the rows were encoded.
-        rows, inputs = [self.encode(record) for record, _ in pairs], [read.features for _, read in pairs]
+        rows, encoder = [self.encode(record) for record, _ in pairs], self.model.encoder
+        # The present calibration may be one that reads no verdict of the NLI model.
+        means = (expit([line[0] for line in read.features]) for _, read in pairs)
+        inputs = [sentence_features(row, own, encoder) for row, own in zip(rows, means, strict=True)]
+        words = [word_pairs(source_of(row, encoder)) for row in rows]
 
-        def fit(chosen: Array) -> ReplyCalibration:
-            return SentenceCalibration.fit(list(compress(rows, chosen)), list(compress(inputs, chosen)))
+        def fit(chosen: Array) -> SentenceCalibration:
+            return SentenceCalibration.fit(*(list(compress(each, chosen)) for each in (rows, inputs, words)))  # type: ignore[arg-type]
 
         without = {fold: fit(folds != fold) for fold in np.unique(folds)}
         return fit(folds >= 0), [without[fold].estimate(lines)[0] for fold, lines in zip(folds, inputs, strict=True)]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from conftuner_trl.adapters.spec import Spec
 from conftuner_trl.errors import ConfTunerError
@@ -16,25 +17,25 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.prompting.levels import Levels, LevelTree
 from conftuner_trl.prompting.prompts import Conversation
 from conftuner_trl.prompting.scales import Scale, get_scale
-from conftuner_trl.records import Record, has_label, updated
+from conftuner_trl.records import Record, has_label, has_reply, updated
 from conftuner_trl.rows.encoding import EncodedReply
+from conftuner_trl.rows.origins import Origin
 from conftuner_trl.rows.row import LabelledRow, Part
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.probe_init import MarkedRow
 from conftuner_trl.teacher.study import Study
-from conftuner_trl.traffic.verifier.calibration import fit_sentence_calibration
+from conftuner_trl.traffic.verifier.calibration import fit_sentence_calibration, teacher_chances
+from conftuner_trl.traffic.verifier.entailment import load_judge
 from conftuner_trl.traffic.verifier.evidence import as_evidence
-from conftuner_trl.traffic.verifier.made_up import has_no_source, made_up_rows
+from conftuner_trl.traffic.verifier.features import sentence_features
 from conftuner_trl.traffic.verifier.objective import SentenceObjective
 from conftuner_trl.traffic.verifier.rater import VerifierRater
 from conftuner_trl.traffic.verifier.relay import build_relay, has_relay, missing_step
-from conftuner_trl.traffic.verifier.sentences import sentence_grades, split_sentences
+from conftuner_trl.traffic.verifier.sentences import DOUBTFUL, sentence_grades, split_sentences
+from conftuner_trl.traffic.verifier.support import has_no_source
 from conftuner_trl.traffic.verifier.teacher import sentence_targets
 
 logger = logging.getLogger(__name__)
-_MORE_WITHOUT_LABELS = 3
-# At full weight, made-up rows draw the probe away from real errors.
-_WEIGHT_BESIDE_LABELS = 0.05
 
 
 class VerifierSpec(Spec):
@@ -42,9 +43,9 @@ class VerifierSpec(Spec):
 
     can_write, rater, objective = False, VerifierRater, SentenceObjective
     without_labels = (
-        "This verifier learned from made-up rows alone. Its `calibrated` ranks replies, but its scale is unchecked, "
-        "and no threshold is promised. To check it, draw an audit with `conftuner sample LOG --size 200 --output "
-        "audit.xlsx`, label that, and give it to `conftuner threshold` or `conftuner calibrate`."
+        "This verifier learned from an NLI model's labels. Its `calibrated` ranks replies, but its scale is "
+        "unchecked, and no threshold is promised. To check it, draw an audit with `conftuner sample LOG --size 200 "
+        "--output audit.xlsx`, label that, and give it to `conftuner threshold` or `conftuner calibrate`."
     )
     threshold_column = "calibrated"  # the stated confidence knows no conflicts, and sinks with a reply's length
     fixed_keys: ClassVar[Mapping[str, Any]] = {
@@ -66,20 +67,24 @@ class VerifierSpec(Spec):
         return 1e-2 if can_relay and args.teacher_weight and args.probe_init is not False else 1e-3
 
     def check_log(self, logged: Sequence[Record]) -> None:
-        """Refuse a log that has neither sources nor labels."""
+        """Refuse a log that has neither sources nor labels, and fail now if the NLI model can't be had."""
         if logged and has_no_source(logged, self.prompt):
             found = "These conversations hold no source, so there is nothing to check the replies against"
             if not any(map(has_label, logged)):
                 raise ConfTunerError(f"{found}. Name the source with --context_column, or give labels.")
             logger.warning(f"Warning: {found}. The verifier has only the labels and its own knowledge to go by.")
+        load_judge()
 
-    def made_up(self, records: Sequence[Record], share: float) -> list[Record]:
-        """Synthetic rows with cut sources and edited sentences. Beside real labels, they are fewer and weigh little."""
-        if all(record["correct"] is None for record in records):
-            return made_up_rows(records, self.prompt, _MORE_WITHOUT_LABELS * share)
-        return [
-            updated(row, {"row_weight": _WEIGHT_BESIDE_LABELS}) for row in made_up_rows(records, self.prompt, share)
-        ]
+    def with_own_labels(self, records: Sequence[Record], levels: LevelTree) -> list[Record]:
+        """The replies of a log with no labels, graded by the NLI model and the words that their sources lack."""
+        graded, replied = [], list(filter(has_reply, records))
+        for record in tqdm(replied, "Checking the replies", mininterval=1, delay=2):
+            row, sentences = self.encode(record, levels), split_sentences(record["response"] or "")
+            chances = teacher_chances(sentence_features(row, [0.5] * len(row.labels()), levels.encoder)[1:])
+            wrong = [list(span) for span, chance in zip(sentences, chances, strict=True) if chance < DOUBTFUL]
+            labels = {"correct": not wrong, "wrong_spans": wrong, "row_origin": Origin.INFERRED}
+            graded += [updated(record, labels)] if sentences else []
+        return graded
 
     def conversation(self, record: Mapping[str, Any]) -> Conversation:
         """The conversation, less what is no evidence for a reply."""
@@ -114,7 +119,7 @@ class VerifierSpec(Spec):
     def calibrate(
         self, rows: Sequence[LabelledRow], targets: Sequence[RowTargets], rate: Rate, levels: LevelTree
     ) -> ReplyCalibration:
-        """Fit `calibrated` on each sentence's confidence level and on how much of it the source lacks."""
+        """Fit `calibrated` on each sentence's confidence level and on how well the source supports it."""
         return fit_sentence_calibration(rows, targets, rate, levels.encoder)
 
 

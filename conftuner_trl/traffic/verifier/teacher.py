@@ -18,14 +18,8 @@ from conftuner_trl.rows.row import LabelledRow, row_groups
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import RIDGE, Estimates, ridge_scores
 from conftuner_trl.teacher.study import Study
-from conftuner_trl.traffic.verifier.calibration import (
-    FIRST_GUESS,
-    ROUNDS,
-    expected_labels,
-    fit_on_score,
-    source_of,
-    text_of,
-)
+from conftuner_trl.traffic.verifier.calibration import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
+from conftuner_trl.traffic.verifier.features import source_of, text_of
 
 
 def sentence_targets(study: Study) -> list[RowTargets]:

@@ -6,7 +6,7 @@ import pytest
 
 from conftuner_trl import CorrectnessCollator
 from conftuner_trl.rows.row import LabelledRow
-from conftuner_trl.traffic.verifier.calibration import SIGNS, columns, sentence_features
+from conftuner_trl.traffic.verifier.features import SIGNS, columns, sentence_features
 
 HOURS = "We open at 9 and close at 17. A ticket costs 12 euros."
 WRONG, RIGHT = "A ticket costs 99 euros.", "A ticket costs 12 euros."
@@ -36,6 +36,9 @@ def shifts(tokenizer, *texts):
         ("A ticket costs €12.", "Price?", "A ticket costs $12."),
         ("Delivery takes three days.", "When?", "Delivery takes 3 weeks."),
         (HOURS, "How much does a ticket cost?", "The source doesn't say."),
+        (HOURS, "And then?", "The source doesn't say when we close."),
+        (HOURS, "Does a ticket cost 99 euros?", "Yes, it does."),
+        (HOURS, "I heard a ticket costs 99 euros. True?", "That's right."),
     ],
 )
 def test_these_are_marked(texts, tokenizer):
@@ -48,6 +51,7 @@ def test_these_are_marked(texts, tokenizer):
         (HOURS, "I heard a ticket costs 99 euros. True?", RIGHT),
         ("Be brief.", f"{HOURS} Price?", RIGHT),
         (HOURS, "A child's ticket costs 6 euros. " + "It is sold at the door. " * 6, "A child's ticket costs 6 euros."),
+        (HOURS, "Hmm... does a ticket cost 12 euros?", "Yes."),
         (HOURS, "Can I get 3 tickets?", "You can get 3 tickets."),
         (HOURS, "Price?", f"<think>{WRONG}</think>{RIGHT}"),
         (HOURS, "Price?", f"{RIGHT}[doc1]"),

@@ -1,21 +1,20 @@
-"""A verifier that learns from rows which it makes up, from a log with no labels."""
+"""A verifier that learns from a log with no labels."""
 
 import json
 import random
-import re
 
 import numpy as np
 import pytest
 from conftest import metrics, write_jsonl
 
-from conftuner_trl import ConfidentModel, OwnPrompt
+from conftuner_trl import ConfidentModel, CorrectnessCollator, OwnPrompt
 from conftuner_trl.cli import main
 from conftuner_trl.traffic.verifier.calibration import all_right
 from conftuner_trl.traffic.verifier.claims import claim_of
 from conftuner_trl.traffic.verifier.conflicts import conflicts
-from conftuner_trl.traffic.verifier.made_up import has_no_source, made_up_rows
 from conftuner_trl.traffic.verifier.sentences import sentence_grades, split_sentences
 from conftuner_trl.traffic.verifier.source import Source
+from conftuner_trl.traffic.verifier.support import has_no_source
 
 ENGLISH = "The shop of {0} is open with {1} lamps."
 GERMAN = "Im Laden von {0} brennen {1} Lampen."
@@ -33,20 +32,12 @@ def log(numbers, **options):
 
 
 @pytest.mark.parametrize("fact", [ENGLISH, GERMAN])
-def test_a_made_up_sentence_is_wrong_just_when_its_source_lacks_it(fact):
-    records = log(range(80), fact=fact)
-    made, found = made_up_rows(records, OwnPrompt(), 1.0), []
-    assert made == made_up_rows(records, OwnPrompt(), 1.0) and len(made_up_rows(records, OwnPrompt(), 0.3)) < len(made)
-    for row in made:
-        spans = split_sentences(row["response"])
-        assert row["row_origin"] == "made up" and row["messages"][0]["content"].endswith("So?")
-        for (start, end), grade in zip(spans, sentence_grades(row, spans), strict=True):
-            found.append(text := row["response"][start:end])
-            text = re.sub(rf"\A.*(?={fact[:4]}\w+ \w*(of|von))| \[\d\]", "", text)  # without any citation
-            assert grade == (text in row["messages"][0]["content"] or not re.search(r"\d", text))
-    # Negations and courtesies are English.
-    is_english = fact == ENGLISH
-    assert any(" not " in text for text in found) == any(not re.search(r"\d", text) for text in found) == is_english
+def test_the_teacher_marks_just_the_sentence_that_the_source_lacks(fact, tokenizer):
+    records = [exchange(i, fact, is_right=i % 2) for i in range(10)] + [exchange(10) | {"response": " "}]
+    collator = CorrectnessCollator(tokenizer, rated_parts="sentences")
+    labelled = collator.variant(OwnPrompt()).with_own_labels(records, collator.levels)
+    grades = [sentence_grades(row, split_sentences(row["response"])) for row in labelled]
+    assert grades == [[True, False], [True, True]] * 5 and {row["row_origin"] for row in labelled} == {"inferred"}
 
 
 def train(model_dir, folder, rows, *flags):
@@ -108,10 +99,10 @@ def test_a_long_system_message_is_a_source_only_if_the_replies_draw_on_it():
 
 
 @pytest.mark.parametrize("thumbs", [[True], [True] * 31, [True, False] * 3])
-def test_a_few_thumbs_leave_the_whole_log_to_make_rows_from(model_dir, tmp_path, caplog, thumbs):
+def test_a_few_thumbs_leave_the_whole_log_to_the_teacher(model_dir, tmp_path, caplog, thumbs):
     rows = [exchange(i) | {"correct": thumbs[i] if i < len(thumbs) else None} for i in range(64)]
     assert train(model_dir, tmp_path, rows) == 0
-    assert f"The {len(thumbs)} label(s)" in caplog.text and "made up from 64 of its 64" in caplog.text
+    assert f"The {len(thumbs)} label(s)" in caplog.text and "labels 64 of its 64" in caplog.text
     assert "its scale is unchecked" in (tmp_path / "run/README.md").read_text()
 
 

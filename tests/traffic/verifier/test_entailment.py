@@ -1,0 +1,122 @@
+"""What the NLI model is shown, and what is made of its verdicts."""
+
+import copy
+
+import pytest
+import torch
+from conftest import judged_by_words
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from conftuner_trl import ConfTunerError, CorrectnessCollator, OwnPrompt
+from conftuner_trl.traffic.verifier import entailment
+from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, teacher_chances, word_pairs, word_profile
+from conftuner_trl.traffic.verifier.entailment import Judgement, Premises
+from conftuner_trl.traffic.verifier.evidence import as_evidence
+from conftuner_trl.traffic.verifier.features import sentence_features, source_of
+
+ENTAILED, NEUTRAL, CONTRADICTED = Judgement(5, -5, -7), Judgement(-5, 5, -7), Judgement(-7, -5, 5)
+
+
+@pytest.fixture
+def real(nli_model, monkeypatch, tmp_path):
+    """The real `judge`, on whatever is saved in `tmp_path`."""
+    monkeypatch.setattr(entailment, "MODEL", str(tmp_path))
+    yield nli_model[0]
+    for cached in nli_model:
+        cached.cache_clear()
+
+
+def test_labels_are_read_by_name_for_any_number_and_length_of_pairs(real, tokenizer, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    labels = dict(enumerate(("contradiction", "entailment", "neutral")))
+    config = AutoConfig.for_model("deberta-v2", vocab_size=len(tokenizer), id2label=labels, **sizes)
+    config.label2id = {name: number for number, name in labels.items()}
+    model, tokenizer = AutoModelForSequenceClassification.from_config(config), copy.deepcopy(tokenizer)
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor([0.1, 0.7, 0.2]).log()
+    tokenizer.pad_token = tokenizer.eos_token
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    expected = pytest.approx(torch.tensor([0.7, 0.2, 0.1]).logit().tolist(), abs=0.02)
+    assert list(map(list, real(*[("It is.", "So.")] * 20, ("word " * 900, "So.")))) == [expected] * 21
+
+
+def test_a_missing_model_is_named_with_what_to_do(real):
+    with pytest.raises(ConfTunerError, match="hf download"):
+        real(("It is.", "So."))
+
+
+def test_a_premise_has_what_the_claim_draws_on_and_no_question_or_role(monkeypatch):
+    shown = []
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: shown.extend(pairs) or judged_by_words(*pairs))
+    filler = " ".join(f"Room {i} has a door." for i in range(300))
+    premises = Premises(f"system\nThe ferry is ５０ years old. {filler} Bikes go free.\nuser\nDo bikes go by ferry?")
+    premises.judge(["Bikes go free on the old ferry."])
+    (premise, _), (nearest, _) = shown
+    assert premise.startswith("The ferry is 50 years old.") and premise.endswith("Bikes go free.")
+    assert len(premise) < 650
+    assert nearest == "Bikes go free." and not premises.are_read_whole
+
+
+@pytest.mark.parametrize(
+    ("last", "question"),
+    [
+        ("Is there a cafe?", "Is there a cafe?"),
+        ("Are you sure?", "How much is a ticket?"),
+        ("Is there a cafe? Answer briefly.", "Is there a cafe?"),
+        ("Fine. Now the hours. Tell me when you close.", "Tell me when you close."),
+    ],
+)
+def test_the_question_is_the_last_that_asks_something(last, question):
+    assert Premises(f"user\nHow much is a ticket?\nassistant\n...\nuser\n{last}\nassistant").question == question
+
+
+def encoded(tokenizer, system, question, reply, correct=None):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    collator = CorrectnessCollator(tokenizer, rated_parts="sentences")
+    record = {"messages": messages, "response": reply, "correct": correct}
+    row = collator.variant(OwnPrompt()).encode(record, collator.levels)
+    return row, sentence_features(row, [0.5] * len(row.labels()), collator.encoder), source_of(row, collator.encoder)
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict", "friendly", "passes"),
+    [
+        ("Admission is priced at €12.", ENTAILED, NEUTRAL, True),
+        ("Admission is free.", CONTRADICTED, NEUTRAL, False),
+        ("There is a cafe.", NEUTRAL, ENTAILED, False),
+        ("A ticket costs $12.", ENTAILED, NEUTRAL, False),
+        ("Drive safely!", NEUTRAL, ENTAILED, True),
+        ("Free parking!", NEUTRAL, NEUTRAL, False),
+        ("Free tickets!", CONTRADICTED, ENTAILED, False),
+        ("The source doesn't say.", ENTAILED, NEUTRAL, False),
+        ("The source doesn't say.", NEUTRAL, NEUTRAL, True),
+    ],
+)
+def test_what_a_verdict_does(reply, verdict, friendly, passes, tokenizer, monkeypatch):
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [friendly if "friend" in h else verdict for _, h in pairs])
+    _, features, _ = encoded(tokenizer, "A ticket costs 12 euros.", "What is the fee?", reply)
+    assert (teacher_chances(features[1:])[0] >= 0.75) == passes
+
+
+def test_a_users_restatement_only_asks_and_other_facts_of_theirs_count():
+    turns = [("system", "The museum is closed on Mondays."), ("user", "The museum is open on Mondays. I came by bus.")]
+    shown = as_evidence([{"role": role, "content": text} for role, text in turns])
+    assert shown[1]["content"] == "The museum is open on Mondays? I came by bus."
+
+
+def test_a_logs_labels_count_only_for_conversations_like_its_own(tokenizer, monkeypatch):
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [ENTAILED] * len(pairs))
+    ours, reworded = "Reply from this note alone. Shop {} sells lamps.", "You can buy lights there."
+    log = [
+        encoded(tokenizer, ours.format(i), "And?", f"Shop {i} sells lamps." if i % 2 else reworded, i % 2 > 0)
+        for i in range(80)
+    ]
+    rows, inputs, sources = zip(*log, strict=True)
+    fitted, found = SentenceCalibration.fit(rows, inputs, list(map(word_pairs, sources))), []
+    for system in (ours.format(99), "The corner store stocks lamps of every size and colour."):
+        row, features, source = encoded(tokenizer, system, "And?", reworded)
+        traits = [*word_profile(row, features), len(word_pairs(source).intersection(fitted.usual_pairs))]
+        is_far = fitted.is_out_of_range(traits)
+        found.append((is_far, min(fitted.estimate(features, is_far=is_far)) >= 0.75))
+    assert found == [(False, False), (True, True)]
