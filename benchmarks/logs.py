@@ -114,7 +114,7 @@ def without_labels(data: Path, split: str, overrides: list[str]) -> Methods:
     train, test = (with_groups(read_records(data / f"{name}.jsonl", ["response"])) for name in ("train", split))
     rater = VerifierRater(model, recipe.training.spec())
     rows = list(map(rater.encode, rater.spec.with_own_labels(train, rater.levels)))
-    inputs = [sentence_features(row, [0.5] * len(row.labels()), model.encoder) for row in rows]
+    inputs = [sentence_features(row, None, model.encoder) for row in rows]
     fitted = SentenceCalibration.fit(rows, inputs, [word_pairs(source_of(row, model.encoder)) for row in rows])
     assert not fitted.uses_level
     rated, methods = VerifierRater(model, rater.spec, fitted).rate(test), for_verifier(train, test, OwnPrompt())

@@ -48,9 +48,8 @@ def serve(model: ConfidentModel | None, settings: ServerSettings, log: ReplyLog 
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app = build_app(model, settings, own_key(), log)
         host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
-        logger.info(
-            f"{f'Serving {model.name}' if model else 'Logging, with no ratings,'} at http://{host}:{settings.port}/v1"
-        )
+        doing = f"Serving {model.name}" if model else "Logging, with no ratings,"
+        logger.info(f"{doing} at http://{host}:{settings.port}/v1")
         # The access log is off, since a client may put a key or a prompt into a URL.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
 
@@ -63,11 +62,8 @@ def build_app(
     replies = LoggedReplies(ratings)
     if model:
         backend: Backend = Upstream(model, model.served) if model.served else Embedded(model, settings.batch_size)
-        reader, name, started = (
-            RequestReader(model, settings.max_prompt_tokens),
-            Path(model.name).resolve().name,
-            time.time(),
-        )
+        reader = RequestReader(model, settings.max_prompt_tokens)
+        name, started = Path(model.name).resolve().name, time.time()
         replies = RatedReplies(ratings, backend, reader, settings.max_rating_seconds)
     proxy = Proxy(settings, api_key, replies) if settings.writer_url else None
 
@@ -89,9 +85,8 @@ def build_app(
     def finished(response: Json, heading: Json) -> Json:
         for choice in response["choices"]:
             if RATED in choice:
-                choice |= ratings.give(
-                    ReplyName(heading["id"], heading["id"], choice.get("index", 0)), choice.pop(RATED)
-                )
+                named = ReplyName(heading["id"], heading["id"], choice.get("index", 0))
+                choice |= ratings.give(named, choice.pop(RATED))
         return response | heading
 
     @app.get("/health")

@@ -32,10 +32,8 @@ class StreamedChoice:
                     self._texts[key].append(text)
                 elif key == "content":
                     self._parts.append(part)
-        for part in [
-            *_listed(delta.get("tool_calls")),
-            *({"function": f} for f in _listed(delta.get("function_call"))),
-        ]:
+        legacy = [{"function": function} for function in _listed(delta.get("function_call"))]
+        for part in [*_listed(delta.get("tool_calls")), *legacy]:
             self._add_to_call(_mapping(part))
 
     def _add_to_call(self, part: Json) -> None:

@@ -83,9 +83,8 @@ class LlamaCpp(Engine):
 
     def adapter(self, on: bool) -> Json:
         """See `Engine.adapter`. A plain adapter is left as the server was started."""
-        return {"model": self.name} | (
-            {"lora": [{"id": self.adapter_id, "scale": int(on)}]} if self.is_activated else {}
-        )
+        adapter = {"lora": [{"id": self.adapter_id, "scale": int(on)}]} if self.is_activated else {}
+        return {"model": self.name} | adapter
 
     def for_reply(self, body: Json, prompt: Sequence[int]) -> Json:
         """See `Engine.for_reply`."""

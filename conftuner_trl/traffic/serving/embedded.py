@@ -104,11 +104,8 @@ class Embedded:
             sampler = None
             if body.temperature and body.temperature >= _LEAST_TEMPERATURE:
                 sampler = Sampler(body.temperature, 0, [f"{seed} {index}"], 1 if body.top_p is None else body.top_p)
-            jobs.append(
-                partial(
-                    Job, chat.record, prompt=chat.prompt, max_tokens=chat.max_tokens, stop=chat.stop, sampler=sampler
-                )
-            )
+            job = partial(Job, chat.record, prompt=chat.prompt, max_tokens=chat.max_tokens, stop=chat.stop)
+            jobs.append(partial(job, sampler=sampler))
         return jobs
 
     async def _events(self, makers: Sequence[Callable[..., Job]]) -> AsyncGenerator[tuple[int, str | Finished]]:

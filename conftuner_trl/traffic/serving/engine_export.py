@@ -95,6 +95,5 @@ def export_vllm(model: str, output: Path, base_model: str | None = None) -> str:
     command += ["--generation-config", "vllm", "--tokenizer-mode", "hf"]
     command += ["--tokenizer", output]  # its end token is the one that the template closes a turn with
     command += ["--revision", source.model_revision] if source.model_revision else []
-    return shlex.join(
-        map(str, [*command, "--enable-lora", "--max-lora-rank", rank, "--lora-modules", f"tuned={output}"])
-    )
+    command += ["--enable-lora", "--max-lora-rank", rank, "--lora-modules", f"tuned={output}"]
+    return shlex.join(map(str, command))

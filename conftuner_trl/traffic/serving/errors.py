@@ -31,9 +31,8 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         if isinstance(error, ConfTunerError):
             return cls(error.status if isinstance(error, UpstreamError) else 400, str(error))
-        logger.error(
-            f"A request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}"
-        )
+        where = "".join(traceback.format_tb(error.__traceback__))
+        logger.error(f"A request failed with {type(error).__name__}:\n{where}")
         return cls(500, f"The server failed with {type(error).__name__}.")
 
     def body(self) -> dict[str, Any]:

@@ -91,11 +91,8 @@ class Proxy:
             if name.decode() not in dropped and not (self.own_key and self.own_key.encode() in value.split())
         ]
         # Azure's client sends its key in a header of its own.
-        name, key = (
-            ("api-key", self.writer_key)
-            if "api-key" in request.headers
-            else ("authorization", f"Bearer {self.writer_key}")
-        )
+        is_azure = "api-key" in request.headers
+        name, key = ("api-key", self.writer_key) if is_azure else ("authorization", f"Bearer {self.writer_key}")
         return headers + [(name.encode(), key.encode())] * bool(self.writer_key)
 
     def _asked(self, request: Request) -> Json:

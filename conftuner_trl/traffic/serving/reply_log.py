@@ -111,11 +111,8 @@ class ReplyLog:
     def _find(self, given: str, choice: int | None) -> Iterator[dict[str, Any]]:
         """The rows that have that id or reply_id. Labels are mostly for recent ones, so it starts at the end."""
         is_ours = _OWN_ID.fullmatch(given)
-        mark = (
-            json.dumps({"correct": None, "reply_id": given})[1:-1]
-            if is_ours
-            else json.dumps({"id": given, "served_at": ""})[:-2]
-        )
+        ours, theirs = json.dumps({"correct": None, "reply_id": given}), json.dumps({"id": given, "served_at": ""})
+        mark = ours[1:-1] if is_ours else theirs[:-2]
         # An empty file can't be mapped, and one that was moved away is not there.
         with (
             suppress(FileNotFoundError, ValueError),

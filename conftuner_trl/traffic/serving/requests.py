@@ -121,9 +121,8 @@ def as_logged(request: dict[str, Any], choice: dict[str, Any]) -> Record:
     """A request and its reply as a record for the log. A side that can't be read is kept as text, without media."""
     asked = request.get("messages") or request.get("input") or "(The request could not be read.)"
     plain_request = {"messages": [{"role": "user", "content": _as_text(asked)}]}
-    plain_choice = {
-        "message": {"role": "assistant", "content": _as_text(choice.get("message") or choice.get("output"))}
-    }
+    text = _as_text(choice.get("message") or choice.get("output"))
+    plain_choice = {"message": {"role": "assistant", "content": text}}
     for sides in ((request, choice), (plain_request, choice), (request, plain_choice)):
         with suppress(ConfTunerError):
             return read_exchange(*sides)

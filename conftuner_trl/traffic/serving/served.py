@@ -107,11 +107,8 @@ class ServedModel:
 
     def reply_to(self, messages: Sequence[Message], max_new_tokens: int) -> Json:
         """The engine's whole response to one conversation, decoded greedily."""
-        body = {
-            "messages": list(map(as_sent, self.encoder.fitted(messages))),
-            "max_tokens": max_new_tokens,
-            "temperature": 0,
-        }
+        sent = list(map(as_sent, self.encoder.fitted(messages)))
+        body = {"messages": sent, "max_tokens": max_new_tokens, "temperature": 0}
         body |= tools_field(messages)
         return self.api.post("/v1/chat/completions", self.chat_request(body, self.encoder.prompt(messages)))
 
@@ -205,9 +202,8 @@ class ServedModel:
             children = levels.children.get(node, [])
             asked = [i for i, (chance, is_greedy) in enumerate(reached) if is_greedy or chance >= _LEAST_FORK_CHANCE]
             if node in levels.forks and asked:
-                for i, found in zip(
-                    asked, self._after_each([[*starts[i], *node] for i in asked], children), strict=True
-                ):
+                prompts = [[*starts[i], *node] for i in asked]
+                for i, found in zip(asked, self._after_each(prompts, children), strict=True):
                     logits[i][node] = found
             own = [forks.get(node, [0.0] * len(children)) for forks in logits]
             for place, token in enumerate(children):

@@ -28,9 +28,8 @@ class Exchange:
         """One `choice` of the writer's response as a `Written`, ready to be rated."""
         index = choice["index"] if isinstance(choice.get("index"), int) else 0
         name = ReplyName(str(response.get("id") or self.reply_id), self.reply_id, index)
-        return Written(
-            name, self.request, choice, response.get("model"), failure, Progress() if index else self.progress
-        )
+        progress = Progress() if index else self.progress
+        return Written(name, self.request, choice, response.get("model"), failure, progress)
 
 
 def choices_of(response: Json) -> list[Json]:
@@ -176,10 +175,8 @@ class ResponsesStream(Stream):
     def _replies(self) -> list[Written]:
         if self._last and self._response.get("output"):
             return [self.exchange.written(self._response, self._response)]
-        so_far = {
-            "message": {"role": "assistant", "content": "".join(self._text)},
-            "status": self._response.get("status"),
-        }
+        message = {"role": "assistant", "content": "".join(self._text)}
+        so_far = {"message": message, "status": self._response.get("status")}
         failure = None if self._last else "The writer's stream ended before its response did."
         return [self.exchange.written(self._response, so_far, failure)] if self._response or self._text else []
 

@@ -73,13 +73,10 @@ class Upstream:
     def _body(self, chat: Chat) -> Json:
         body = chat.body.model_dump(exclude_unset=True, exclude={"max_completion_tokens"})
         # Where the engine has no room for both, the client's stop texts win over ours, which come last.
-        stop = chat.stop[
-            : max(len(chat.stop) - len(self.model.prompt.stop), self.served.engine.most_stops or len(chat.stop))
-        ]
+        most = max(len(chat.stop) - len(self.model.prompt.stop), self.served.engine.most_stops or len(chat.stop))
+        stop = chat.stop[:most]
         body |= {"max_tokens": chat.max_tokens, "stop": stop, "temperature": chat.body.temperature or 0}
-        if (
-            self.model.prompt.from_application
-        ):  # a client may echo a reply's empty fields, some of which llama.cpp refuses
+        if self.model.prompt.from_application:  # llama.cpp refuses some of the empty fields that a client may echo
             body["messages"] = [
                 {k: v for k, v in turn.items() if v is not None or k == "content"} for turn in body["messages"]
             ]

@@ -113,9 +113,8 @@ class RatedReplies(LoggedReplies):
     async def _read(self, written: Written) -> None:
         with suppress(Exception):  # whatever is wrong, the rating will meet it too, and report it
             record, tokens = await run_in_threadpool(self.reader.written, written.request, written.choice)
-            if self.admission.has_spare_time(tokens - written.progress.tokens) and await self.backend.read_ahead(
-                record
-            ):
+            has_time = self.admission.has_spare_time(tokens - written.progress.tokens)
+            if has_time and await self.backend.read_ahead(record):
                 written.progress.tokens = tokens
 
     async def _give(self, written: Written) -> Json:
@@ -146,11 +145,8 @@ def _failure_of(written: Written) -> str | None:
     if not written.request:
         return "The request is not JSON, or is compressed in a way that can't be read."
     details = written.choice.get("incomplete_details")
-    endings = (
-        written.choice.get("finish_reason"),
-        written.choice.get("status"),
-        isinstance(details, dict) and details.get("reason"),
-    )
+    reason = isinstance(details, dict) and details.get("reason")
+    endings = written.choice.get("finish_reason"), written.choice.get("status"), reason
     if failed := [ending for ending in endings if ending in _FAILED_ENDINGS]:
         return f"The writer's reply ended with {failed[0]}."
     unseen = [key for key in _UNSEEN_INPUT if written.request.get(key)]

@@ -36,9 +36,9 @@ def source_of(row: LabelledRow, encoder: ChatEncoder) -> str:
 
 
 def sentence_features(
-    row: LabelledRow, means: Sequence[float], encoder: ChatEncoder, with_nli: bool = True
+    row: LabelledRow, means: Sequence[float] | None, encoder: ChatEncoder, with_nli: bool = True
 ) -> list[list[float]]:
-    """`SENTENCE_FEATURES` for the whole reply and then for each sentence, from each one's mean level.
+    """`SENTENCE_FEATURES` for the whole reply and then for each sentence, from each one's mean level, if known.
 
     The NLI model judges only sentences. Its features are 0 for the whole reply, and throughout if not `with_nli`.
     """
@@ -64,7 +64,7 @@ def sentence_features(
     # The NLI model overlooks a changed sign or unit, so it can't speak for a sentence with another number.
     judged[:, 1] = np.where(signs[:, 0] + is_error, judged[:, 1].clip(max=0), judged[:, 1])
     words = overlap_features(source.text, texts), novelty(source, claims)
-    return np.column_stack([log_odds(means), *words, signs, judged]).tolist()
+    return np.column_stack([log_odds(means or [0.5] * len(texts)), *words, signs, judged]).tolist()
 
 
 def _signs(source: Source, claim: str, is_error: bool) -> list[float]:

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import expit
 
 from conftuner_trl.adapters.rater import Pairs, Rater, RatingInputs
-from conftuner_trl.evaluation.calibration import ReplyCalibration
 from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.models.answering import as_logged
 from conftuner_trl.records import FieldRating, Record, updated
@@ -58,17 +57,17 @@ class VerifierRater(Rater):
             inputs[i] = RatingInputs(row, levels["stated"], None, features, is_void, profile, text)
         return inputs
 
-    def refit(self, pairs: Pairs, correct: Array, folds: Array) -> tuple[ReplyCalibration, list[Any]]:
+    def refit(self, pairs: Pairs, correct: Array, folds: Array) -> tuple[SentenceCalibration, list[Any]]:
         """A calibration of sentences that is fitted on newly graded replies, and each reply's estimate out of fold."""
         # A grader may have given a grade since the rows were encoded.
         rows, encoder = [self.encode(record) for record, _ in pairs], self.model.encoder
         # The present calibration may be one that reads no verdict of the NLI model.
-        means = (expit([line[0] for line in read.features]) for _, read in pairs)
+        means = (expit([line[0] for line in read.features]).tolist() for _, read in pairs)
         inputs = [sentence_features(row, own, encoder) for row, own in zip(rows, means, strict=True)]
         words = [word_pairs(source_of(row, encoder)) for row in rows]
 
         def fit(chosen: Array) -> SentenceCalibration:
-            return SentenceCalibration.fit(*(list(compress(each, chosen)) for each in (rows, inputs, words)))  # type: ignore[arg-type]
+            return SentenceCalibration.fit(*zip(*compress(zip(rows, inputs, words, strict=True), chosen), strict=True))
 
         without = {fold: fit(folds != fold) for fold in np.unique(folds)}
         return fit(folds >= 0), [without[fold].estimate(lines)[0] for fold, lines in zip(folds, inputs, strict=True)]

@@ -24,12 +24,8 @@ def by_sentence(records: Sequence[Record]) -> list[Record]:
         ratings: Any = record.get("sentences") or [{"start": a, "end": b} for a, b in split_sentences(reply)]
         spans = [(rating["start"], rating["end"]) for rating in ratings]
         for (start, end), correct, rating in zip(spans, sentence_grades(record, spans), ratings, strict=True):
-            own: dict[str, Any] = {
-                "sentence": [start, end],
-                "response": reply[start:end],
-                "answer": reply[start:end],
-                "correct": correct,
-            }
+            own: dict[str, Any] = dict.fromkeys(("response", "answer"), reply[start:end])
+            own = {"sentence": [start, end], **own, "correct": correct}
             own |= {key: rating.get(key) for key in ("confidence", "calibrated")}
             found += [] if correct is None else [updated({key: record.get(key) for key in kept if key in record}, own)]
     return found
@@ -45,9 +41,8 @@ def by_words(train: Sequence[Record], records: Sequence[Record], prompt: Prompt)
         def source(row: Record) -> str:
             return "\n".join(with_calls(turn["content"], turn.get("tool_calls", ())) for turn in prompt.messages(row))
 
-        return np.array(
-            [line for text, own in groupby(rows, source) for line in overlap_features(text, replies(list(own)))]
-        )
+        groups = groupby(rows, source)
+        return np.array([line for text, own in groups for line in overlap_features(text, replies(list(own)))])
 
     correct = np.array([record["correct"] for record in train], dtype=float)
     return {

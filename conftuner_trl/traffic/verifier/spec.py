@@ -80,7 +80,7 @@ class VerifierSpec(Spec):
         graded, replied = [], list(filter(has_reply, records))
         for record in tqdm(replied, "Checking the replies", mininterval=1, delay=2):
             row, sentences = self.encode(record, levels), split_sentences(record["response"] or "")
-            chances = teacher_chances(sentence_features(row, [0.5] * len(row.labels()), levels.encoder)[1:])
+            chances = teacher_chances(sentence_features(row, None, levels.encoder)[1:])
             wrong = [list(span) for span, chance in zip(sentences, chances, strict=True) if chance < DOUBTFUL]
             labels = {"correct": not wrong, "wrong_spans": wrong, "row_origin": Origin.INFERRED}
             graded += [updated(record, labels)] if sentences else []

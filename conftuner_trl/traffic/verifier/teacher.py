@@ -9,17 +9,16 @@ from torch import Tensor
 
 from conftuner_trl.engine.forward import CachedForward
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.evaluation.overlap import overlap_features
+from conftuner_trl.evaluation.overlap import OVERLAP_FEATURES
 from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.models.base_pass import probed_layers
-from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.rows.layout import RowLayout
 from conftuner_trl.rows.row import LabelledRow, row_groups
 from conftuner_trl.rows.targets import RowTargets
 from conftuner_trl.teacher.estimates import RIDGE, Estimates, ridge_scores
 from conftuner_trl.teacher.study import Study
 from conftuner_trl.traffic.verifier.calibration import FIRST_GUESS, ROUNDS, expected_labels, fit_on_score
-from conftuner_trl.traffic.verifier.features import source_of, text_of
+from conftuner_trl.traffic.verifier.features import columns, sentence_features
 
 
 def sentence_targets(study: Study) -> list[RowTargets]:
@@ -28,9 +27,10 @@ def sentence_targets(study: Study) -> list[RowTargets]:
     if not any(row.parts and row.correct is not None for row in rows):
         raise ConfTunerError("Every labelled reply is empty, so there is no sentence to learn from.")
     reply_of = np.repeat(np.arange(len(rows)), counts)
+    words = [line for row in rows for line in sentence_features(row, None, study.levels.encoder, with_nli=False)[1:]]
     estimates = fit_sentence_teacher(
         torch.stack([states for row in study.read(partial(_sentence_states, study.forward)) for states in row]),
-        np.array([line for row in rows for line in _overlaps(row, study.levels.encoder)]),
+        columns(words, OVERLAP_FEATURES),
         np.concatenate([row.labels()[1:] for row in rows]),
         reply_of,
         np.array([row.labels()[0] for row in rows]),
@@ -42,12 +42,6 @@ def sentence_targets(study: Study) -> list[RowTargets]:
         RowTargets([own.prod().item(), *own.tolist()], [probe.prod().item(), *probe.tolist()], none, none, none)
         for own, probe in zip(estimates.teacher.split(counts), estimates.probe.split(counts), strict=True)
     ]
-
-
-def _overlaps(row: LabelledRow, encoder: ChatEncoder) -> list[list[float]]:
-    """Each sentence's word overlap with the prompt."""
-    sentences = [text_of(row.answer_ids[part.start : part.stop], encoder) for part in row.parts]
-    return overlap_features(source_of(row, encoder), sentences)
 
 
 def _sentence_states(

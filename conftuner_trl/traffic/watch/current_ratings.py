@@ -20,10 +20,8 @@ def with_current_ratings(records: list[Record], folder: Path, column: str, base_
     """The records, with the model's own rating under `column` and `confidence`. It is loaded only if some lack that."""
     name = rater_name(folder)
     has_text = [record.get("response") is not None and bool(record.get("question")) for record in records]
-    if any(
-        record.get("rated_by") not in (None, "", name) and not text
-        for record, text in zip(records, has_text, strict=True)
-    ):
+    others = (record.get("rated_by") not in (None, "", name) for record in records)
+    if any(is_other and not text for is_other, text in zip(others, has_text, strict=True)):
         raise ConfTunerError(f"These ratings are not those of {folder}, and the file has no replies to rate again.")
     stale = [
         i

@@ -29,9 +29,8 @@ class Evidence:
     @classmethod
     def of(cls, records: Sequence[Record]) -> "Evidence":
         """The audit sample if there is one. Otherwise the whole file, unless its labels were volunteered."""
-        if audit := _as_far_as_labelled(
-            [record for record in records if record.get("audit")]
-        ):  # each reply was drawn by itself, so a question that is asked often counts often
+        # Each reply was drawn by itself, so a question that is asked often counts often.
+        if audit := _as_far_as_labelled([record for record in records if record.get("audit")]):
             return cls(audit, np.arange(len(audit)), "the audit sample")
         is_labelled = any(record.get("correct") is not None for record in records)
         whole = list(records) if is_labelled and not any(record.get("volunteered") for record in records) else []

@@ -51,9 +51,8 @@ def monitor(
     columns = columns.with_remembered(read_json(folder / "conftuner.json").get("columns", {}), table)
     is_rated = any(column in row for _, row in table)
     columns = replace(columns, confidence_column=column if is_rated else None)
-    reading = read_rows(
-        table, file, [] if is_rated else ["question", "response"], columns, is_log=True, needs_labels=False
-    )
+    needed = [] if is_rated else ["question", "response"]
+    reading = read_rows(table, file, needed, columns, is_log=True, needs_labels=False)
     records = [record if is_rated else record | {"confidence": None} for record in reading.records.values()]
     records = with_current_ratings(records, folder, column, base_model)
     kept = set(map(id, unseen(records, folder)[0]))  # the others are traffic still, but their labels say nothing
@@ -90,11 +89,8 @@ def judge(
             f"Drift: these {len(records)} replies differ from those that the rater was measured on, in {names}."
         )
     else:
-        said.append(
-            f"No drift is seen in {len(records)} replies."
-            if baseline.traits
-            else "The folder has nothing to judge drift by."
-        )
+        none_seen = f"No drift is seen in {len(records)} replies."
+        said.append(none_seen if baseline.traits else "The folder has nothing to judge drift by.")
     status = "alarm" if drift else status
     return {
         "status": status,
@@ -129,11 +125,8 @@ def _check_promise(
 ) -> tuple[str, dict[str, Any], list[str]]:
     if not promise:
         unknown = {"accepted": 0, "error": None, "max_error": None, "error_exceeded": False, "thumbs": None}
-        return (
-            "unknown",
-            unknown,
-            ["No threshold is saved with the model, so there is no promised error rate to check."],
-        )
+        why = "No threshold is saved with the model, so there is no promised error rate to check."
+        return "unknown", unknown, [why]
     most, evidence = promise["max_error"], Evidence.of(records)
 
     def is_accepted(record: Any) -> bool:

@@ -59,9 +59,8 @@ def sample_file(
 
 def _identity(record: Record) -> tuple[str, ...]:
     """What is left of a reply in a sheet that has been cut down to the columns which a labeller reads."""
-    return tuple(" ".join(str(record.get(key) or "").split()) for key in ("question", "response")) + (
-        str(record["id"]),
-    )
+    texts = (" ".join(str(record.get(key) or "").split()) for key in ("question", "response"))
+    return *texts, str(record["id"])
 
 
 def check_count(flag: str, value: int | None) -> None:
