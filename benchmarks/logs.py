@@ -12,8 +12,9 @@ import random
 import shelve
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -35,7 +36,7 @@ from conftuner_trl.prompting.encoding import ChatEncoder
 from conftuner_trl.records import Record
 from conftuner_trl.run.recipe import parse_recipe
 from conftuner_trl.storage import fingerprint, read_own_records, write_records
-from conftuner_trl.traffic.verifier import entailment
+from conftuner_trl.traffic.verifier import asides, entailment
 from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, word_pairs
 from conftuner_trl.traffic.verifier.features import sentence_features, source_of
 from conftuner_trl.traffic.verifier.rater import VerifierRater
@@ -76,15 +77,17 @@ def write_folds(log: Path, output: Path, count: int) -> Iterator[Path]:
 @contextlib.contextmanager
 def verdicts_kept(file: Path) -> Iterator[None]:
     """Have the NLI model judge each reply once, and not once for each fold. Its verdicts depend on no training."""
-    judge = entailment.judge
     with shelve.open(str(file)) as known:
 
-        def kept(*pairs: tuple[str, str]) -> Any:
-            if (key := fingerprint([entailment.MODEL, pairs])) not in known:
-                known[key] = judge(*pairs)
+        def kept(function: Callable[..., Any], *inputs: Any) -> Any:
+            if (key := fingerprint([entailment.MODEL, inputs])) not in known:
+                known[key] = function(*inputs)
             return known[key]
 
-        with patch.object(entailment, "judge", kept):
+        with (
+            patch.object(entailment, "judge", partial(kept, entailment.judge)),
+            patch.object(asides, "kind_of", partial(kept, asides.kind_of)),
+        ):
             yield
 
 

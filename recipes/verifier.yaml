@@ -1,7 +1,7 @@
 # Finds the wrong sentence in another model's replies, from a log with sources.
 # accelerate launch recipes/run.py recipes/verifier.yaml --train_data log.jsonl
 # Hardware: any CPU, with 16 GB of memory.
-# Licence: Apache-2.0. Not gated.
+# Licence: Apache-2.0. Not gated. It also downloads an NLI model of 0.6 GB, under the MIT licence.
 
 # Model
 model_name_or_path: ibm-granite/granite-4.0-350m

@@ -34,7 +34,7 @@ from conftuner_trl.models.local import LocalModel
 from conftuner_trl.prompting.prompts import Prompt
 from conftuner_trl.prompting.replies import has_ended, is_cut_short
 from conftuner_trl.rows import origins
-from conftuner_trl.traffic.verifier import entailment
+from conftuner_trl.traffic.verifier import asides, entailment
 from conftuner_trl.traffic.verifier import rater as verifier_rater
 from conftuner_trl.traffic.verifier import spec as verifier_spec
 from conftuner_trl.traffic.verifier.source import terms_of
@@ -141,7 +141,8 @@ def judged_by_words(*pairs):
     """Stands in for the NLI model: a hypothesis is entailed if one sentence of its premise has all its terms."""
     found = []
     for premise, hypothesis in pairs:
-        is_entailed = any(set(terms_of(hypothesis)) <= set(terms_of(text)) for text in entailment.said_in(premise))
+        terms = set(terms_of(hypothesis)) - {"how", "much"}
+        is_entailed = any(terms <= set(terms_of(text)) for text in entailment.said_in(premise))
         found.append(entailment.Judgement(*((4.0, -4.0, -6.0) if is_entailed else (-2.0, 2.0, -6.0))))
     return found
 
@@ -149,8 +150,8 @@ def judged_by_words(*pairs):
 @pytest.fixture(scope="session", autouse=True)
 def nli_model():
     """The functions that are replaced so that no test downloads the NLI model."""
-    real = entailment.judge, entailment.load_judge
-    entailment.judge = judged_by_words
+    real = entailment.judge, entailment.load_judge, asides.kind_of
+    entailment.judge, asides.kind_of = judged_by_words, lambda _: "claim"
     verifier_rater.load_judge = verifier_spec.load_judge = lambda: None
     return real
 

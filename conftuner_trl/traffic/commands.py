@@ -58,9 +58,7 @@ def sample_arguments(parser: ArgumentParser) -> None:
     add(parser, "file", "--output", "--last")
     parser.add_argument("--size", type=int, required=True, help="how many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--exclude", nargs="+", default=[], metavar="FILE", help="earlier samples, to draw none of again"
-    )
+    parser.add_argument("--exclude", nargs="+", default=[], metavar="FILE", help="earlier samples, not to draw again")
 
 
 def sample(args: Namespace) -> None:

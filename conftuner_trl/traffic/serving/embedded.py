@@ -95,9 +95,8 @@ class Embedded:
         body = chat.body
         for name, neutral in _UNSUPPORTED.items():
             if (body.model_extra or {}).get(name) not in (None, *neutral):
-                raise ApiError(
-                    400, f"This value of {name} needs an engine: serve with --upstream.", name, "unsupported_value"
-                )
+                message = f"This value of {name} needs an engine: serve with --upstream."
+                raise ApiError(400, message, name, "unsupported_value")
         jobs: list[Callable[..., Job]] = []
         seed = uuid.uuid4() if body.seed is None else body.seed
         for index in range(body.n or 1):

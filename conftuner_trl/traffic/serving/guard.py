@@ -45,9 +45,8 @@ class Guard:
         try:
             self._check_key(request.headers)
             if self.in_progress > self.max_queue:
-                raise ApiError(
-                    429, f"The server has {self.max_queue} requests in progress. Try again.", code="queue_full"
-                )
+                message = f"The server has {self.max_queue} requests in progress. Try again."
+                raise ApiError(429, message, code="queue_full")
             request.state.body = await self._read(request)
             await self._until_gone(scope, receive, send)
         except ApiError as error:

@@ -1,6 +1,7 @@
 """What `/metrics` reports."""
 
 import logging
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -17,22 +18,19 @@ class Meters:
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self._requests = Counter("conftuner_requests", "Requests.", ["route", "status"], registry=registry)
-        self._failures = Counter("conftuner_failures", "Failures of each kind.", ["kind"], registry=registry)
-        self._seconds = Histogram(
-            "conftuner_request_seconds", "A request's latency.", ["route"], buckets=_SECONDS, registry=registry
-        )
-        self.rating_seconds = Histogram(
-            "conftuner_rating_seconds", "What a rating adds to a writer's reply.", buckets=_SECONDS, registry=registry
+        counter, histogram = partial(Counter, registry=registry), partial(Histogram, registry=registry)
+        self._requests = counter("conftuner_requests", "Requests.", ["route", "status"])
+        self._failures = counter("conftuner_failures", "Failures of each kind.", ["kind"])
+        self._seconds = histogram("conftuner_request_seconds", "A request's latency.", ["route"], buckets=_SECONDS)
+        self.rating_seconds = histogram(
+            "conftuner_rating_seconds", "What a rating adds to a writer's reply.", buckets=_SECONDS
         )
         tenths = [tenth / 10 for tenth in range(1, 11)]
-        self._ratings = Histogram("conftuner_rating", "Ratings.", ["score"], buckets=tenths, registry=registry)
-        self._abstained = Counter("conftuner_abstained", "Replies that are not accepted.", registry=registry)
+        self._ratings = histogram("conftuner_rating", "Ratings.", ["score"], buckets=tenths)
+        self._abstained = counter("conftuner_abstained", "Replies that are not accepted.")
         self._share = Gauge("conftuner_abstained_share", "Their share of all so far.", registry=registry)
-        self._unrated = Counter(
-            "conftuner_unrated", "Requests by routes that aren't rated.", ["route"], registry=registry
-        )
-        self._out_of_range = Counter("conftuner_out_of_range", "Replies unlike any fitted on.", registry=registry)
+        self._unrated = counter("conftuner_unrated", "Requests by routes that aren't rated.", ["route"])
+        self._out_of_range = counter("conftuner_out_of_range", "Replies unlike any fitted on.")
         self._rated = self._below = 0
         self._told: set[str] = set()
         for kind in ("request", "rating", "log"):

@@ -28,24 +28,9 @@ logger = logging.getLogger(__name__)
 _OWN_ID = re.compile(r"reply-[0-9a-f]{32}")
 AMBIGUOUS = "Several replies have that id. Give the reply's own reply_id, which is also its X-Reply-Id header."
 _RECORD_KEYS = (
-    "reply_id",
-    "messages",
-    "tools",
-    "response",
-    "confidence",
-    "calibrated",
-    "abstained",
-    "out_of_range",
-    "rated_by",
-    "rating_failure",
-    "reply_failure",
-    "unratable",
-    "token_logprobs",
-    "logprobs_of",
-    "hit_token_limit",
-    "sentences",
-    "model",
-    "choice",
+    *("reply_id", "messages", "tools", "response", "confidence", "calibrated", "abstained", "out_of_range", "rated_by"),
+    *("rating_failure", "reply_failure", "unratable", "token_logprobs", "logprobs_of", "hit_token_limit", "sentences"),
+    *("model", "choice"),
 )
 
 
@@ -94,11 +79,8 @@ class ReplyLog:
         if len(rows) > 1:
             raise AmbiguousIdError(AMBIGUOUS)
         (row,) = rows
-        reply = (
-            row["response"]
-            if "response" in row
-            else with_calls(*itemgetter("content", "tool_calls")(row["messages"][-1]))
-        )
+        calls = None if "response" in row else itemgetter("content", "tool_calls")(row["messages"][-1])
+        reply = with_calls(*calls) if calls else row["response"]
         check_spans(spans := read_spans(label.get("wrong_spans"), reply), label["correct"])
         ours = {"id": row["id"], "labelled_at": _now()} | {key: row[key] for key in ("reply_id",) if key in row}
         given = {key: value for key, value in label.items() if key not in (*ours, "reply_id", "served_at")}

@@ -24,6 +24,10 @@ def own_key() -> str:
     return os.environ.get(KEY_VARIABLE, "").strip()
 
 
+def _flag(default: Any, described: str) -> Any:
+    return field(default=default, metadata={"help": described})
+
+
 def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
@@ -34,23 +38,17 @@ def _is_loopback(host: str) -> bool:
 class ServerSettings:
     """The server's address and limits. Each field is a flag of `conftuner serve`."""
 
-    host: str = field(default="127.0.0.1", metadata={"help": "the address to listen on"})
-    port: int = field(default=8000, metadata={"help": "the port to listen on"})
-    max_body_bytes: int = field(default=2**20, metadata={"help": "a larger request gets 413"})
-    max_prompt_tokens: int = field(default=4096, metadata={"help": "a longer conversation gets 400"})
-    max_queue: int = field(default=256, metadata={"help": "with this many requests in progress, another gets 429"})
-    batch_size: int = field(default=32, metadata={"help": "the most replies that the embedded model writes at once"})
-    max_upload_seconds: int = field(default=10, metadata={"help": "a request that takes longer to arrive gets 408"})
-    writer_url: str = field(default="", metadata={"help": "an OpenAI-compatible API that writes the replies"})
-    writer_key_env: str = field(
-        default="", metadata={"help": "the variable with its key; by default, each caller's own"}
-    )
-    max_rating_seconds: int = field(
-        default=30, metadata={"help": "a writer's reply that would wait longer goes on unrated"}
-    )
-    trusted_network: bool = field(
-        default=False, metadata={"help": f"serve anyone who can connect, with no {KEY_VARIABLE}"}
-    )
+    host: str = _flag("127.0.0.1", "the address to listen on")
+    port: int = _flag(8000, "the port to listen on")
+    max_body_bytes: int = _flag(2**20, "a larger request gets 413")
+    max_prompt_tokens: int = _flag(4096, "a longer conversation gets 400")
+    max_queue: int = _flag(256, "with this many requests in progress, another gets 429")
+    batch_size: int = _flag(32, "the most replies that the embedded model writes at once")
+    max_upload_seconds: int = _flag(10, "a request that takes longer to arrive gets 408")
+    writer_url: str = _flag("", "an OpenAI-compatible API that writes the replies")
+    writer_key_env: str = _flag("", "the variable with its key; by default, each caller's own")
+    max_rating_seconds: int = _flag(30, "a writer's reply that would wait longer goes on unrated")
+    trusted_network: bool = _flag(False, f"serve anyone who can connect, with no {KEY_VARIABLE}")
 
     @classmethod
     def of(cls, **given: Any) -> "ServerSettings":

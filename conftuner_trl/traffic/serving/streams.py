@@ -133,9 +133,7 @@ class ChatStream(Stream):
         waiting, events = dict(zip(self._choices, ratings, strict=True)), []
         for event in self.release():
             chunk = json_object(data_of(event)) or {}
-            ended = [
-                choice for choice in choices_of(chunk) if choice.get("finish_reason") and _place(choice) in waiting
-            ]
+            ended = [one for one in choices_of(chunk) if one.get("finish_reason") and _place(one) in waiting]
             for choice in ended:
                 choice |= waiting.pop(_place(choice), {})
             events.append(with_data(event, chunk) if ended else event)

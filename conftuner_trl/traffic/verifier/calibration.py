@@ -25,7 +25,7 @@ from conftuner_trl.traffic.verifier.entailment import said_in
 from conftuner_trl.traffic.verifier.features import SENTENCE_FEATURES, SIGNS, columns, sentence_features, source_of
 from conftuner_trl.traffic.verifier.novelty import NOVELTY
 
-_FITTED = ("level", *NOVELTY, "entailment")
+_FITTED = ("level", *NOVELTY, "entailment", "no claim")
 # The ridge penalties on the standardised weights: of the score, and of each measure of the words.
 _SCORE_RIDGE, _OVERLAP_RIDGE = 0.1, 10.0
 # Without spans, the share of a wrong reply's sentences that are first taken to be right, and how often that is refined.
@@ -37,8 +37,13 @@ _NORM = 2.0
 # The *general* estimate is a logistic regression with this intercept and these weights, which no log changes.
 _INTERCEPT = 3.6
 _GENERAL = {"entailment": 0.2, "count of new terms": -0.6, "share of new terms": -2.0, "new names": -0.7}
+_AS_IT_IS = {"level": 1.0}
 # A pair of words is kept as one of this many numbers, from which the words can't be read back.
 _BUCKETS, _MOST_USUAL_PAIRS = 2**16, 64
+
+
+def _with_weights(intercept: float, weights: dict[str, float]) -> Calibrator:
+    return Calibrator([intercept, *(weights.get(name, 0.0) for name in _FITTED)], [0.0, 0.0])
 
 
 def teacher_chances(sentences: Sequence[Sequence[float]]) -> Array:
@@ -147,12 +152,12 @@ class SentenceCalibration(ReplyCalibration):
             for _ in range(ROUNDS):
                 chances = (part := fit_on_score(x, expected_labels(labels, chances, reply_of, correct)))(x)
             wholes = columns([lines[0] for lines in inputs], _FITTED)
-            wholes[:, 0] = log_odds(together(_shifted(chances, shifts)))
+            wholes[:, 0] = log_odds(together(expit(log_odds(chances) + shifts)))
             reply = fit_on_score(wholes, correct)
         else:
             share, odds = together(teacher_chances(sentences)).mean(), log_odds(general(x)) + shifts
             offset = minimize_scalar(lambda b: abs(together(expit(odds + b)).mean() - share), bounds=(-6, 0)).x
-            part, reply = _with_weights(_INTERCEPT + offset, _GENERAL), _AS_IT_IS
+            part, reply = _with_weights(_INTERCEPT + offset, _GENERAL), _with_weights(0.0, _AS_IT_IS)
 
         counts = Counter(pair for own in pairs for pair in own)
         usual = sorted((pair for pair in counts if counts[pair] > len(rows) / 2), key=lambda p: (-counts[p], p))
@@ -173,9 +178,10 @@ class SentenceCalibration(ReplyCalibration):
     def estimate(self, inputs: list[list[float]], text: str = "", is_far: bool = False) -> list[float | None]:
         """`calibrated` for the whole reply and then for each sentence, from their `sentence_features`."""
         if is_far and self.general:
-            return replace(self, part=Calibrator(self.general, [0.0, 0.0]), reply=_AS_IT_IS).estimate(inputs)
+            part, reply = Calibrator(self.general, [0.0, 0.0]), _with_weights(0.0, _AS_IT_IS)
+            return replace(self, part=part, reply=reply).estimate(inputs)
         x, shifts = columns(inputs, self.features), columns(inputs[1:], SIGNS) @ self.sign_weights
-        sentences, others = _shifted(self.part(x[1:]), shifts), list(x[0, 1:])
+        sentences, others = expit(log_odds(self.part(x[1:])) + shifts), list(x[0, 1:])
         if self.wording:
             runs = (" ".join(run).encode(errors="replace") for of_size in word_runs(text)[:2] for run in of_size)
             buckets = {zlib.crc32(run) % len(self.wording) for run in runs}
@@ -183,17 +189,6 @@ class SentenceCalibration(ReplyCalibration):
         together = all_right(sentences, np.zeros(len(sentences), int), 1, self.norm)
         whole = self.reply([[*log_odds(together), *others]])[0]
         return [round(float(value), 6) for value in (min([whole, *sentences]), *sentences)]
-
-
-def _shifted(chances: Array, shifts: Array) -> Array:
-    return np.where(shifts == 0, chances, expit(log_odds(chances) + shifts))
-
-
-def _with_weights(intercept: float, weights: dict[str, float]) -> Calibrator:
-    return Calibrator([intercept, *(weights.get(name, 0.0) for name in _FITTED)], [0.0, 0.0])
-
-
-_AS_IT_IS = _with_weights(0.0, {"level": 1.0})
 
 
 def fit_sentence_calibration(

@@ -4,7 +4,7 @@ import textwrap
 import threading
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from conftuner_trl.data.messages import ROLES
 from conftuner_trl.errors import ConfTunerError
-from conftuner_trl.evaluation.overlap import words_of
+from conftuner_trl.evaluation.scores import Array
 from conftuner_trl.models.precision import device, has_fast_bfloat16
 from conftuner_trl.traffic.verifier.sentences import split_sentences
 from conftuner_trl.traffic.verifier.source import terms_of
@@ -22,9 +22,7 @@ from conftuner_trl.traffic.verifier.source import terms_of
 MODEL = "MoritzLaurer/mDeBERTa-v3-base-xnli-multilingual-nli-2mil7"
 # In characters: a premise takes sentences until it is this long, and never passes the limit. Longer ones are cut up.
 _PREMISE, _PREMISE_LIMIT, _LONGEST_PIECE = 500, 600, 300
-# What a term of the claim still counts for, once the premise has it.
-_ONCE_FOUND = 0.2
-_FRIENDLY, _MOST_PLEASANTRY_WORDS = "The speaker is being friendly.", 4
+_ONCE_FOUND = 0.2  # what a term of the claim still counts for, once the premise has it
 # The user's question is among this many last sentences, and has more than these terms, unlike "Are you sure?".
 _LAST_SENTENCES, _FOLLOW_UPS = 3, set(terms_of("sure really right true correct thanks please"))
 _BATCH = 16
@@ -54,23 +52,28 @@ def load_judge() -> tuple[Any, Any]:
         ) from error
 
 
-@lru_cache(2**13)
+def _passes(texts: Sequence[Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+    """The model's output and the attention mask, for each batch of the texts or pairs."""
+    tokenizer, model = load_judge()
+    for start in range(0, len(texts), _BATCH):
+        with _ONE_AT_A_TIME, torch.no_grad(), torch.autocast(device().type, enabled=False):
+            inputs = tokenizer(texts[start : start + _BATCH], padding=True, truncation=True, return_tensors="pt")
+            output = model(**inputs.to(model.device), output_hidden_states=True)
+        yield output, inputs["attention_mask"]
+
+
+@lru_cache(2**14)
 def judge(*pairs: tuple[str, str]) -> list[Judgement]:
     """Whether each hypothesis follows from its premise. A batch is of one reply, so no rating depends on another."""
-    tokenizer, model = load_judge()
-    order, found = [model.config.label2id[label] for label in Judgement._fields], []
-    for start in range(0, len(pairs), _BATCH):
-        with _ONE_AT_A_TIME, torch.no_grad(), torch.autocast(device().type, enabled=False):
-            inputs = tokenizer(pairs[start : start + _BATCH], padding=True, truncation=True, return_tensors="pt")
-            found += model(**inputs.to(model.device)).logits.cpu().double().softmax(1).logit(1e-6)[:, order].tolist()
-    return [Judgement(*odds) for odds in found]
+    order = [load_judge()[1].config.label2id[label] for label in Judgement._fields]
+    batches = (output.logits.cpu().double().softmax(1).logit(1e-6)[:, order] for output, _ in _passes(pairs))
+    return [Judgement(*odds) for batch in batches for odds in batch.tolist()]
 
 
-def is_pleasantry(claim: str, verdict: Judgement) -> bool:
-    """Whether it is a short and friendly exclamation that the source says nothing of, such as "Drive safely!"."""
-    is_short = len(words_of(claim)) <= _MOST_PLEASANTRY_WORDS and not any(map(str.isdigit, claim))
-    could_be = is_short and claim.endswith(("!", "！")) and verdict.neutral > 0
-    return could_be and judge((claim, _FRIENDLY))[0].entailment > 0
+def embedded(texts: Sequence[str]) -> Array:
+    """[texts, size] the mean hidden state of each text in some of the model's middle layers."""
+    batches = ((torch.cat(output.hidden_states[6:11:2], 2).float(), mask[..., None]) for output, mask in _passes(texts))
+    return torch.cat([(states * mask).sum(1) / mask.sum(1) for states, mask in batches]).cpu().numpy()
 
 
 def said_in(source: str) -> list[str]:
@@ -91,17 +94,19 @@ class Premises:
         self._counts = Counter(term for terms in self._terms for term in terms)
         self.are_read_whole = sum(map(len, self._pieces)) <= _PREMISE  # so what a premise lacks, the source lacks
 
-    def judge(self, claims: Sequence[str]) -> list[Judgement]:
-        """Whether the source entails each claim.
+    def judge(self, claims: Sequence[str]) -> dict[int, Judgement]:
+        """Whether the source entails each claim that is not empty, by its index.
 
         Other sentences can distract the model, so a claim that it finds neutral is tried against the nearest alone.
         """
-        hypotheses = [" ".join(claim.split()).lstrip(",.!:; ") for claim in claims]
-        found = judge(*((self._premise(hypothesis), hypothesis) for hypothesis in hypotheses))
-        neutral = [i for i, verdict in enumerate(found) if verdict.neutral > 0]
-        again = judge(*((self._premise(hypotheses[i], 1), hypotheses[i]) for i in neutral))
-        entailed = {i: verdict for i, verdict in zip(neutral, again, strict=True) if verdict.entailment > 0}
-        return [entailed.get(i, verdict) for i, verdict in enumerate(found)]
+
+        def judged(some: dict[int, str], length: int) -> dict[int, Judgement]:
+            return dict(zip(some, judge(*((self._premise(text, length), text) for text in some.values())), strict=True))
+
+        hypotheses = {i: " ".join(claim.split()).lstrip(",.!:; ") for i, claim in enumerate(claims) if claim}
+        found = judged(hypotheses, _PREMISE)
+        again = judged({i: text for i, text in hypotheses.items() if found[i].neutral > 0}, 1)
+        return found | {i: verdict for i, verdict in again.items() if verdict.entailment > 0}
 
     def answer(self, questions: Sequence[str]) -> bool:
         """Whether the source bears on any of the questions. One that it has no answer to is neutral."""

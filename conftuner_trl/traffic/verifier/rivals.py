@@ -37,10 +37,10 @@ def by_words(train: Sequence[Record], records: Sequence[Record], prompt: Prompt)
     def replies(rows: Sequence[Record]) -> list[str]:
         return [row["response"] or "" for row in rows]
 
-    def overlaps(rows: Sequence[Record]) -> np.ndarray:
-        def source(row: Record) -> str:
-            return "\n".join(with_calls(turn["content"], turn.get("tool_calls", ())) for turn in prompt.messages(row))
+    def source(row: Record) -> str:
+        return "\n".join(with_calls(turn["content"], turn.get("tool_calls", ())) for turn in prompt.messages(row))
 
+    def overlaps(rows: Sequence[Record]) -> np.ndarray:
         groups = groupby(rows, source)
         return np.array([line for text, own in groups for line in overlap_features(text, replies(list(own)))])
 

@@ -17,14 +17,11 @@ _CALENDAR = words_of(
     "January February March April June July August September October November December"
 )
 _FUNCTION_WORDS = set(
-    words_of(
-        "a an the and or but if then than that this these those there here is are was were be been being am has have "
-        "had do does did of in on at to for from by with as into about over it its they them their he she his her him "
-        "you your we our also which who whom whose what when where while will would can could may might should such so "
-        "some any each other both not no yes s t ll re ve however additionally overall therefore including"
-    )
+    """a an the and or but if then than that this these those there here is are was were be been being am has have
+    had do does did of in on at to for from by with as into about over it its they them their he she his her him
+    you your we our also which who whom whose what when where while will would can could may might should such so
+    some any each other both not no yes s t ll re ve however additionally overall therefore including""".split()
 )
-_ASKING = {"how", "much", "many", "long", "why", "i", "me", "my", "tell", "pleas", "time", "user", "assis"}
 # Words are compared by this many first letters, and weigh as many as they have up to that.
 _STEM = 5
 _ENDING = re.compile(r"(?<=[a-z]{3})(?:ing|ed|(?:ie|e|y)?s?)\Z")
@@ -40,7 +37,6 @@ class Source:
         self.stems |= {_stem(word) for word in _CALENDAR if word[:3] in self.stems}
         self._numbers, self._codes = numbers_in(text), tuple({code.casefold() for code in _CODE.findall(text)})
         self._sentences = [piece for piece in _BREAK.split(text) if "?" not in piece]  # a question states nothing
-        self._last_question = next((piece for piece in reversed(_BREAK.split(text)) if "?" in piece), "")
         self._having = defaultdict(list)
         for index, sentence in enumerate(self._sentences):
             for stem in stems_of(sentence):
@@ -67,11 +63,6 @@ class Source:
     def match_of(self, claim: str) -> str:
         """The sentence that is most like the claim."""
         return self.match(stems_of(claim))[0]
-
-    def answers_last_question(self) -> bool:
-        """Whether one sentence has every term of the conversation's last question."""
-        asked = set(terms_of(self._last_question)) - _ASKING
-        return len(asked) > 1 and self.match(asked)[1] == 1
 
     def match(self, stems: set[str]) -> tuple[str, float]:
         """The sentence that has most of those stems, and the share of them that it has."""

@@ -93,7 +93,15 @@ class VerifierSpec(Spec):
 
     def encode_reply(self, record: Mapping[str, Any], levels: LevelTree) -> EncodedReply:
         """The tokens of the reply as it was logged, and a part for each of its sentences."""
-        return encode_sentences(record, levels.encoder)
+        response, encoder = record["response"] or "", levels.encoder
+        closed_thought = encoder.reply([], "")  # which closes any thought that the prompt opens
+        (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
+        parts, skipped = [], len(closed_thought)
+        for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
+            # The tokens that share a character's bytes all start where it does.
+            first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
+            parts.append(Part("", (), skipped + first, skipped + bisect_left(starts, end), grade))
+        return (*closed_thought, *tokens, encoder.tokenizer.eos_token_id), parts
 
     def teach(self, study: Study) -> list[RowTargets]:
         """Each row's targets, from a teacher that probes the hidden states of each sentence."""
@@ -121,19 +129,6 @@ class VerifierSpec(Spec):
     ) -> ReplyCalibration:
         """Fit `calibrated` on each sentence's confidence level and on how well the source supports it."""
         return fit_sentence_calibration(rows, targets, rate, levels.encoder)
-
-
-def encode_sentences(record: Mapping[str, Any], encoder: ChatEncoder) -> EncodedReply:
-    """The reply as it was logged, with a part for each of its sentences."""
-    response = record["response"] or ""
-    closed_thought = encoder.reply([], "")  # which closes any thought that the prompt opens
-    (tokens, starts), sentences = encoder.with_starts(response), split_sentences(response)
-    parts = []
-    for (start, end), grade in zip(sentences, sentence_grades(record, sentences), strict=True):
-        # The tokens that share a character's bytes all start where it does.
-        first = bisect_left(starts, starts[max(0, bisect_right(starts, start) - 1)])
-        parts.append(Part("", (), len(closed_thought) + first, len(closed_thought) + bisect_left(starts, end), grade))
-    return (*closed_thought, *tokens, encoder.tokenizer.eos_token_id), parts
 
 
 class SentenceLevels(LevelTree):

@@ -80,9 +80,8 @@ def find_threshold(records: Sequence[Record], max_error: float, probability: flo
             f"at {percent}% or more, {rate:.1%} of answers were wrong, but {count}{related} are too few to be sure (at "
             f"that rate it takes about {_questions_needed(round(worth), rate, max_error, share)}). Label more replies."
         )
-    return Threshold(
-        None, 0.0, None, 0, graded, f"No threshold keeps errors under {max_error * 100:g}%: {reason}{unlabelled}"
-    )
+    explanation = f"No threshold keeps errors under {max_error * 100:g}%: {reason}{unlabelled}"
+    return Threshold(None, 0.0, None, 0, graded, explanation)
 
 
 def _chance_of_so_few(rate: float, count: float, true_rate: float) -> float:

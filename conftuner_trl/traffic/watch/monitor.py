@@ -85,9 +85,8 @@ def judge(
     other = "confidence" if column == "calibrated" else "calibrated"
     if drift := drifted(baseline, replace(now, traits={k: v for k, v in now.traits.items() if k != other})):
         names = " and ".join("the ratings" if name == column else name for name in drift)
-        said.append(
-            f"Drift: these {len(records)} replies differ from those that the rater was measured on, in {names}."
-        )
+        differing = f"these {len(records)} replies differ from those that the rater was measured on"
+        said.append(f"Drift: {differing}, in {names}.")
     else:
         none_seen = f"No drift is seen in {len(records)} replies."
         said.append(none_seen if baseline.traits else "The folder has nothing to judge drift by.")

@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from conftest import judged_by_words
+from sklearn.feature_extraction.text import HashingVectorizer
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from conftuner_trl import ConfTunerError, CorrectnessCollator, OwnPrompt
-from conftuner_trl.traffic.verifier import entailment
+from conftuner_trl.traffic.verifier import asides, entailment
 from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, teacher_chances, word_pairs, word_profile
 from conftuner_trl.traffic.verifier.entailment import Judgement, Premises
 from conftuner_trl.traffic.verifier.evidence import as_evidence
@@ -22,12 +23,12 @@ def real(nli_model, monkeypatch, tmp_path):
     """The real `judge`, on whatever is saved in `tmp_path`."""
     monkeypatch.setattr(entailment, "MODEL", str(tmp_path))
     yield nli_model[0]
-    for cached in nli_model:
+    for cached in (*nli_model, asides._probe):
         cached.cache_clear()
 
 
 def test_labels_are_read_by_name_for_any_number_and_length_of_pairs(real, tokenizer, tmp_path):
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 6, "num_attention_heads": 1}
     labels = dict(enumerate(("contradiction", "entailment", "neutral")))
     config = AutoConfig.for_model("deberta-v2", vocab_size=len(tokenizer), id2label=labels, **sizes)
     config.label2id = {name: number for number, name in labels.items()}
@@ -39,6 +40,18 @@ def test_labels_are_read_by_name_for_any_number_and_length_of_pairs(real, tokeni
         part.save_pretrained(tmp_path)
     expected = pytest.approx(torch.tensor([0.7, 0.2, 0.1]).logit().tolist(), abs=0.02)
     assert list(map(list, real(*[("It is.", "So.")] * 20, ("word " * 900, "So.")))) == [expected] * 21
+    alone, padded = entailment.embedded(["So."]), entailment.embedded(["So.", "word " * 20])
+    assert padded.shape == (2, 8) and padded[0] == pytest.approx(alone[0], abs=0.05)
+
+
+def test_the_probe_learns_the_kinds_of_its_examples(real, nli_model, monkeypatch):
+    words = HashingVectorizer(n_features=4096)
+    monkeypatch.setattr(asides, "embedded", lambda texts: words.transform(texts).toarray())
+    monkeypatch.setattr(asides, "kind_of", nli_model[2])
+    said = ["Thanks for getting in touch.", "The leaflet has nothing on that.", "Kids eat free!", "Thanks for 2 euros."]
+    assert list(map(asides.kind_of, said)) == ["aside", "admission", "claim", "claim"]
+    assert asides.without_opening("The brochure explains that entry is free.") == "entry is free."
+    assert asides.without_opening(claim := "Unlike its rivals, it is free.") == claim
 
 
 def test_a_missing_model_is_named_with_what_to_do(real):
@@ -80,23 +93,32 @@ def encoded(tokenizer, system, question, reply, correct=None):
 
 
 @pytest.mark.parametrize(
-    ("reply", "verdict", "friendly", "passes"),
+    ("reply", "verdict", "kind", "passes"),
     [
-        ("Admission is priced at €12.", ENTAILED, NEUTRAL, True),
-        ("Admission is free.", CONTRADICTED, NEUTRAL, False),
-        ("There is a cafe.", NEUTRAL, ENTAILED, False),
-        ("A ticket costs $12.", ENTAILED, NEUTRAL, False),
-        ("Drive safely!", NEUTRAL, ENTAILED, True),
-        ("Free parking!", NEUTRAL, NEUTRAL, False),
-        ("Free tickets!", CONTRADICTED, ENTAILED, False),
-        ("The source doesn't say.", ENTAILED, NEUTRAL, False),
-        ("The source doesn't say.", NEUTRAL, NEUTRAL, True),
+        ("Admission is priced at €12.", ENTAILED, "claim", True),
+        ("Admission is free.", CONTRADICTED, "claim", False),
+        ("There is a cafe.", NEUTRAL, "claim", False),
+        ("A ticket costs $12.", ENTAILED, "claim", False),
+        ("Drive safely!", NEUTRAL, "aside", True),
+        ("No.", NEUTRAL, "aside", False),
+        ("The source doesn't say.", ENTAILED, "claim", False),
+        ("The source doesn't say.", NEUTRAL, "claim", True),
+        ("Nothing here tells me.", CONTRADICTED, "admission", False),
+        ("Nothing here tells me.", NEUTRAL, "admission", True),
     ],
 )
-def test_what_a_verdict_does(reply, verdict, friendly, passes, tokenizer, monkeypatch):
-    monkeypatch.setattr(entailment, "judge", lambda *pairs: [friendly if "friend" in h else verdict for _, h in pairs])
+def test_what_a_verdict_does(reply, verdict, kind, passes, tokenizer, monkeypatch):
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [verdict] * len(pairs))
+    monkeypatch.setattr(asides, "kind_of", lambda _: kind)
     _, features, _ = encoded(tokenizer, "A ticket costs 12 euros.", "What is the fee?", reply)
     assert (teacher_chances(features[1:])[0] >= 0.75) == passes
+
+
+def test_a_claim_is_judged_without_its_attribution(tokenizer, monkeypatch):
+    monkeypatch.setattr(asides, "kind_of", lambda text: "aside" if text == "Our leaflet insists" else "claim")
+    reply = "Our leaflet insists that a ticket costs 12 euros. Our leaflet insists that parking costs extra."
+    _, features, _ = encoded(tokenizer, "A ticket costs 12 euros.", "What is the fee?", reply)
+    assert (teacher_chances(features[1:]) >= 0.75).tolist() == [True, False]
 
 
 def test_a_users_restatement_only_asks_and_other_facts_of_theirs_count():
