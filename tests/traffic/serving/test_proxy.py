@@ -116,7 +116,9 @@ def test_what_was_read_ahead_is_not_read_again_and_changes_no_rating(run):
     assert model.rate(chat(1, text))["sentences"] == [pytest.approx(s, abs=1e-4) for s in fresh["sentences"]]
     last = len(model.local.encoder.text(" Come by")) + len(model.rater.levels.nodes(None))
     assert len(passes) == 1 and passes[0] <= 2 * last
-    assert model.rate(chat(1, text[:41]))["sentences"] == [pytest.approx(s, abs=1e-4) for s in fresh["sentences"][:2]]
+    shorter = ConfidentModel(run).rate(chat(1, text[:41]))["sentences"]
+    assert model.rate(chat(1, text[:41]))["sentences"] == [pytest.approx(s, abs=1e-4) for s in shorter]
+    assert [s["confidence"] for s in shorter] == [s["confidence"] for s in fresh["sentences"][:2]]
     assert len(passes) == 1
 
 
