@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy.special import expit
+from tqdm.auto import tqdm
 
 from conftuner_trl.adapters.rater import Pairs, Rater, RatingInputs
 from conftuner_trl.evaluation.scores import Array
@@ -47,7 +48,8 @@ class VerifierRater(Rater):
         """The levels and the word features of each record that has a reply, by its index."""
         rows, inputs, encoder = self._rows(records), {}, self.model.encoder
         found = self.model.tuned_levels(list(rows.values()), self.levels, desc)
-        for (i, row), levels in zip(rows.items(), found, strict=True):
+        shown = tqdm(rows.items(), f"{desc}, checking", disable=not desc, mininterval=1, delay=2)
+        for (i, row), levels in zip(shown, found, strict=True):
             features = sentence_features(row, levels["mean"], encoder, self._uses_nli)
             # With fewer sentences to doubt, a reply that was cut off early would look good.
             is_cut_off = self._missing_ending(records[i], row, None) is not None

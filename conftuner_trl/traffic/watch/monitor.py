@@ -165,8 +165,6 @@ def _check_promise(
         )
     if floor.is_exceeded:
         status = "alarm"
-        said.append(
-            f"Those marked wrong are {floor.error:.1%} of all accepted replies, which alone breaks the promise."
-        )
+        said += [f"Those marked wrong are {floor.error:.1%} of all accepted replies, which alone breaks the promise."]
     found = {"accepted": audit.accepted, "error": audit.error, "max_error": most, "error_exceeded": status == "alarm"}
     return status, found | {"thumbs": {"accepted": thumbs.accepted, "error": thumbs.error}}, said
