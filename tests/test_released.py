@@ -219,7 +219,9 @@ def run_v4(name, *more):
 
 
 @pytest.mark.parametrize("name", V4_FLAGS)
-def test_a_model_of_1a750c6_gives_its_ratings_and_its_run_is_finished(v4, name, capsys):
+def test_a_model_of_1a750c6_gives_its_ratings_and_its_run_is_finished(v4, name, capsys, monkeypatch):
+    for used in ("entailment.judge", "rater.load_judge", "spec.load_judge"):
+        monkeypatch.setattr(f"conftuner_trl.traffic.verifier.{used}", lambda *_: pytest.fail("the NLI model is used"))
     model = ConfidentModel(name)
     assert (model.threshold, model.column) == (0.3, "calibrated")
     for case in json.loads(Path("rated.json").read_text())[name]:

@@ -67,13 +67,12 @@ class VerifierSpec(Spec):
         return 1e-2 if can_relay and args.teacher_weight and args.probe_init is not False else 1e-3
 
     def check_log(self, logged: Sequence[Record]) -> None:
-        """Refuse a log that has neither sources nor labels, and fail now if the NLI model can't be had."""
+        """Refuse a log that has neither sources nor labels."""
         if logged and has_no_source(logged, self.prompt):
             found = "These conversations hold no source, so there is nothing to check the replies against"
             if not any(map(has_label, logged)):
                 raise ConfTunerError(f"{found}. Name the source with --context_column, or give labels.")
             logger.warning(f"Warning: {found}. The verifier has only the labels and its own knowledge to go by.")
-        load_judge()
 
     def with_own_labels(self, records: Sequence[Record], levels: LevelTree) -> list[Record]:
         """The replies of a log with no labels, graded by the NLI model and the words that their sources lack."""
@@ -105,6 +104,7 @@ class VerifierSpec(Spec):
 
     def teach(self, study: Study) -> list[RowTargets]:
         """Each row's targets, from a teacher that probes the hidden states of each sentence."""
+        load_judge()  # so that a run which can't have it fails before training
         return sentence_targets(study)
 
     def start_adapter(self, study: Study, targets: Sequence[RowTargets], layers: dict[str, Any]) -> dict[str, Tensor]:
