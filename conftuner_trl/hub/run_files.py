@@ -26,7 +26,7 @@ _IN_CHECKPOINTS = rf"{_MODEL_FILES}|.*\.(pt|pth|bin|distcp)|trainer_state\.json|
 _MARKS = {
     "README.md": b"library_name: peft",
     "report.html": b"Confidence report",
-    "metrics.json": b'"unparsed_share"',
+    "metrics.json": rb'"unparsed_share"|\A\{\}\s*\Z',  # a run with no labels has no figures
     "reference.json": b'"traits"',
     # The header of an image of 884 by 442 pixels, straight from Matplotlib.
     "reliability.png": rb"(?s)IHDR\0\0\x03\x74\0\0\x01\xba.{13}tEXtSoftware\0Matplotlib",

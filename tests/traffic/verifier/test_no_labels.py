@@ -9,6 +9,7 @@ from conftest import metrics, write_jsonl
 
 from conftuner_trl import ConfidentModel, CorrectnessCollator, OwnPrompt
 from conftuner_trl.cli import main
+from conftuner_trl.hub.run_files import own_files
 from conftuner_trl.traffic.verifier.calibration import all_right
 from conftuner_trl.traffic.verifier.claims import claim_of
 from conftuner_trl.traffic.verifier.conflicts import conflicts
@@ -49,6 +50,7 @@ def test_a_log_with_no_labels_gives_an_unchecked_verifier(model_dir, tmp_path):
     rows = [{"messages": [*r["messages"], {"role": "assistant", "content": r["response"]}]} for r in log(range(40))]
     assert train(model_dir, tmp_path, rows) == 0
     run = tmp_path / "run"
+    assert "metrics.json" in own_files(run, {"stage": "started"})  # so a run that was stopped at its end resumes
     assert metrics(run) == {} and not (run / "threshold.json").exists()
     assert all("its scale is unchecked" in (run / name).read_text() for name in ("README.md", "report.html"))
     right, wrong = ConfidentModel(run).predict([exchange(99), exchange(99, is_right=False)])
