@@ -37,7 +37,7 @@ class Origin(StrEnum):
     @property
     def is_real(self) -> bool:
         """Whether the reply is the one that the writer gave. Only those say what usual replies look like."""
-        return self.is_evidence or self in (Origin.UNLABELLED, Origin.INFERRED)
+        return self.is_evidence or self is Origin.UNLABELLED
 
 
 def with_origin(record: Record) -> Record:

@@ -1,4 +1,4 @@
-"""Tell a claim from a courtesy, an attribution or an admission of ignorance, in any wording."""
+"""Tell a claim from a courtesy, an attribution or an admission of ignorance, where no listed phrase does."""
 
 import re
 from functools import cache, lru_cache

@@ -19,7 +19,7 @@ from conftuner_trl.traffic.verifier.evidence import LEFT_OUT
 from conftuner_trl.traffic.verifier.novelty import NOVELTY, novelty
 from conftuner_trl.traffic.verifier.source import Source
 
-# *Signs* are findings that hold on any log. Each moves a sentence's log-odds by this much, whatever the labels say.
+# *Signs* are findings that hold on any log. Each adds this much to a sentence's log-odds, on top of what labels teach.
 SIGNS = dict(zip((*CONFLICTS, "no claim", "copied", "contradiction"), (-3.5, -4.5, -3.5, 3.0, 3.0, -0.3), strict=True))
 SENTENCE_FEATURES = ("level", *OVERLAP_FEATURES, *NOVELTY, *SIGNS, "entailment", "read whole")
 _CLEARLY, _SUREST = 2.0, 6.0  # log-odds of entailment: enough to seek no aside, and the most that counts
