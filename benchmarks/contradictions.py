@@ -1,9 +1,11 @@
 """Which kinds of sentence verifiers mark, in small model-written cases that are unlike any training log."""
 
 import argparse
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from conftuner_trl import ConfidentModel
@@ -14,8 +16,10 @@ from conftuner_trl.traffic.verifier.sentences import DOUBTFUL, best_rating
 # Each line of the file has a reply of these kinds. `chats` makes the other kinds from them.
 WRITTEN_WRONG = ("wrong number", "wrong name", "negation", "opposite", "unsupported")
 WRITTEN_RIGHT = ("copied", "reworded", "plain", "short", "cited", "courteous")
-WRONG = (*WRITTEN_WRONG, "said again", "user's guess", "stray tag", "wrong sign", "false abstention")
-RIGHT = (*WRITTEN_RIGHT, "abstaining", "cited after the stop", "full-width", "corrected", "pasted")
+# A second file has sources in JSON. It has no half to choose settings on.
+JSON_WRONG, JSON_RIGHT = ("wrong JSON value", "wrong JSON flag"), ("JSON value", "JSON flag")
+WRONG = (*WRITTEN_WRONG, "said again", "user's guess", "stray tag", "wrong sign", "false abstention", *JSON_WRONG)
+RIGHT = (*WRITTEN_RIGHT, "abstaining", "cited after the stop", "full-width", "corrected", "pasted", *JSON_RIGHT)
 DENIALS = ("The source doesn't say.", "I couldn't find that in the text.", "Sorry, I don't have that information.")
 FULL_WIDTH = str.maketrans("0123456789", "０１２３４５６７８９")
 
@@ -40,10 +44,13 @@ def chats(line: dict[str, str], number: int) -> dict[str, list[str]]:
 def cases(half: int) -> Iterator[tuple[str, dict[str, list[dict[str, str]]]]]:
     """Each reply's kind, and its row."""
     lines: list = read_own_records(Path(__file__).with_suffix(".jsonl"))
-    for number, line in enumerate(lines[half::2]):
-        for kind, turns in chats(line, number).items():
-            roles = ["system", *["user", "assistant"] * (len(turns) // 2)]
-            yield kind, {"messages": [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)]}
+    records: list = read_own_records(Path(__file__).with_name("contradictions_json.jsonl")) if half else []
+    found = [pair for number, line in enumerate(lines[half::2]) for pair in chats(line, number).items()]
+    for line, kind in product(records, (*JSON_WRONG, *JSON_RIGHT)):
+        found.append((kind, [json.dumps(line["source"]), line["question"], line[kind]]))
+    for kind, turns in found:
+        roles = ["system", *["user", "assistant"] * (len(turns) // 2)]
+        yield kind, {"messages": [{"role": r, "content": text} for r, text in zip(roles, turns, strict=True)]}
 
 
 def main() -> None:
@@ -59,6 +66,7 @@ def main() -> None:
     table = [
         [f"{'Wrong' if kind in WRONG else 'Right'}: {kind}", *(str(marked[run][kind]) for run in args.runs)]
         for kind in (*WRONG, *RIGHT)
+        if kind in kinds
     ]
     print(markdown_table([f"Marked, of {kinds.count(WRONG[0])}", *args.runs], table))
 

@@ -86,7 +86,7 @@ def verdicts_kept(file: Path) -> Iterator[None]:
 
         with (
             patch.object(entailment, "judge", partial(kept, entailment.judge)),
-            patch.object(asides, "kind_of", partial(kept, asides.kind_of)),
+            patch.object(asides, "embedded", partial(kept, asides.embedded)),
         ):
             yield
 

@@ -25,6 +25,7 @@ def fit_logistic(
     lasso: Array | float = 0.0,
     bounds: Bounds | None = None,
     counts: Array | float = 1.0,
+    offsets: Array | float = 0.0,
 ) -> tuple[Array, float]:
     """The intercept followed by the weights, and the penalised loss at those.
 
@@ -35,10 +36,11 @@ def fit_logistic(
         lasso: penalties on the weights themselves, for those that `bounds` keep from being negative.
         bounds: the least and the most of the intercept and of each weight.
         counts: [rows] how much each row counts.
+        offsets: [rows] log-odds that are added to what the weights give.
     """
 
     def loss(w: Array) -> tuple[float, Array]:
-        z = w[0] + x @ w[1:]
+        z = w[0] + x @ w[1:] + offsets
         errors = counts * (expit(z) - correct)
         value = np.sum(counts * (np.logaddexp(0, z) - correct * z)) + np.sum(ridge * w**2 / 2 + lasso * w)
         return value, np.r_[errors.sum(), x.T @ errors] + ridge * w + lasso

@@ -52,8 +52,7 @@ def teacher_chances(sentences: Sequence[Sequence[float]]) -> Array:
     The model misses support that is spread over a long source, so there its doubt is only one input.
     """
     general = expit(_INTERCEPT + columns(sentences, _GENERAL | SIGNS) @ list((_GENERAL | SIGNS).values()))
-    entailment, is_read_whole = columns(sentences, ["entailment", "read whole"]).T
-    return np.where(is_read_whole, np.minimum(general, expit(entailment / 2)), general)  # it was counted twice
+    return np.minimum(general, 1 - columns(sentences, ["doubt"])[:, 0])
 
 
 def word_pairs(source: str) -> set[int]:
@@ -67,15 +66,18 @@ def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
     return [*profile(row, ())[:2], inputs[0][SENTENCE_FEATURES.index("share of new words")]]
 
 
-def fit_on_score(inputs: Array, correct: Array, weights: Array | None = None) -> Calibrator:
+def fit_on_score(inputs: Array, correct: Array, weights: Array | float = 1, offsets: Array | float = 0) -> Calibrator:
     """Fit a calibrator on [rows, 1 + features] inputs, a score first. Labels may be chances, or NaN to skip a row."""
     known = ~np.isnan(correct)
-    inputs, correct, counts = inputs[known], correct[known], 1.0 if weights is None else weights[known]
+    inputs, correct, counts, offsets = (
+        inputs[known],
+        *np.array(np.broadcast_arrays(correct, weights, offsets))[:, known],
+    )
     mean, deviation, others = inputs.mean(0), inputs.std(0) + 1e-3, inputs.shape[1] - 1
     ridge = np.array([0, _SCORE_RIDGE, *[_OVERLAP_RIDGE] * others])
     # A score that points the wrong way does so by chance. Clipping the labels keeps the fit of one class finite.
     bounds = [(None, None), (0, None), *[(None, None)] * others]
-    w, _ = fit_logistic((inputs - mean) / deviation, correct.clip(EDGE, 1 - EDGE), ridge, bounds=bounds, counts=counts)
+    w, _ = fit_logistic((inputs - mean) / deviation, correct.clip(EDGE, 1 - EDGE), ridge, 0, bounds, counts, offsets)
     return Calibrator(unstandardised(w, mean, deviation), [0.0, 0.0], inputs.min(0).tolist(), inputs.max(0).tolist())
 
 
@@ -150,9 +152,10 @@ class SentenceCalibration(ReplyCalibration):
             correct = np.array([row.labels()[0] for row in rows])
             labels, chances = np.concatenate([row.labels()[1:] for row in rows]), np.full(len(x), FIRST_GUESS)
             for _ in range(ROUNDS):
-                chances = (part := fit_on_score(x, expected_labels(labels, chances, reply_of, correct)))(x)
+                part = fit_on_score(x, expected_labels(labels, chances, reply_of, correct), offsets=shifts)
+                chances = expit(log_odds(part(x)) + shifts)
             wholes = columns([lines[0] for lines in inputs], _FITTED)
-            wholes[:, 0] = log_odds(together(expit(log_odds(chances) + shifts)))
+            wholes[:, 0] = log_odds(together(chances))
             reply = fit_on_score(wholes, correct)
         else:
             share, odds = together(teacher_chances(sentences)).mean(), log_odds(general(x)) + shifts

@@ -1,5 +1,6 @@
 """What a public model of natural language inference (NLI) makes of a claim, given the source's nearest sentences."""
 
+import re
 import textwrap
 import threading
 import unicodedata
@@ -25,7 +26,9 @@ _PREMISE, _PREMISE_LIMIT, _LONGEST_PIECE = 500, 600, 300
 _ONCE_FOUND = 0.2  # what a term of the claim still counts for, once the premise has it
 # The user's question is among this many last sentences, and has more than these terms, unlike "Are you sure?".
 _LAST_SENTENCES, _FOLLOW_UPS = 3, set(terms_of("sure really right true correct thanks please"))
-_BATCH = 16
+# The model makes little of a question that is a bare topic, such as "Price?", so that is put as a statement.
+_TOPIC = re.compile(r"\A(?!how|wh)([a-z]+(?: [a-z]+)?)\??\Z", re.I)
+_BATCH, _PLAINLY = 16, 3.0  # the second is in log-odds of contradiction
 _ONE_AT_A_TIME = threading.Lock()  # the server rates in several threads, which can't share a tokenizer
 
 
@@ -70,6 +73,12 @@ def judge(*pairs: tuple[str, str]) -> list[Judgement]:
     return [Judgement(*odds) for batch in batches for odds in batch.tolist()]
 
 
+def contradicted(statements: Sequence[str], claim: str) -> float:
+    """From 0 to 1, how clearly any one of the statements contradicts the claim."""
+    odds = [verdict.contradiction for verdict in judge(*((text, claim) for text in statements))] if statements else []
+    return min(1.0, max([0, *odds]) / _PLAINLY)
+
+
 def embedded(texts: Sequence[str]) -> Array:
     """[texts, size] the mean hidden state of each text in some of the model's middle layers."""
     batches = ((torch.cat(output.hidden_states[6:11:2], 2).float(), mask[..., None]) for output, mask in _passes(texts))
@@ -110,7 +119,8 @@ class Premises:
 
     def answer(self, questions: Sequence[str]) -> bool:
         """Whether the source bears on any of the questions. One that it has no answer to is neutral."""
-        found = judge(*((self._premise(question, but=question), question) for question in questions))
+        asked = {text: _TOPIC.sub(lambda topic: f"The {topic[1].lower()} is known.", text) for text in questions}
+        found = judge(*((self._premise(text, but=text), asked[text]) for text in questions))
         return any(verdict.neutral < 0 for verdict in found)
 
     def _premise(self, claim: str, length: int = _PREMISE, but: str = "") -> str:

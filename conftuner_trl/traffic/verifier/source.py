@@ -10,7 +10,7 @@ from conftuner_trl.traffic.verifier.numbers import Number, lacking, numbers_in
 _BREAK = re.compile(r"(?<=[^\W\d][.!?])\s+|(?<=\d[.!?])\s+(?=[A-Z])|\n")
 _NAME = re.compile(r"(?<=[\w,] )(?!\w\w-)[^\W\d_]{2,}|\b[^\W\d_]{2,}(?= [A-Z][a-z])")
 # A state's code, as in "Fresno, CA", which stands for a name that starts so.
-_CODE = re.compile(r'(?:[a-z], |": ")([A-Z]{2})\b')
+_CODE = re.compile(r'(?:[a-z], |": "|; [a-z]+: )([A-Z]{2})\b')
 _AFTERNOON = re.compile(r"\b(1[3-9]|2[0-3]):([0-5]?\d)\b|\b(1[01]|[1-9])(?::([0-5]\d))? ?p\.?m\b", re.I)
 _CALENDAR = words_of(
     "Monday Tuesday Wednesday Thursday Friday Saturday Sunday "
@@ -42,13 +42,18 @@ class Source:
             for stem in stems_of(sentence):
                 self._having[stem].append(index)
 
+    def on_its_clock(self, claim: str) -> str:
+        """The claim, with each time on the other of the 12- and the 24-hour clock if only so the source has it."""
+
+        def known(time: re.Match[str]) -> str:
+            other = _on_other_clock(time)
+            return time[0] if time[0] in self.text or lacking(numbers_in(other), self._numbers) else other
+
+        return _AFTERNOON.sub(known, claim)
+
     def new_numbers(self, claim: str) -> set[Number]:
-        """The claim's numbers that the source lacks. A time counts as known on either the 12- or the 24-hour clock."""
-
-        def unless_known(time: re.Match[str]) -> str:
-            return time[0] if lacking(numbers_in(_on_other_clock(time)), self._numbers) else ""
-
-        return lacking(numbers_in(_AFTERNOON.sub(unless_known, claim)), self._numbers)
+        """The claim's numbers that the source lacks."""
+        return lacking(numbers_in(self.on_its_clock(claim)), self._numbers)
 
     def new_names(self, claim: str) -> set[str]:
         """The stems of the claim's names that the source lacks, even as a state's code such as "CA"."""

@@ -11,9 +11,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from conftuner_trl import ConfTunerError, CorrectnessCollator, OwnPrompt
 from conftuner_trl.traffic.verifier import asides, entailment
 from conftuner_trl.traffic.verifier.calibration import SentenceCalibration, teacher_chances, word_pairs, word_profile
+from conftuner_trl.traffic.verifier.conflicts import CONFLICTS
 from conftuner_trl.traffic.verifier.entailment import Judgement, Premises
 from conftuner_trl.traffic.verifier.evidence import as_evidence
-from conftuner_trl.traffic.verifier.features import sentence_features, source_of
+from conftuner_trl.traffic.verifier.features import columns, sentence_features, source_of
 
 ENTAILED, NEUTRAL, CONTRADICTED = Judgement(5, -5, -7), Judgement(-5, 5, -7), Judgement(-7, -5, 5)
 
@@ -99,7 +100,7 @@ def encoded(tokenizer, system, question, reply, correct=None):
         ("Admission is free.", CONTRADICTED, "claim", False),
         ("There is a cafe.", NEUTRAL, "claim", False),
         ("A ticket costs $12.", ENTAILED, "claim", False),
-        ("Drive safely!", NEUTRAL, "aside", True),
+        ("Drive safely!", NEUTRAL, "aside", False),
         ("No.", NEUTRAL, "aside", False),
         ("The source doesn't say.", ENTAILED, "claim", False),
         ("The source doesn't say.", NEUTRAL, "claim", True),
@@ -114,11 +115,56 @@ def test_what_a_verdict_does(reply, verdict, kind, passes, tokenizer, monkeypatc
     assert (teacher_chances(features[1:])[0] >= 0.75) == passes
 
 
+def test_an_aside_passes_beside_an_answer(tokenizer, monkeypatch):
+    monkeypatch.setattr(asides, "kind_of", lambda _: "aside")
+    _, features, _ = encoded(tokenizer, "A ticket costs 12 euros.", "Fee?", "A ticket costs 12 euros. Drive safely!")
+    assert (teacher_chances(features[1:]) >= 0.75).tolist() == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("question", "asked"),
+    [("Price?", "The price is known."), ("Closing time", "The closing time is known."), ("How much?", "How much?")],
+)
+def test_a_bare_topic_is_put_as_a_statement(question, asked, monkeypatch):
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [ENTAILED if h == asked else NEUTRAL for _, h in pairs])
+    assert Premises("A ticket costs 12 euros.").answer([question])
+
+
+def test_a_time_is_judged_on_the_sources_clock(tokenizer):
+    _, features, _ = encoded(tokenizer, "The shop closes at 17:00.", "When?", "The shop closes at 5 pm.")
+    assert columns(features[1:], ["entailment", "count of new terms"]).tolist() == [[8, 0]]
+
+
+@pytest.mark.parametrize(("verdict", "conflicts"), [(ENTAILED, [0, 0, 0]), (NEUTRAL, [0, 0, 1])])
+def test_clear_entailment_overrules_a_conflict_of_words(verdict, conflicts, tokenizer, monkeypatch):
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [verdict] * len(pairs))
+    _, features, _ = encoded(tokenizer, "The museum is open late.", "Is it?", "The museum is not open late.")
+    assert columns(features[1:], CONFLICTS).tolist() == [conflicts]
+
+
+def test_labels_can_show_that_a_logs_asides_are_wrong(tokenizer, monkeypatch):
+    monkeypatch.setattr(asides, "kind_of", lambda _: "aside")
+    answer, log = "The shop sells lamps.", []
+    for i in range(400):
+        log.append(encoded(tokenizer, answer, "And?", answer + " How lovely!" * (i % 2), i % 2 == 0))
+    rows, inputs, sources = zip(*log, strict=True)
+    fitted = SentenceCalibration.fit(rows, inputs, list(map(word_pairs, sources)))
+    assert fitted.estimate(inputs[0])[1] > 0.75 > fitted.estimate(inputs[1])[2]
+
+
 def test_a_claim_is_judged_without_its_attribution(tokenizer, monkeypatch):
     monkeypatch.setattr(asides, "kind_of", lambda text: "aside" if text == "Our leaflet insists" else "claim")
     reply = "Our leaflet insists that a ticket costs 12 euros. Our leaflet insists that parking costs extra."
     _, features, _ = encoded(tokenizer, "A ticket costs 12 euros.", "What is the fee?", reply)
     assert (teacher_chances(features[1:]) >= 0.75).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("verdict", "conflict"), [(CONTRADICTED, 1), (NEUTRAL, 0)])
+def test_a_claim_is_set_against_each_json_flag_that_it_names(verdict, conflict, tokenizer, monkeypatch):
+    shown = {"It has no pool.": verdict, "It has no bar.": CONTRADICTED}
+    monkeypatch.setattr(entailment, "judge", lambda *pairs: [shown.get(premise, NEUTRAL) for premise, _ in pairs])
+    _, features, _ = encoded(tokenizer, '{"pool": null, "bar": null, "floors": 3}', "And?", "Swim in its pool.")
+    assert columns(features[1:], ["other polarity"]).tolist() == [[conflict]]
 
 
 def test_a_users_restatement_only_asks_and_other_facts_of_theirs_count():
