@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from conftuner_trl.errors import ConfTunerError
+
 
 def attention_implementation(config: Any) -> str:
     """The name of the attention function that a model with this config calls."""
@@ -30,6 +32,15 @@ class CheckpointHook:
 
     def _save_checkpoint(self: Any, *arguments: Any) -> None:
         self.write_checkpoint(partial(super()._save_checkpoint, *arguments))  # type: ignore[misc]
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        except ValueError as error:
+            raise ConfTunerError(
+                f"The optimizer in {checkpoint} doesn't fit the weights that this run trains. Move the checkpoints "
+                f"away to train from the start. ({error})"
+            ) from error
 
 
 class SFTTrainerHooks:

@@ -84,6 +84,13 @@ def test_resuming_from_a_checkpoint_gives_the_same_adapter(model_dir, tmp_path):
     torch.testing.assert_close(adapter(resumed), adapter(whole))
 
 
+def test_a_checkpoint_that_trained_other_weights_is_refused_by_name(model_dir, tmp_path):
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    make(model_dir, tmp_path, **settings).train()
+    with pytest.raises(ConfTunerError, match=r"checkpoint-1 doesn't fit.*Move the checkpoints"):
+        make(model_dir, tmp_path, probe_init=False, **settings).train(str(tmp_path / "checkpoint-1"))
+
+
 def test_evaluation_logs_calibration_to_callbacks(model_dir, tmp_path):
     logged = {}
 
