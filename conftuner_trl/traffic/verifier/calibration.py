@@ -69,10 +69,8 @@ def word_profile(row: LabelledRow, inputs: list[list[float]]) -> list[float]:
 def fit_on_score(inputs: Array, correct: Array, weights: Array | float = 1, offsets: Array | float = 0) -> Calibrator:
     """Fit a calibrator on [rows, 1 + features] inputs, a score first. Labels may be chances, or NaN to skip a row."""
     known = ~np.isnan(correct)
-    inputs, correct, counts, offsets = (
-        inputs[known],
-        *np.array(np.broadcast_arrays(correct, weights, offsets))[:, known],
-    )
+    inputs = inputs[known]
+    correct, counts, offsets = (own[known] for own in np.broadcast_arrays(correct, weights, offsets))
     mean, deviation, others = inputs.mean(0), inputs.std(0) + 1e-3, inputs.shape[1] - 1
     ridge = np.array([0, _SCORE_RIDGE, *[_OVERLAP_RIDGE] * others])
     # A score that points the wrong way does so by chance. Clipping the labels keeps the fit of one class finite.
@@ -151,11 +149,13 @@ class SentenceCalibration(ReplyCalibration):
         if is_checked := any(row.origin.is_evidence for row in rows):
             correct = np.array([row.labels()[0] for row in rows])
             labels, chances = np.concatenate([row.labels()[1:] for row in rows]), np.full(len(x), FIRST_GUESS)
+            # Labels may take back what an aside gains. With the other signs in the fit, they would cancel a conflict.
+            gains = SIGNS["no claim"] * x[:, _FITTED.index("no claim")]
             for _ in range(ROUNDS):
-                part = fit_on_score(x, expected_labels(labels, chances, reply_of, correct), offsets=shifts)
-                chances = expit(log_odds(part(x)) + shifts)
+                part = fit_on_score(x, expected_labels(labels, chances, reply_of, correct), offsets=gains)
+                chances = expit(log_odds(part(x)) + gains)
             wholes = columns([lines[0] for lines in inputs], _FITTED)
-            wholes[:, 0] = log_odds(together(chances))
+            wholes[:, 0] = log_odds(together(expit(log_odds(part(x)) + shifts)))
             reply = fit_on_score(wholes, correct)
         else:
             share, odds = together(teacher_chances(sentences)).mean(), log_odds(general(x)) + shifts

@@ -152,6 +152,14 @@ def test_labels_can_show_that_a_logs_asides_are_wrong(tokenizer, monkeypatch):
     assert fitted.estimate(inputs[0])[1] > 0.75 > fitted.estimate(inputs[1])[2]
 
 
+def test_labels_do_not_cancel_the_penalty_for_another_number(tokenizer):
+    source = "A ticket costs 12 euros."
+    log = [encoded(tokenizer, source, "And?", f"A ticket costs {12 + i % 2} euros.", i % 20 > 1) for i in range(400)]
+    rows, inputs, sources = zip(*log, strict=True)
+    fitted = SentenceCalibration.fit(rows, inputs, list(map(word_pairs, sources)))
+    assert fitted.estimate(inputs[0])[1] > 0.75 > fitted.estimate(inputs[1])[1]
+
+
 def test_a_claim_is_judged_without_its_attribution(tokenizer, monkeypatch):
     monkeypatch.setattr(asides, "kind_of", lambda text: "aside" if text == "Our leaflet insists" else "claim")
     reply = "Our leaflet insists that a ticket costs 12 euros. Our leaflet insists that parking costs extra."
