@@ -55,7 +55,7 @@ def sentence_features(
 
 
 def _findings(source: Source, claim: Claim) -> list[float]:
-    """The features from `SIGNS` on."""
+    """The features from `SIGNS` on. `doubt` is the chance of no entailment, if the premise was the whole source."""
     number, name, polarity = conflicts(source, claim.text)
     entailment, contradiction = np.clip(claim.entailment, -_SUREST, _SUREST), max(0, claim.contradiction)
     doubt, times = (expit(-entailment), 2) if claim.is_read_whole else (0, 1)
