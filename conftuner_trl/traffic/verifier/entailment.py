@@ -27,8 +27,9 @@ _ONCE_FOUND = 0.2  # what a term of the claim still counts for, once the premise
 # The user's question is among this many last sentences, and has more than these terms, unlike "Are you sure?".
 _LAST_SENTENCES, _FOLLOW_UPS = 3, set(terms_of("sure really right true correct thanks please"))
 # The model makes little of a question that is a bare topic, such as "Price?", so that is put as a statement.
-_TOPIC = re.compile(r"\A(?!how|wh)([a-z]+(?: [a-z]+)?)\??\Z", re.I)
-_BATCH, _PLAINLY = 16, 3.0  # the second is in log-odds of contradiction
+_BARE_TOPIC = re.compile(r"\A(?!how|wh)([a-z]+(?: [a-z]+)?)\??\Z", re.I)
+_PLAINLY = 3.0  # the log-odds of contradiction from which a conflict counts in full
+_BATCH = 16
 _ONE_AT_A_TIME = threading.Lock()  # the server rates in several threads, which can't share a tokenizer
 
 
@@ -119,7 +120,7 @@ class Premises:
 
     def answer(self, questions: Sequence[str]) -> bool:
         """Whether the source bears on any of the questions. One that it has no answer to is neutral."""
-        asked = {text: _TOPIC.sub(lambda topic: f"The {topic[1].lower()} is known.", text) for text in questions}
+        asked = {text: _BARE_TOPIC.sub(lambda topic: f"The {topic[1].lower()} is known.", text) for text in questions}
         found = judge(*((self._premise(text, but=text), asked[text]) for text in questions))
         return any(verdict.neutral < 0 for verdict in found)
 

@@ -44,10 +44,11 @@ def sentence_features(
     """
     spans = [row.answer_ids, *(row.answer_ids[part.start : part.stop] for part in row.parts)]
     prompt, texts = source_of(row, encoder), [text_of(span, encoder) for span in spans]
-    source = Source(in_words(prompt) if with_nli else prompt)
-    claims = (
-        judged_claims(source, flags_in(prompt), texts) if with_nli else [Claim(claim_of(text)) for text in texts[1:]]
-    )
+    if with_nli:
+        source = Source(in_words(prompt))
+        claims = judged_claims(source, flags_in(prompt), texts)
+    else:
+        source, claims = Source(prompt), [Claim(claim_of(text)) for text in texts[1:]]
     claims.insert(0, Claim("\n".join(claim.text for claim in claims)))
     words = overlap_features(prompt, texts), novelty(source, [claim.text for claim in claims])
     findings = [_findings(source, claim) for claim in claims]

@@ -27,13 +27,15 @@ class Claim(NamedTuple):
 def judged_claims(source: Source, flags: dict[str, str], texts: Sequence[str]) -> list[Claim]:
     """The claim of each sentence. `texts` has the whole reply's text first, and `flags` is as `flags_in` gives it."""
     premises, said = Premises(source.text), [source.on_its_clock(claim_of(text)) for text in texts[1:]]
-    claims = [premises.question.rstrip("?") if only_agrees(claim) else claim for claim in said]
+    agrees = list(map(only_agrees, said))
+    claims = [premises.question.rstrip("?") if agrees[i] else claim for i, claim in enumerate(said)]
     verdicts, shorter = premises.judge(claims), [""] * len(said)
-    doubted = (i for i, verdict in verdicts.items() if verdict.entailment < CLEARLY and not only_agrees(said[i]))
+    doubted = (i for i, verdict in verdicts.items() if verdict.entailment < CLEARLY and not agrees[i])
     kinds = {i: asides.kind_of(claims[i].strip()) for i in doubted}
     admits = [kinds.get(i) == "admission" or admits_ignorance(text) for i, text in enumerate(texts[1:])]
     # An aside stands beside an answer. A reply that has no other, such as a bare "No.", is checked as it is.
-    for i, kind in kinds.items() if any(admits) or any(kinds.get(i) != "aside" for i in verdicts) else ():
+    has_answer = any(admits) or any(kinds.get(i) != "aside" for i in verdicts)
+    for i, kind in kinds.items() if has_answer else ():
         if kind != "claim":
             claims[i] = ""
         elif premises.are_read_whole and (rest := asides.without_opening(claims[i])) != claims[i]:
@@ -47,6 +49,6 @@ def judged_claims(source: Source, flags: dict[str, str], texts: Sequence[str]) -
     for i, (entailment, _, contradiction) in (verdicts | premises.judge(shorter)).items():
         if claim := claims[i]:
             denied = contradicted(named_in(claim, flags) if entailment < CLEARLY else [], claim)
-            conflict = max(denied, is_guess and only_agrees(said[i]))
+            conflict = max(denied, is_guess and agrees[i])
             found[i] = Claim(claim, entailment, contradiction, conflict, premises.are_read_whole)
     return found
