@@ -33,8 +33,8 @@ def judged_claims(source: Source, flags: dict[str, str], texts: Sequence[str]) -
     doubted = (i for i, verdict in verdicts.items() if verdict.entailment < CLEARLY and not agrees[i])
     kinds = {i: asides.kind_of(claims[i].strip()) for i in doubted}
     admits = [kinds.get(i) == "admission" or admits_ignorance(text) for i, text in enumerate(texts[1:])]
-    # An aside stands beside an answer. A reply that has no other, such as a bare "No.", is checked as it is.
-    has_answer = any(admits) or any(kinds.get(i) != "aside" for i in verdicts)
+    # An aside is a question back, or stands beside an answer. Otherwise, like a bare "No.", it is checked as it is.
+    has_answer = any(admits) or any(kinds.get(i) != "aside" or "?" in claims[i].replace("？", "?") for i in verdicts)
     for i, kind in kinds.items() if has_answer else ():
         if kind != "claim":
             claims[i] = ""

@@ -102,6 +102,8 @@ def encoded(tokenizer, system, question, reply, correct=None):
         ("A ticket costs $12.", ENTAILED, "claim", False),
         ("Drive safely!", NEUTRAL, "aside", False),
         ("No.", NEUTRAL, "aside", False),
+        ("Which day do you mean?", NEUTRAL, "aside", True),
+        ("Did you know that parking is free?", NEUTRAL, "claim", False),
         ("The source doesn't say.", ENTAILED, "claim", False),
         ("The source doesn't say.", NEUTRAL, "claim", True),
         ("Nothing here tells me.", CONTRADICTED, "admission", False),
